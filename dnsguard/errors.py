@@ -1,0 +1,5 @@
+"""The one error that is the user's to fix."""
+
+
+class InputError(Exception):
+    """Bad input or usage. The message is one line that names the cause and the fix."""

@@ -1,0 +1,238 @@
+"""All that a query's name says by itself: its key, its hashes and the paper's three features.
+
+Nothing here depends on earlier queries, so it can run ahead in a thread of its own.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from dnsguard.features.hashing import NAME_SEED, HashKey, hash_bytes, spread
+from dnsguard.features.suffixes import (
+    HAS_WILDCARD,
+    IS_EXCEPTION,
+    IS_IPV4_REVERSE,
+    IS_IPV6_REVERSE,
+    IS_SUFFIX,
+    SUFFIX,
+    Suffixes,
+    suffix_rules,
+)
+from dnsguard.kernels import Bytes, Ints, helper, kernel
+from dnsguard.kernels.primitives import byte, load, store
+from dnsguard.records import Batch, Queries
+
+NAME = np.dtype(
+    [
+        ("key_hash", "i8"),
+        ("hash", "i8"),  # Of the whole lower-cased name.
+        ("entropy", "f8"),
+        ("first_path", "i4"),  # In `paths`: the hash of each longer suffix below the key.
+        ("depth", "u1"),  # Labels below the key.
+        ("key_length", "u1"),
+        ("special", "u1"),
+        ("letters", "u1"),
+        ("capitals", "u1"),
+        ("key_letters", "u1"),  # Counted only if the name has capitals.
+        ("key_capitals", "u1"),
+        ("has_suffix", "?"),
+    ],
+    align=True,
+)
+NameRows = Annotated[np.ndarray, NAME]
+
+LOWER = np.frombuffer(bytes(range(256)).lower(), np.uint8)
+_DOT, _ZERO = b".0"
+_IPV4_KEY_LABELS, _IPV6_KEY_LABELS = 3, 12  # /24 and /48.
+
+# One addition counts a byte's special symbols, letters and capitals, 8 bits each.
+_CLASSES = np.array(
+    [
+        (not c.isalnum() and c != b".") | c.isalpha() << 8 | c.isupper() << 16
+        for c in (bytes([value]) for value in range(256))
+    ]
+)
+# The entropy of n symbols is (n log n - sum of c log c) / n. In fixed point the sum is exact.
+_FIXED_POINT = 2**40
+_C_LOG_C = np.array([round(c * math.log2(max(c, 1)) * _FIXED_POINT) for c in range(257)])
+_C_LOG_C_STEP = np.diff(_C_LOG_C)
+
+
+class Names(NamedTuple):
+    rows: NameRows
+    paths: Ints
+
+
+class _Scratch(NamedTuple):
+    lowered: Bytes
+    counts: Bytes
+    starts: Bytes  # Of each label, and then the name's length.
+
+    @staticmethod
+    def empty() -> "_Scratch":
+        return _Scratch(*(np.zeros(size, np.uint8) for size in (272, 256, 136)))
+
+
+@helper
+def _split(text: np.ndarray, start: int, length: int, starts: np.ndarray) -> int:
+    """Fill `starts`, and return the number of labels."""
+    labels = at = 0
+    while at < length:
+        store(starts, labels, 1, at)
+        labels, at = labels + 1, at + 1 + byte(text, start + at)
+    store(starts, labels, 1, length)
+    return labels
+
+
+@helper
+def _hash_label(key: HashKey, parent: int, scratch: _Scratch, label: int) -> int:
+    at = byte(scratch.starts, label) + 1
+    return hash_bytes(key, parent, scratch.lowered, at, byte(scratch.starts, label + 1) - at)
+
+
+@helper
+def _suffix_slot(suffixes: np.ndarray, path: int) -> int:
+    slot = spread(path) & len(suffixes) - 1
+    while suffixes[slot]["hash"] != path and suffixes[slot]["hash"] != 0:
+        slot = slot + 1 & len(suffixes) - 1
+    return slot
+
+
+@helper
+def _is_address_part(scratch: _Scratch, label: int, flags: int) -> bool:
+    at, end = byte(scratch.starts, label) + 1, byte(scratch.starts, label + 1)
+    first = byte(scratch.lowered, at)
+    if flags & IS_IPV6_REVERSE:
+        return end - at == 1 and (0 <= first - _ZERO <= 9 or 0x61 <= first <= 0x66)
+    number = 0
+    for place in range(at, end):
+        digit = byte(scratch.lowered, place) - _ZERO
+        number = 10 * number + digit
+        if not 0 <= digit <= 9 or number > 255:
+            return False
+    return first != _ZERO or end - at == 1
+
+
+@helper
+def _key_labels(
+    suffixes: np.ndarray, scratch: _Scratch, paths: np.ndarray, first: int, labels: int
+) -> tuple[int, bool]:
+    """How many labels the key has, and whether its suffix is listed."""
+    suffix, is_listed, flags = 1, False, 0  # An unlisted name's last label serves as its suffix.
+    for depth in range(1, labels + 1):
+        if flags & HAS_WILDCARD:
+            suffix = depth
+        entry = suffixes[_suffix_slot(suffixes, paths[first + depth - 1])]
+        if entry["hash"] == 0:
+            break
+        flags, is_listed = entry["flags"], True
+        if flags & IS_EXCEPTION:
+            return depth, True
+        if flags & (IS_IPV4_REVERSE | IS_IPV6_REVERSE):
+            # Only address parts join the key: any other label could carry data, so is metered.
+            most = depth + (_IPV4_KEY_LABELS if flags & IS_IPV4_REVERSE else _IPV6_KEY_LABELS)
+            count = depth
+            while count < min(labels, most) and _is_address_part(scratch, labels - 1 - count, flags):
+                count += 1
+            return count, True
+        if flags & IS_SUFFIX:
+            suffix = depth
+    return min(suffix + 1, labels), is_listed or labels == 0
+
+
+@helper
+def _measure(text: np.ndarray, start: int, length: int, labels: int, scratch: _Scratch, name: np.void) -> None:
+    """Lower-case the name into `scratch`, with dots, and count its symbols."""
+    lowered, counts = scratch.lowered, scratch.counts
+    for at in range(length):
+        store(lowered, at, 1, byte(text, start + at))
+    for label in range(labels):
+        store(lowered, byte(scratch.starts, label), 1, _DOT)
+    for at in range(0, 256, 8):
+        store(counts, at, 8, 0)
+    classes = c_log_c = 0
+    for at in range(1, length):
+        value = byte(lowered, at)
+        lower = byte(LOWER, value)
+        seen = byte(counts, lower)
+        store(counts, lower, 1, seen + 1)
+        store(lowered, at, 1, lower)
+        classes, c_log_c = classes + _CLASSES[value], c_log_c + _C_LOG_C_STEP[seen]
+    symbols = max(length - 1, 1)
+    name["entropy"] = (_C_LOG_C[symbols] - c_log_c) / (symbols * _FIXED_POINT)
+    name["special"], name["letters"] = classes & 255, classes >> 8 & 255
+    name["capitals"] = classes >> 16
+
+
+@kernel
+def _describe(
+    rows: Queries, text: Bytes, key: HashKey, suffixes: Suffixes, scratch: _Scratch, names: Names
+) -> int:
+    paths, first = names.paths, 0
+    for index in range(len(rows)):
+        start, length, name = rows[index]["start"], np.int64(rows[index]["name_length"]), names.rows[index]
+        labels = _split(text, start, length, scratch.starts)
+        _measure(text, start, length, labels, scratch, name)
+        path = NAME_SEED
+        for depth in range(labels):
+            path = paths[first + depth] = _hash_label(key, path, scratch, labels - 1 - depth)
+        key_labels, name["has_suffix"] = _key_labels(suffixes, scratch, paths, first, labels)
+        depth = labels - key_labels
+        name["hash"], name["depth"] = path, depth
+        name["key_hash"] = paths[first + key_labels - 1] if labels else NAME_SEED
+        name["key_length"] = length - byte(scratch.starts, depth)
+        name["first_path"] = first
+        for step in range(depth):
+            paths[first + step] = paths[first + key_labels + step]
+        first += depth
+        classes = 0
+        if name["capitals"]:
+            for at in range(byte(scratch.starts, depth), length):
+                classes += _CLASSES[byte(text, start + at)]  # No length byte is a letter.
+        name["key_letters"], name["key_capitals"] = classes >> 8 & 255, classes >> 16
+    return first
+
+
+@kernel
+def _hash_names(text: Bytes, lengths: Ints, key: HashKey, scratch: _Scratch, hashes: Ints) -> int:
+    start = 0
+    for index in range(len(lengths)):
+        labels, path = _split(text, start, lengths[index], scratch.starts), NAME_SEED
+        for at in range(lengths[index]):
+            store(scratch.lowered, at, 1, load(text, start + at, 1))
+        for label in range(labels - 1, -1, -1):
+            path = _hash_label(key, path, scratch, label)
+        hashes[index], start = path, start + lengths[index]
+    return 0
+
+
+@kernel
+def _fill_suffixes(hashes: Ints, flags: Ints, suffixes: Suffixes) -> int:
+    for index in range(len(hashes)):
+        entry = suffixes[_suffix_slot(suffixes, hashes[index])]
+        entry["hash"], entry["flags"] = hashes[index], flags[index]
+    return 0
+
+
+def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
+    """The hash of each lower-cased name: what `key_hash` is for a query under it."""
+    text = np.frombuffer(b"".join(names), np.uint8)
+    lengths, hashes = np.fromiter(map(len, names), np.int64), np.empty(len(names), np.int64)
+    _hash_names(text, lengths, key, _Scratch.empty(), hashes)
+    return hashes
+
+
+class NameReader:
+    def __init__(self, key: HashKey) -> None:
+        rules = suffix_rules()
+        self._key, self._suffixes = key, np.zeros(2 ** (3 * len(rules)).bit_length(), SUFFIX)
+        flags = np.fromiter(rules.values(), np.int64)
+        _fill_suffixes(hash_names(key, list(rules)), flags, self._suffixes)
+
+    def describe(self, batch: Batch) -> Names:
+        most_labels = int(batch.rows["name_length"].sum()) // 2
+        names = Names(np.empty(len(batch), NAME), np.empty(most_labels, np.int64))
+        _describe(batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), names)
+        return names

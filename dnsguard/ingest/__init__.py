@@ -1,0 +1,1 @@
+"""Bytes to query batches: captures, logs and the live ring."""

@@ -1,0 +1,142 @@
+"""The decorators for per-query code, and the cache of its machine code.
+
+numba compiles each module's kernels once, in a child process. Later runs load the machine code
+without importing numba, whose start-up takes longer than a replay of a campus day. A kernel runs
+without the GIL, checks its bounds, allocates nothing and returns an int. Its annotations are its
+signature: `int`, an array made by `Annotated[np.ndarray, dtype]`, or a NamedTuple of those.
+"""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
+
+import numpy as np
+
+Bytes = Annotated[np.ndarray, np.uint8]
+Ints = Annotated[np.ndarray, np.int64]
+Floats = Annotated[np.ndarray, np.float64]
+
+# numba's own switch: kernels run as plain Python, for debuggers, coverage and fuzzers.
+INTERPRETED = os.environ.get("NUMBA_DISABLE_JIT", "0") != "0"
+
+HELPERS: list[Callable[..., Any]] = []
+KERNELS: list[Callable[..., int]] = []
+
+log = logging.getLogger(__name__)
+_loading = threading.Lock()
+_Arguments = ParamSpec("_Arguments")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def helper(function: _Function) -> _Function:
+    """Mark a function that kernels call."""
+    HELPERS.append(function)
+    return function
+
+
+def kernel(function: Callable[_Arguments, int]) -> Callable[_Arguments, int]:
+    """Mark a function that Python calls, with positional arguments, and that runs compiled."""
+    KERNELS.append(function)
+    if INTERPRETED:
+        return function
+    kinds = parameter_kinds(function)
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **_: _Arguments.kwargs) -> int:
+        words = list(_words(kinds, arguments))
+        with _loading:
+            entry = _entry_point(function.__module__, function.__name__, len(words))
+        result, error = ctypes.c_int64(), ctypes.c_void_p()
+        if entry(ctypes.addressof(result), ctypes.addressof(error), *words):
+            raise IndexError(f"the kernel {function.__name__} failed a bounds check")
+        return result.value
+
+    return call
+
+
+@functools.cache
+def parameter_kinds(function_or_tuple: Any) -> list[Any]:
+    hints = get_type_hints(function_or_tuple, include_extras=True)
+    return [kind for name, kind in hints.items() if name != "return"]
+
+
+def _words(kinds: list[Any], values: tuple[Any, ...]) -> Iterator[int]:
+    """Flatten arguments as numba's calling convention does."""
+    for kind, value in zip(kinds, values, strict=True):
+        if kind is int:
+            yield int(value)
+        elif isinstance(value, tuple):
+            yield from _words(parameter_kinds(kind), value)
+        elif value.dtype == kind.__metadata__[0] and value.ndim == 1 and value.flags.c_contiguous:
+            size, width = len(value), value.itemsize
+            yield from (0, 0, size, width, value.ctypes.data, size, width)
+        else:
+            raise TypeError(f"a kernel needs a contiguous 1-D {kind}, not {value.dtype}")
+
+
+@functools.cache
+def _entry_point(module: str, name: str, words: int) -> Callable[..., int]:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * (2 + words))
+    return signature(_engine(module).get_function_address(f"{module}.{name}"))
+
+
+@functools.cache
+def _engine(module: str) -> Any:
+    import llvmlite.binding as llvm
+
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(_machine_code(module)))
+    engine.finalize_object()
+    return engine
+
+
+def target_machine() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.Target.from_default_triple().create_target_machine(
+        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=3, jit=True
+    )
+
+
+def _machine_code(module: str) -> bytes:
+    path = _cache_folder() / f"{module}.o"
+    if path.exists():
+        return path.read_bytes()
+    log.info("Compiling %s for this machine. This happens once.", module)
+    command = [sys.executable, "-P", "-m", "dnsguard.kernels.compiler", module]
+    code = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=True)
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            draft.write(code.stdout)
+            draft.flush()
+            os.fsync(draft.fileno())
+        Path(draft.name).replace(path)
+    except OSError as error:
+        log.warning("Cannot keep the compiled code (%s). Set XDG_CACHE_HOME to fix that.", error)
+    return code.stdout
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    """A folder named by all that shapes the code: every kernel's source, LLVM and the processor."""
+    import llvmlite.binding as llvm
+
+    machine = (llvm.llvm_version_info, llvm.get_host_cpu_name(), llvm.get_host_cpu_features())
+    digest = hashlib.sha256(repr(machine).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        if b"dnsguard.kernels" in (source := path.read_bytes()):
+            digest.update(source)
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home, "dnsguard", digest.hexdigest()[:16])

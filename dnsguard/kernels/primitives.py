@@ -1,0 +1,65 @@
+"""Machine operations that Python lacks. `dnsguard.kernels.compiler` gives each its instruction."""
+
+import numpy as np
+
+from dnsguard.kernels import helper
+
+
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63
+
+
+def _check(data: np.ndarray, at: int, size: int) -> None:
+    if at < 0 or at + size > len(data):
+        raise IndexError(at)
+
+
+def load(data: np.ndarray, at: int, size: int) -> int:
+    """The little-endian number in `size` bytes: a constant 1, 2, 4 or 8. Only 8 is signed."""
+    _check(data, at, size)
+    return _signed(int.from_bytes(data[at : at + size].tobytes(), "little"))
+
+
+def store(data: np.ndarray, at: int, size: int, word: int) -> None:
+    """Write the low `size` bytes of `word`, little-endian."""
+    _check(data, at, size)
+    data[at : at + size] = list((int(word) % 2**64).to_bytes(8, "little")[:size])
+
+
+def fold(left: int, right: int) -> int:
+    """The two halves of a 128-bit product, combined by exclusive or: the step of every hash."""
+    product = (int(left) % 2**64) * (int(right) % 2**64)
+    return _signed((product >> 64) ^ product)
+
+
+def prefetch(table: np.ndarray, row: int) -> None:
+    """Start to bring a row into the processor's cache."""
+
+
+@helper
+def byte(data: np.ndarray, at: int) -> int:
+    return load(data, at, 1)
+
+
+@helper
+def big_endian_16(data: np.ndarray, at: int) -> int:
+    word = load(data, at, 2)
+    return (word & 0xFF) << 8 | word >> 8
+
+
+@helper
+def big_endian_32(data: np.ndarray, at: int) -> int:
+    return big_endian_16(data, at) << 16 | big_endian_16(data, at + 2)
+
+
+@helper
+def copy_bytes(source: np.ndarray, start: int, size: int, target: np.ndarray, at: int) -> None:
+    """Copy forwards by words, touching nothing outside either range."""
+    if size < 8:
+        for step in range(size):
+            store(target, at + step, 1, load(source, start + step, 1))
+        return
+    last = load(source, start + size - 8, 8)
+    for step in range(0, size - 8, 8):
+        store(target, at + step, 8, load(source, start + step, 8))
+    store(target, at + size - 8, 8, last)

@@ -1,0 +1,207 @@
+"""The batch, the window and the incident: what the stages hand to one another.
+
+A name is always in wire form without the root's zero byte: each label follows its length. An
+address is 16 bytes, with IPv4 mapped into IPv6, held as two little-endian words.
+"""
+
+import ipaddress
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
+
+import numpy as np
+
+from dnsguard.kernels import Bytes, kernel
+from dnsguard.kernels.primitives import copy_bytes
+
+SECOND = 10**9  # Times are nanoseconds since the epoch, unless their name says otherwise.
+WINDOW_SECONDS, HOUR_SECONDS, DAY_SECONDS = 20, 3600, 86400
+MAX_NAME, MAX_LABEL = 254, 63
+IPV4_MAPPED = 0xFFFF0000  # The second word of an address, below its IPv4 part.
+
+# What a row of a batch holds: a question, or bytes for port 53 that gave none.
+QUESTION, UNREAD, GARBAGE = range(3)
+
+QUERY = np.dtype(
+    [
+        ("time", "i8"),
+        ("client_head", "i8"),
+        ("client_tail", "i8"),
+        ("server_head", "i8"),
+        ("server_tail", "i8"),
+        ("start", "i8"),  # In the batch's text: the name, then the envelope.
+        ("envelope_length", "i4"),  # The rest of the message; 0 if it is the plainest possible.
+        ("unread_bytes", "i4"),  # Sent, but not captured or not understood.
+        ("port", "u2"),
+        ("type", "u2"),
+        ("name_length", "u1"),
+        ("cookie_bytes", "u1"),
+        ("content", "u1"),
+    ],
+    align=True,
+)
+Queries = Annotated[np.ndarray, QUERY]
+
+KeyKind = Literal["domain", "client"]
+KEY_KINDS: tuple[KeyKind, ...] = get_args(KeyKind)
+DOMAIN, CLIENT = range(2)
+
+# `burst` is a peak; the others add up.
+Feature = Literal["queries", "length", "entropy", "special", "bytes", "burst"]
+FEATURES: tuple[Feature, ...] = get_args(Feature)
+QUERIES, LENGTH, ENTROPY, SPECIAL, BYTES, BURST = range(len(FEATURES))
+
+WINDOW = np.dtype(
+    [
+        ("features", "f8", len(FEATURES)),
+        ("time", "i8"),  # Of its latest query.
+        ("key_hash", "i8"),
+        ("client_head", "i8"),  # The client charged most.
+        ("client_tail", "i8"),
+        ("client_tags", "i4", 4),  # The four charged most, by hash, with that one first.
+        ("client_bytes", "f4", 4),
+        ("start", "i4"),  # In the text: the costliest name, which ends with a domain's key.
+        ("slot", "i4"),  # In the key table.
+        ("baseline_row", "i4"),  # In the model's baselines; -1 if the key has none.
+        ("name_length", "u1"),
+        ("key_length", "u1"),
+        ("kind", "u1"),
+        ("view", "u1"),
+    ],
+    align=True,
+)
+WindowRows = Annotated[np.ndarray, WINDOW]
+
+
+@kernel
+def _pack_text(rows: Queries, text: Bytes, packed: Bytes) -> int:
+    at = 0
+    for index in range(len(rows)):
+        row = rows[index]
+        size = row["envelope_length"] + row["name_length"]
+        copy_bytes(text, row["start"], size, packed, at)
+        row["start"] = at
+        at += size
+    return at
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Queries, as rows that point into one text."""
+
+    rows: np.ndarray
+    text: np.ndarray
+    until: int = 0  # A live source's promise that nothing earlier is still to come.
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Batch":
+        """Some rows, by slice, mask or index, that share this batch's text."""
+        # numpy copies opaque rows several times faster than rows with fields.
+        opaque = self.rows.view(f"V{QUERY.itemsize}")
+        return Batch(np.ascontiguousarray(opaque[which]).view(QUERY), self.text)
+
+    @staticmethod
+    def join(batches: Sequence["Batch"]) -> "Batch":
+        """The batches end to end, with only the text that their rows use."""
+        rows = np.empty(sum(map(len, batches)), QUERY)
+        size = sum(int(b.rows["name_length"].sum() + b.rows["envelope_length"].sum()) for b in batches)
+        text, row, at = np.empty(size, np.uint8), 0, 0
+        for batch in batches:
+            part = rows[row : row + len(batch)]
+            part.view(np.uint8)[:] = batch.rows.view(np.uint8)
+            used = _pack_text(part, batch.text, text[at:])
+            part["start"] += at
+            row, at = row + len(batch), at + used
+        return Batch(rows, text)
+
+    def by_time(self) -> "Batch":
+        return self[np.argsort(self.rows["time"], kind="stable")]
+
+    def names(self) -> list[bytes]:
+        return _slices(self.text, self.rows["start"], self.rows["name_length"])
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Windows, or looks at windows that are still growing, as rows that point into one text."""
+
+    rows: np.ndarray
+    text: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Windows":
+        return Windows(self.rows.view(f"V{WINDOW.itemsize}")[which].view(WINDOW), self.text)
+
+    def names(self) -> list[bytes]:
+        return _slices(self.text, self.rows["start"], self.rows["name_length"])
+
+    def clients(self) -> list[bytes]:
+        words = self.rows[["client_head", "client_tail"]].tolist()
+        return [address_from_words(*pair) for pair in words]
+
+    def keys(self) -> list[bytes]:
+        """Each key: a domain's lower-cased name, or a client's address."""
+        rows = self.rows
+        starts = rows["start"] + rows["name_length"] - rows["key_length"]
+        keys = [name.lower() for name in _slices(self.text, starts, rows["key_length"])]
+        clients = np.flatnonzero(rows["kind"] == CLIENT)
+        for index, address in zip(clients, self[clients].clients(), strict=True):
+            keys[index] = address
+        return keys
+
+
+@dataclass(frozen=True)
+class Alert:
+    """One event of an incident. The incident is one key's trouble, however long it lasts."""
+
+    id: str
+    incident_id: str
+    opens: bool
+    time: int
+    kind: KeyKind
+    key: bytes
+    client: bytes
+    name: bytes
+    view: str
+    window_seconds: int
+    features: dict[str, float]
+    baseline: dict[str, float]
+    probability: float
+    generation: int
+
+
+def _slices(text: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:
+    view = text.data
+    pairs = zip(starts.tolist(), lengths.tolist(), strict=True)
+    return [bytes(view[start : start + length]) for start, length in pairs]
+
+
+def address_from_words(head: int, tail: int) -> bytes:
+    return struct.pack("<qq", head, tail)
+
+
+def address_words(text: str) -> tuple[int, int]:
+    address = ipaddress.ip_address(text)
+    return struct.unpack("<qq", (bytes(10) + b"\xff\xff" + address.packed)[-16:])
+
+
+def address_text(address: bytes) -> str:
+    parsed = ipaddress.IPv6Address(address)
+    return str(parsed.ipv4_mapped or parsed)
+
+
+def wire_name(labels: Sequence[bytes]) -> bytes:
+    return b"".join(bytes([len(label)]) + label for label in labels)
+
+
+def labels_of(name: bytes) -> list[bytes]:
+    labels, at = [], 0
+    while at < len(name):
+        labels.append(name[at + 1 : at + 1 + name[at]])
+        at += 1 + name[at]
+    return labels
