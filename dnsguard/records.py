@@ -5,6 +5,7 @@ address is 16 bytes, with IPv4 mapped into IPv6, held as two little-endian words
 """
 
 import ipaddress
+import itertools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ Feature = Literal["queries", "length", "entropy", "special", "bytes", "burst"]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 QUERIES, LENGTH, ENTROPY, SPECIAL, BYTES, BURST = range(len(FEATURES))
 
+METER_VERSION = 1  # Raise it with any change to what a query is charged: that voids baselines.
+
 WINDOW = np.dtype(
     [
         ("features", "f8", len(FEATURES)),
@@ -72,6 +75,7 @@ WINDOW = np.dtype(
     align=True,
 )
 WindowRows = Annotated[np.ndarray, WINDOW]
+Checkpoint = dict[str, np.ndarray]
 
 
 @kernel
@@ -107,7 +111,9 @@ class Batch:
     def join(batches: Sequence["Batch"]) -> "Batch":
         """The batches end to end, with only the text that their rows use."""
         rows = np.empty(sum(map(len, batches)), QUERY)
-        size = sum(int(b.rows["name_length"].sum() + b.rows["envelope_length"].sum()) for b in batches)
+        size = sum(
+            int(b.rows["name_length"].sum() + b.rows["envelope_length"].sum()) for b in batches
+        )
         text, row, at = np.empty(size, np.uint8), 0, 0
         for batch in batches:
             part = rows[row : row + len(batch)]
@@ -145,14 +151,18 @@ class Windows:
         return [address_from_words(*pair) for pair in words]
 
     def keys(self) -> list[bytes]:
-        """Each key: a domain's lower-cased name, or a client's address."""
+        """Each key: a byte for its kind, then a domain's lower-cased name or a client's address."""
         rows = self.rows
         starts = rows["start"] + rows["name_length"] - rows["key_length"]
-        keys = [name.lower() for name in _slices(self.text, starts, rows["key_length"])]
+        keys = [domain_key(name) for name in _slices(self.text, starts, rows["key_length"])]
         clients = np.flatnonzero(rows["kind"] == CLIENT)
         for index, address in zip(clients, self[clients].clients(), strict=True):
-            keys[index] = address
+            keys[index] = client_key(address)
         return keys
+
+    def seconds(self) -> np.ndarray:
+        """When each row's 20-second window began."""
+        return self.rows["time"] // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
 
 
 @dataclass(frozen=True)
@@ -163,7 +173,6 @@ class Alert:
     incident_id: str
     opens: bool
     time: int
-    kind: KeyKind
     key: bytes
     client: bytes
     name: bytes
@@ -175,10 +184,38 @@ class Alert:
     generation: int
 
 
+@dataclass(frozen=True)
+class Health:
+    """What weakened the leak bound over some span of time."""
+
+    lost_packets: int = 0
+    largest_evicted_bytes: float = 0.0
+    case_randomisers: int = 0
+
+
 def _slices(text: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:
     view = text.data
     pairs = zip(starts.tolist(), lengths.tolist(), strict=True)
     return [bytes(view[start : start + length]) for start, length in pairs]
+
+
+def domain_key(name: bytes) -> bytes:
+    return b"\0" + name.lower()  # No length byte is a letter.
+
+
+def client_key(address: bytes) -> bytes:
+    return b"\1" + address
+
+
+def pack_keys(keys: Sequence[bytes]) -> bytes:
+    """Keys as a file holds them: a count, each length, then each key."""
+    return struct.pack("<I", len(keys)) + bytes(map(len, keys)) + b"".join(keys)
+
+
+def unpack_keys(packed: bytes) -> list[bytes]:
+    (count,) = struct.unpack_from("<I", packed)
+    ends = itertools.accumulate(packed[4 : 4 + count], initial=4 + count)
+    return [packed[start:end] for start, end in itertools.pairwise(ends)]
 
 
 def address_from_words(head: int, tail: int) -> bytes:

@@ -6,7 +6,8 @@ capitals does neither.
 
 import numpy as np
 
-from dnsguard.kernels import helper
+from dnsguard.features.keys import KeyRows
+from dnsguard.kernels import helper, kernel
 
 _ENOUGH_LETTERS = 5  # With fewer, random case is too often all of one kind.
 _RECOGNISED_SCORE, _TOP_SCORE, _PENALTY = 16, 64, 4
@@ -32,3 +33,15 @@ def randomises_case(client: np.void) -> bool:
     for _ in range(_ENOUGH_DOMAINS - 1):
         domains &= domains - 1
     return bool(domains)
+
+
+def count_randomisers(keys: np.ndarray) -> int:
+    return _count(keys) if keys["case_score"].any() else 0
+
+
+@kernel
+def _count(keys: KeyRows) -> int:
+    count = 0
+    for slot in range(len(keys)):
+        count += randomises_case(keys[slot])
+    return count

@@ -34,6 +34,7 @@ KEY = np.dtype(
     ],
     align=True,
 )
+KeyRows = Annotated[np.ndarray, KEY]
 _INDEX = np.dtype([("tag", "i4"), ("slot", "i4")])  # Slots count from 1, so that 0 is empty.
 _WAYS = 8
 USED_SLOTS, EVICTIONS, LARGEST_EVICTED = range(3)
@@ -42,7 +43,7 @@ USED_SLOTS, EVICTIONS, LARGEST_EVICTED = range(3)
 class Keys(NamedTuple):
     """Slots fill from the front, so memory is touched only as keys arrive."""
 
-    rows: Annotated[np.ndarray, KEY]
+    rows: KeyRows
     ways: Annotated[np.ndarray, _INDEX]
     counters: Floats
 

@@ -144,7 +144,9 @@ def charge_domain(
     """The bits that a question costs its domain, and whether it holds something new."""
     key = meter.keys.rows[slot]
     is_repeat = name["hash"] == key["last_name"]
-    probability = (1 - END_PROBABILITY) * _flag(key["repeats"], 2 * key["last_type_class"], is_repeat)
+    probability = (1 - END_PROBABILITY) * _flag(
+        key["repeats"], 2 * key["last_type_class"], is_repeat
+    )
     bits, is_new = 0.0, False
     if not is_repeat:
         key["last_name"] = name["hash"]
@@ -156,7 +158,9 @@ def charge_domain(
         probability *= _flag(key["capitals"], 0, name["capitals"] > 0)
         if name["capitals"]:
             family = name["hash"] ^ CASE_SEED
-            spelling = hash_bytes(meter.hash_key, family, text, query["start"], query["name_length"])
+            spelling = hash_bytes(
+                meter.hash_key, family, text, query["start"], query["name_length"]
+            )
             chance, is_new_case = choose_among(meter.tree, family, spelling)
             probability *= chance
             if is_new_case:
@@ -184,7 +188,9 @@ def charge_choice_of_domain(
 
 
 @helper
-def charge_envelope(meter: Meter, slot: int, query: np.void, text: np.ndarray) -> tuple[float, bool]:
+def charge_envelope(
+    meter: Meter, slot: int, query: np.void, text: np.ndarray
+) -> tuple[float, bool]:
     """The bits that a client pays for the flags and records around a question, and if they are new."""
     key, size = meter.keys.rows[slot], query["envelope_length"]
     if not size and not key["has_sent_envelope"]:

@@ -134,7 +134,9 @@ def _key_labels(
             # Only address parts join the key: any other label could carry data, so is metered.
             most = depth + (_IPV4_KEY_LABELS if flags & IS_IPV4_REVERSE else _IPV6_KEY_LABELS)
             count = depth
-            while count < min(labels, most) and _is_address_part(scratch, labels - 1 - count, flags):
+            while count < min(labels, most) and _is_address_part(
+                scratch, labels - 1 - count, flags
+            ):
                 count += 1
             return count, True
         if flags & IS_SUFFIX:
@@ -143,7 +145,9 @@ def _key_labels(
 
 
 @helper
-def _measure(text: np.ndarray, start: int, length: int, labels: int, scratch: _Scratch, name: np.void) -> None:
+def _measure(
+    text: np.ndarray, start: int, length: int, labels: int, scratch: _Scratch, name: np.void
+) -> None:
     """Lower-case the name into `scratch`, with dots, and count its symbols."""
     lowered, counts = scratch.lowered, scratch.counts
     for at in range(length):
@@ -172,7 +176,11 @@ def _describe(
 ) -> int:
     paths, first = names.paths, 0
     for index in range(len(rows)):
-        start, length, name = rows[index]["start"], np.int64(rows[index]["name_length"]), names.rows[index]
+        start, length, name = (
+            rows[index]["start"],
+            np.int64(rows[index]["name_length"]),
+            names.rows[index],
+        )
         labels = _split(text, start, length, scratch.starts)
         _measure(text, start, length, labels, scratch, name)
         path = NAME_SEED

@@ -84,7 +84,8 @@ WINDOW_ROWS, BURST_ROWS, TEXT_BYTES = range(3)
 class Site(NamedTuple):
     resolvers: Annotated[np.ndarray, NETWORK]
     baselines: Baselines
-    burst_lines: Floats  # By the model's baseline row, after the lines of clients and of domains.
+    burst_lines: Floats  # For a domain and a client with no baseline, then by baseline row.
+    learning_seconds: int
 
 
 def network_table(networks: Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> np.ndarray:
@@ -128,7 +129,8 @@ def _is_familiar(site: Site, key: np.void, clock: np.void) -> bool:
         return bool(key["baseline_row"] >= 0)
     # Until a model lists them, those known for a day, or for half of the time watched, will do.
     age = min((clock["now"] - clock["started"]) // 2, DAY_SECONDS * SECOND)
-    return bool(key["first_seconds"] * SECOND < clock["now"] - age)
+    learning_end = clock["started"] + site.learning_seconds * SECOND
+    return bool(key["first_seconds"] * SECOND < min(clock["now"] - age, learning_end))
 
 
 @helper
@@ -265,7 +267,11 @@ def _drop_closed(closed: int, buffers: Buffers, spare_text: Bytes) -> int:
         copy_bytes(buffers.text, window["start"], window["name_length"], spare_text, size)
         window["start"], size = size, size + window["name_length"]
     copy_bytes(spare_text, 0, size, buffers.text, 0)
-    filled[WINDOW_ROWS], filled[BURST_ROWS], filled[TEXT_BYTES] = filled[WINDOW_ROWS] - closed, 0, size
+    filled[WINDOW_ROWS], filled[BURST_ROWS], filled[TEXT_BYTES] = (
+        filled[WINDOW_ROWS] - closed,
+        0,
+        size,
+    )
     return 0
 
 
@@ -287,8 +293,10 @@ class Step(NamedTuple):
 
 
 class Windower:
-    def __init__(self, meter: Meter, site: Site, clock: np.ndarray) -> None:
-        self._meter, self._site, self._clock = meter, site, clock
+    """Call `use` before the first batch."""
+
+    def __init__(self, meter: Meter, clock: np.ndarray) -> None:
+        self._meter, self._clock = meter, clock
         rows, text = MAX_OPEN_WINDOWS + 2**14, MAX_OPEN_WINDOWS * 2**8 + 2**20
         self._spare_text = np.empty(text, np.uint8)
         self._buffers = Buffers(
@@ -298,8 +306,12 @@ class Windower:
             np.empty(text, np.uint8),
             np.zeros(3, np.int64),
         )
-        clock["first_open"] = clock["opened"] + 1
-        self.use(site)
+        clock["first_open"] = 1
+
+    def resume(self) -> None:
+        """Fit tables that were just restored, which hold no open window, to the site."""
+        self._clock["first_open"] = self._clock["opened"] + 1
+        self.use(self._site)
 
     def use(self, site: Site) -> None:
         self._site = site
@@ -332,5 +344,7 @@ class Windower:
         closed = buffers.filled[WINDOW_ROWS] - (clock["opened"] + 1 - clock["first_open"])
         bursts = buffers.bursts[: buffers.filled[BURST_ROWS]]
         if closed or len(bursts) or buffers.filled[TEXT_BYTES] > MAX_OPEN_WINDOWS * 2**8:
-            yield Step(Windows(buffers.windows[:closed], buffers.text), Windows(bursts, buffers.text))
+            yield Step(
+                Windows(buffers.windows[:closed], buffers.text), Windows(bursts, buffers.text)
+            )
             _drop_closed(closed, buffers, self._spare_text)

@@ -56,9 +56,7 @@ def _read_ipv4(data: np.ndarray, at: int, end: int) -> int:
 
 
 @helper
-def read_address(
-    data: np.ndarray, at: int, end: int, scratch: np.ndarray
-) -> tuple[bool, int, int]:
+def read_address(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tuple[bool, int, int]:
     """Whether this is an IPv4 or IPv6 address, and its two words. `scratch` has 16 bytes."""
     ipv4 = _read_ipv4(data, at, end)
     if ipv4 >= 0:
@@ -77,7 +75,11 @@ def read_address(
             store(scratch, filled, 4, ipv4)
             filled += 4
             break
-        if at == first or filled == 16 or (at < end and (byte(data, at) != _COLON or at + 1 == end)):
+        if (
+            at == first
+            or filled == 16
+            or (at < end and (byte(data, at) != _COLON or at + 1 == end))
+        ):
             return False, 0, 0
         store(scratch, filled, 2, group >> 8 | group << 8)
         filled, at = filled + 2, at + 1

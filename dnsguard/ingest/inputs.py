@@ -109,7 +109,9 @@ class Inputs:
             if len(stream.data):
                 self.tally.counts[CUT_SHORT] += 1
             if stream.fault:
-                log.warning("%r is cut or damaged (%s); all before that was read.", name, stream.fault)
+                log.warning(
+                    "%r is cut or damaged (%s); all before that was read.", name, stream.fault
+                )
             elif len(stream.data):
                 log.warning("%r is cut in mid-packet; all its whole packets were read.", name)
         except OtherLogError as error:
@@ -167,7 +169,9 @@ def _open(name: str) -> IO[bytes]:
 
 
 def _unreadable(name: str, error: OSError) -> InputError:
-    return InputError(f"Cannot read {name!r}: {error.strerror}. Check the path and its permissions.")
+    return InputError(
+        f"Cannot read {name!r}: {error.strerror}. Check the path and its permissions."
+    )
 
 
 def _not_dns(name: str, error: OtherLogError) -> InputError:

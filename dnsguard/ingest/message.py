@@ -35,7 +35,9 @@ def keep_unread(sink: Sink, row: np.void, size: int, content: int, outcome: int)
 
 
 @helper
-def read_message(data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void) -> int:
+def read_message(
+    data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void
+) -> int:
     """Read a message of `size` bytes, captured as far as `end`, and return its outcome."""
     at = start + _HEADER
     if at <= end:

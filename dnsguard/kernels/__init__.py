@@ -16,6 +16,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
 
@@ -61,6 +62,16 @@ def kernel(function: Callable[_Arguments, int]) -> Callable[_Arguments, int]:
         return result.value
 
     return call
+
+
+def load_all() -> None:
+    """Load the kernels of every module imported so far, compiling two at a time if need be."""
+    modules = [] if INTERPRETED else sorted({function.__module__ for function in KERNELS})
+    with ThreadPoolExecutor(2) as compilers:
+        list(compilers.map(_machine_code, modules))
+    with _loading:
+        for module in modules:
+            _engine(module)
 
 
 @functools.cache
@@ -109,6 +120,7 @@ def target_machine() -> Any:
     )
 
 
+@functools.cache
 def _machine_code(module: str) -> bytes:
     path = _cache_folder() / f"{module}.o"
     if path.exists():

@@ -1,0 +1,26 @@
+"""The `dnsguard` program: logging, and errors to exit statuses."""
+
+import logging
+import os
+import sys
+
+
+def main() -> None:
+    # The matrices here are small, and idle BLAS threads would spin on the pipeline's cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    handler = logging.StreamHandler()
+    logging.getLogger("dnsguard").addHandler(handler)
+    logging.getLogger("dnsguard").setLevel(logging.INFO)
+
+    from dnsguard.cli import app
+    from dnsguard.errors import InputError
+
+    try:
+        app(prog_name="dnsguard")
+    except (InputError, OSError) as error:
+        print(f"dnsguard: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""The commands that read files."""
+
+import logging
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dnsguard.cli.options import AsJson, ConfigFile, InputNames, Seed, StateFolder
+from dnsguard.errors import InputError
+
+log = logging.getLogger(__name__)
+
+DEMO_CAPTURE = Path(__file__).parents[1] / "data" / "demo.pcap.xz"
+
+
+def demo(as_json: AsJson = False, config_file: ConfigFile = None) -> None:
+    """Replay a bundled capture, and show the incident in it."""
+    log.info("Replaying ordinary look-ups, among which one client runs a real iodine tunnel.")
+    replay([str(DEMO_CAPTURE)], None, 1, as_json, config_file)
+    log.info("Try your own traffic next: dnsguard replay CAPTURE")
+
+
+def replay(
+    names: InputNames,
+    state: StateFolder = None,
+    seed: Seed = None,
+    as_json: AsJson = False,
+    config_file: ConfigFile = None,
+) -> None:
+    """Detect in files, with a state's model or the starter. The state is never changed."""
+    from dnsguard.cli.reading import Replay, log_counts
+    from dnsguard.config import load_config
+    from dnsguard.ingest.inputs import Inputs
+    from dnsguard.outputs.events import event_line, print_incidents
+    from dnsguard.outputs.summary import status_line
+
+    config = load_config(config_file)
+    run = Replay(Inputs(names, config.ports), config, state or config.state_folder, seed)
+    opening, count = [], 0
+    for alert in run.alerts(prints_data=as_json):
+        count += 1
+        if as_json:
+            sys.stdout.write(event_line(alert))
+        if alert.opens:
+            opening.append(alert)
+    if not as_json:
+        print_incidents(opening)
+    sys.stdout.flush()
+    log.info("%s", status_line(run.pipeline.model))
+    log.info(
+        "%s",
+        f"Windows: {run.pipeline.window_count:,}. Alerts: {count:,}. Incidents: {len(opening):,}.",
+    )
+    log_counts(run.inputs, run.pipeline)
+
+
+def train(names: InputNames, state: StateFolder = None, config_file: ConfigFile = None) -> None:
+    """Learn from files, and put the best model that the history supports in force."""
+    from dnsguard.cli.reading import log_counts, with_progress
+    from dnsguard.config import load_config
+    from dnsguard.ingest.inputs import Inputs
+    from dnsguard.outputs.summary import summary_text
+    from dnsguard.outputs.text import key_text
+    from dnsguard.records import SECOND
+    from dnsguard.retrain.history import forget_unused
+    from dnsguard.retrain.learn import learn, record_history
+    from dnsguard.store import Store
+
+    config = load_config(config_file)
+    if (folder := state or config.state_folder) is None:
+        raise InputError("train needs somewhere to keep what it learns. Give --state DIR.")
+    inputs = Inputs(names, config.ports)
+    with closing(Store(folder, writable=True)) as store:
+        pipeline, incidents = record_history(with_progress(inputs), store, config)
+        store.add_health(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
+        if incidents:
+            log.warning(
+                "The starter's rules opened incidents on %s. If one is an attack, it is now learned "
+                "as normal: train a new state without it.",
+                ", ".join(map(key_text, incidents[:5])) + (", and more" if incidents[5:] else ""),
+            )
+        log.info("Solving the game.")
+        model = store.promote(learn(store, config), int(time.time()))
+        forget_unused(store, config)
+        print(summary_text(model, store.health()))
+
+
+def queries(names: InputNames, config_file: ConfigFile = None) -> None:
+    """Print each question as TSV: epoch seconds, client, name and type."""
+    from dnsguard.cli.reading import with_progress
+    from dnsguard.config import load_config
+    from dnsguard.ingest.inputs import Inputs
+    from dnsguard.outputs.text import query_lines
+    from dnsguard.pipeline import ahead
+
+    inputs = Inputs(names, load_config(config_file).ports)
+    for batch in ahead(with_progress(inputs, prints_data=True)):
+        sys.stdout.buffer.write(query_lines(batch))
+    sys.stdout.flush()
+    log.info("%s.", inputs.tally)
+
+
+def windows(
+    names: InputNames,
+    view_name: Annotated[
+        str | None, typer.Option("--view", metavar="NAME", help="By default, the first view.")
+    ] = None,
+    state: StateFolder = None,
+    seed: Seed = None,
+    as_json: AsJson = False,
+    config_file: ConfigFile = None,
+) -> None:
+    """Print each window of a view as TSV: its features, and how the model judges it."""
+    from dnsguard.cli.reading import Replay, log_counts
+    from dnsguard.config import load_config
+    from dnsguard.ingest.inputs import Inputs
+    from dnsguard.outputs.windows import WindowPrinter
+
+    config = load_config(config_file)
+    views = {view.name: view for view in config.views}
+    if (view := views.get(view_name or config.views[0].name)) is None:
+        raise InputError(f"There is no view {view_name!r}. Give one of: {', '.join(views)}.")
+    run = Replay(Inputs(names, config.ports), config, state or config.state_folder, seed)
+    printer = WindowPrinter(run.pipeline, view, sys.stdout, as_json)
+    run.pipeline.on_closed = printer.add
+    for _ in run.alerts(prints_data=True):
+        pass
+    printer.flush()
+    sys.stdout.flush()
+    log_counts(run.inputs, run.pipeline)

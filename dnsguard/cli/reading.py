@@ -1,0 +1,75 @@
+"""Reading inputs for a command: a progress bar, the pipeline, and the closing count."""
+
+import logging
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+from dnsguard.config import Config
+from dnsguard.detect.detector import Detector
+from dnsguard.detect.draws import secret_from_seed
+from dnsguard.ingest.inputs import Inputs
+from dnsguard.model import STARTER_PATH, Model
+from dnsguard.outputs.summary import case_note
+from dnsguard.pipeline import Pipeline
+from dnsguard.records import Alert, Batch, Health
+from dnsguard.store import SECRET_BYTES, Store
+
+log = logging.getLogger(__name__)
+
+
+def with_progress(inputs: Inputs, *, prints_data: bool = False) -> Iterator[Batch]:
+    """A bar would break up data that goes to the same terminal, so it then stays away."""
+    if not sys.stderr.isatty() or (prints_data and sys.stdout.isatty()):
+        yield from inputs
+        return
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn
+
+    columns = *Progress.get_default_columns(), TextColumn("{task.fields[used]:,} queries")
+    with Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("Reading", total=inputs.total_bytes, used=0)
+        for batch in inputs:
+            bar.update(task, completed=inputs.bytes_read, used=inputs.tally.used)
+            yield batch
+
+
+class Replay:
+    """Inputs through a pipeline that starts from a state, if there is one, and never changes it."""
+
+    def __init__(
+        self, inputs: Inputs, config: Config, state: Path | None, seed: int | None
+    ) -> None:
+        self.inputs, self._checkpoint = inputs, None
+        if state:
+            with closing(Store(state)) as store:
+                model, secret, self._checkpoint = store.model(), store.secret, store.checkpoint()
+        else:
+            model = Model.load(STARTER_PATH)
+            secret = secrets.token_bytes(SECRET_BYTES) if seed is None else secret_from_seed(seed)
+        detector = Detector(secret if seed is None else secret_from_seed(seed), {})
+        self.pipeline = Pipeline(config, model, secret, detector)
+
+    def alerts(self, *, prints_data: bool = False) -> Iterator[Alert]:
+        return self.pipeline.run(
+            with_progress(self.inputs, prints_data=prints_data), self._checkpoint
+        )
+
+
+def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
+    health = pipeline.tables.take_health()
+    log.info("%s.", inputs.tally)
+    if late := pipeline.tables.late_queries:
+        log.info("%s queries were out of order, and counted in a later window.", f"{late:,}")
+    if health.case_randomisers:
+        log.info("%s", case_note(health.case_randomisers))
+    if health.largest_evicted_bytes >= 1:
+        log.info(
+            "The key table was full, and evicted totals of up to %d B.",
+            health.largest_evicted_bytes,
+        )
+    return health

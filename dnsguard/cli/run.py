@@ -1,0 +1,52 @@
+"""`dnsguard run`."""
+
+import os
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dnsguard.cli.options import ConfigFile, StateFolder
+from dnsguard.errors import InputError
+
+
+def default_state() -> Path:
+    """systemd's StateDirectory, or the user's own."""
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return Path(os.environ.get("STATE_DIRECTORY") or home / "dnsguard")
+
+
+def run(
+    interface: Annotated[
+        str | None, typer.Option(metavar="IF", help="Where to capture. By default, everywhere.")
+    ] = None,
+    state: StateFolder = None,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where Prometheus scrapes.")
+    ] = None,
+    config_file: ConfigFile = None,
+) -> None:
+    """Watch live traffic, and write events to standard output as JSON lines."""
+    from dnsguard.config import Config, load_config
+    from dnsguard.daemon import Daemon
+    from dnsguard.ingest.ring import check_interface
+    from dnsguard.store import Store
+
+    options: dict[str, Any] = {
+        "interface": interface,
+        "metrics": metrics,
+        "state": state and str(state),
+    }
+
+    def load() -> Config:
+        try:
+            return replace(load_config(config_file), **{k: v for k, v in options.items() if v})
+        except ValueError as error:
+            raise InputError(f"--{error}.") from None
+
+    config = load()
+    check_interface(config.interface)
+    with closing(Store(config.state_folder or default_state(), writable=True)) as store:
+        Daemon(load, config, store).run()

@@ -1,0 +1,139 @@
+"""`dnsguard run`: the ring into the pipeline, with retrains, checkpoints, signals and systemd."""
+
+import logging
+import signal
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from dnsguard.bounds import bounds_of
+from dnsguard.config import Config
+from dnsguard.detect.detector import Detector
+from dnsguard.errors import InputError
+from dnsguard.ingest.ring import Ring
+from dnsguard.kernels import load_all
+from dnsguard.model import Model
+from dnsguard.outputs.events import event_line
+from dnsguard.outputs.metrics import Metrics
+from dnsguard.outputs.summary import status_line
+from dnsguard.outputs.systemd import notify
+from dnsguard.pipeline import Pipeline, ahead
+from dnsguard.records import DAY_SECONDS, SECOND, Alert
+from dnsguard.retrain.schedule import Retrainer
+from dnsguard.store import Recorder, Store
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_SECONDS = 600  # Each is some 60 MB, so more would wear a disk.
+_HEALTH_SECONDS = 5
+_QUEUED_BATCHES = 32  # With the ring, this rides out a slow disk or a change of model.
+_NEED_RESTART = ("interface", "ports", "ring_mib", "state", "metrics")
+
+
+class Daemon:
+    def __init__(self, load_config: Callable[[], Config], config: Config, store: Store) -> None:
+        self._load_config, self._config, self._store = load_config, config, store
+        self._wants_reload, now = False, time.time()
+        self._recorder = Recorder(store.add_history)
+        incidents = store.incidents_since(int(now - now % DAY_SECONDS) - DAY_SECONDS)
+        model, detector = store.model(), Detector(store.secret, incidents)
+        self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
+        self._pipeline.resume(store.checkpoint(), time.time_ns())
+        load_all()  # Before the ring opens, so that no packet waits for a compiler.
+        self._retrainer = Retrainer(store, self._recorder.flush, now)
+        self._ring, self._noted_drops = Ring(config.interface, config.ports, config.ring_mib), 0
+        self._metrics = Metrics(
+            self._ring, self._pipeline, self._retrainer, bounds_of(model), store.health()
+        )
+
+    def run(self) -> None:
+        if address := self._config.metrics_address():
+            self._metrics.serve(*address)
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, lambda *_: self._ring.stop())
+        signal.signal(signal.SIGHUP, self._on_hangup)
+        log.info("Watching %s. %s", self._config.interface, status_line(self._pipeline.model))
+        notify("READY=1")
+        try:
+            self._watch()
+        finally:
+            notify("STOPPING=1")
+            self._ring.stop()
+            self._retrainer.stop()
+            alerts = self._pipeline.finish()
+            self._note_health()
+            self._checkpoint()
+            self._report(alerts)
+            log.info("%s; %d packets lost.", self._ring.tally, self._ring.dropped)
+
+    def _on_hangup(self, *_: object) -> None:
+        self._wants_reload = True
+
+    def _watch(self) -> None:
+        chores = {
+            0.25: self._tend,
+            _HEALTH_SECONDS: self._note_health,
+            CHECKPOINT_SECONDS: self._checkpoint,
+        }
+        done_at = dict.fromkeys(chores, time.monotonic())
+        for batch, names in ahead(map(self._pipeline.describe, self._ring), _QUEUED_BATCHES):
+            self._report(self._pipeline.feed(batch, names))
+            self._metrics.fed_until = max(batch.until, self._pipeline.tables.now) / SECOND
+            for period, chore in chores.items():
+                if time.monotonic() - done_at[period] >= period:
+                    chore()
+                    done_at[period] = time.monotonic()
+
+    def _report(self, alerts: list[Alert]) -> None:
+        if alerts:
+            sys.stdout.writelines(map(event_line, alerts))
+            sys.stdout.flush()
+            self._store.add_alerts(alerts)
+            self._metrics.alerts += len(alerts)
+            self._metrics.incidents += sum(alert.opens for alert in alerts)
+
+    def _tend(self) -> None:
+        notify("WATCHDOG=1")  # From the loop itself, so that any hang is seen.
+        if self._wants_reload:
+            self._wants_reload = False
+            self._reload()
+        # A second behind, so that the period's last window has closed.
+        if model := self._retrainer.poll(self._config, time.time() - 1):
+            self._use(model)
+            log.info("%s", status_line(model))
+
+    def _use(self, model: Model) -> None:
+        self._pipeline.use(self._config, model)
+        self._metrics.bounds = bounds_of(model)
+
+    def _reload(self) -> None:
+        notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            config = self._load_config()
+        except InputError as error:
+            log.error("%s The old configuration stays in force.", error)
+            self._metrics.reloads["refused"] += 1
+        else:
+            kept = {key: getattr(self._config, key) for key in _NEED_RESTART}
+            if changed := [key for key in kept if getattr(config, key) != kept[key]]:
+                log.warning("A change of %s takes a restart.", " or ".join(changed))
+            if (config := replace(config, **kept)) != self._config:
+                self._config = config
+                self._use(self._pipeline.model)
+                self._retrainer.request()
+            log.info("Reloaded the configuration.")
+            self._metrics.reloads["applied"] += 1
+        notify("READY=1")
+
+    def _note_health(self) -> None:
+        lost = self._ring.dropped - self._noted_drops
+        self._noted_drops += lost
+        if lost:
+            log.warning("%d packets were lost, so the leak bound is degraded.", lost)
+        self._store.add_health(int(time.time()), self._pipeline.tables.take_health(lost))
+        self._metrics.health = self._store.health()
+
+    def _checkpoint(self) -> None:
+        self._recorder.flush()
+        self._store.save_checkpoint(self._pipeline.tables.arrays())

@@ -1,0 +1,1 @@
+"""Windows to incidents: secret draws against the model's probabilities."""

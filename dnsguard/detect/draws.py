@@ -1,0 +1,31 @@
+"""Numbers and ids that follow from the secret, so that a restart or a replay repeats them."""
+
+import hashlib
+import uuid
+
+
+def secret_from_seed(seed: int) -> bytes:
+    return hashlib.sha256(b"dnsguard seed %d" % seed).digest()
+
+
+class Draws:
+    def __init__(self, secret: bytes) -> None:
+        self._hashes = {
+            purpose: hashlib.blake2b(key=secret, person=purpose, digest_size=16)
+            for purpose in (b"draw", b"event", b"incident")
+        }
+
+    def _digest(self, purpose: bytes, key: bytes, period: tuple[int, int]) -> bytes:
+        digest = self._hashes[purpose].copy()
+        digest.update(b"%d %d %s" % (*period, key))
+        return digest.digest()
+
+    def draw(self, key: bytes, period: tuple[int, int]) -> float:
+        """Uniform on [0, 1), for a key and a period's start and length."""
+        return (int.from_bytes(self._digest(b"draw", key, period)) >> 75) / 2**53
+
+    def event_id(self, key: bytes, period: tuple[int, int]) -> str:
+        return str(uuid.UUID(bytes=self._digest(b"event", key, period), version=4))
+
+    def incident_id(self, key: bytes, period: tuple[int, int]) -> str:
+        return self._digest(b"incident", key, period)[:8].hex()

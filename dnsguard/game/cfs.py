@@ -1,0 +1,27 @@
+"""CFS, the closed-form based search (section 4): optimal when the action is observed exactly."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from dnsguard.classifier import closed_form
+
+
+def least_within_budget(is_within: Callable[[float], bool], low: float, high: float) -> float:
+    """Algorithm 1's bisection, on a log scale. It returns the end that keeps the budget."""
+    if is_within(low):
+        return low
+    while high > low * (1 + 1e-6):  # In place of the paper's epsilon, which has a scale.
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if is_within(middle) else (middle, high)
+    return high
+
+
+def game_value(benign_reward: np.ndarray, phi: float, weights: np.ndarray | None = None) -> float:
+    """The least that the attacker can be held to at a false-positive rate of `phi`."""
+    high = float(benign_reward.max())  # No benign sample is flagged above this.
+
+    def is_within(value: float) -> bool:
+        return bool(np.average(closed_form(benign_reward, value), weights=weights) <= phi)  # Eq. 2b
+
+    return least_within_budget(is_within, high * 1e-18, high)

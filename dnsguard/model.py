@@ -1,0 +1,188 @@
+"""The model: a rule for each view in force, the baselines, and the file that holds them.
+
+The file is a zip of numpy arrays with a JSON header. Nothing in it is pickled.
+"""
+
+import json
+import zipfile
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+
+from dnsguard.classifier import Net, closed_form
+from dnsguard.errors import InputError
+from dnsguard.records import (
+    BURST,
+    DAY_SECONDS,
+    FEATURES,
+    METER_VERSION,
+    WINDOW_SECONDS,
+    Feature,
+    KeyKind,
+    pack_keys,
+    unpack_keys,
+)
+
+FORMAT_VERSION = 1
+CERTAIN_MULTIPLE = 8  # An incident is certain at this many times the game's value.
+STARTER_PATH = Path(__file__).parent / "data" / "starter.npz"
+
+Draw = Literal["day", "window"]
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    key: KeyKind
+    seconds: int
+    features: tuple[Feature, ...] = ("bytes",)
+    reward: tuple[Feature, ...] = ("bytes",)  # The attacker gains the product of these.
+    certain_burst: float | None = None  # Bytes of burst, beyond the baseline.
+
+    __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
+
+    def __post_init__(self) -> None:
+        if self.seconds <= 0 or self.seconds % WINDOW_SECONDS or DAY_SECONDS % self.seconds:
+            raise ValueError(f"seconds must be a multiple of {WINDOW_SECONDS} that divides a day")
+        if not self.reward or not set(self.reward) <= set(self.features):
+            raise ValueError("reward must name one or more of the view's features")
+        if self.certain_burst is not None and (
+            self.seconds != WINDOW_SECONDS or self.certain_burst <= 0
+        ):
+            raise ValueError(f"certain_burst must be positive, in a view of {WINDOW_SECONDS} s")
+
+    @property
+    def columns(self) -> list[int]:
+        return [FEATURES.index(feature) for feature in self.features]
+
+    def reward_of(self, features: np.ndarray) -> np.ndarray:
+        return features[:, [FEATURES.index(feature) for feature in self.reward]].prod(axis=1)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One view's classifier. With no value it is the net alone, as in the paper."""
+
+    view: View
+    value: float | None = None  # What a key with no baseline is held to in a window.
+    cover_value: float | None = None  # The same, beyond its allowance, for a key with one.
+    net: Net | None = None
+    net_gain: float = 0.0  # How much less the net leaves an attacker under cover than CFS does.
+
+    def probability(
+        self, features: np.ndarray, allowances: np.ndarray, is_familiar: np.ndarray
+    ) -> np.ndarray:
+        excess = np.maximum(features - allowances, 0)
+        if self.value is None or self.cover_value is None:
+            chance = self.net(excess[:, self.view.columns]) if self.net else np.zeros(len(excess))
+        else:
+            reward = self.view.reward_of(excess)
+            value = np.where(is_familiar, self.cover_value, self.value)
+            chance = closed_form(reward, value)
+            if self.net:
+                scored = np.flatnonzero(reward > self.value)
+                floor = np.where(is_familiar[scored], 0, chance[scored])
+                chance[scored] = np.maximum(floor, self.net(excess[scored][:, self.view.columns]))
+            chance[reward >= CERTAIN_MULTIPLE * value] = 1
+        chance[features[:, BURST] >= self.burst_line(allowances)] = 1
+        return chance
+
+    def burst_line(self, allowances: np.ndarray) -> np.ndarray:
+        """In single precision, as the key table holds it."""
+        return (allowances[:, BURST] + (self.view.certain_burst or np.inf)).astype(np.float32)
+
+    def stretched(self, factor: float) -> "Rule":
+        """The rule that treats `factor` times the traffic as this one treats the traffic."""
+        gain = factor ** len(self.view.reward)
+        return replace(
+            self,
+            value=self.value and self.value * gain,
+            cover_value=self.cover_value and self.cover_value * gain,
+            net=self.net and replace(self.net, scale=self.net.scale * factor),
+        )
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What the model was learned from, and what it still waits for."""
+
+    history_hours: float = 0.0
+    history_end: int | None = None  # In epoch seconds.
+    learning_hours: float | None = None
+    waiting: dict[str, float] = field(default_factory=dict)  # Hours of history, by view.
+    phi: float | None = None
+    incidents_per_day: float | None = None
+    expected_incidents_per_day: float | None = None  # On traffic held out from the baselines.
+    is_starter: bool = True
+    is_learning: bool = True  # Whether its rules are the starter's, or its baselines may grow.
+
+
+@dataclass(frozen=True)
+class Model:
+    rules: tuple[Rule, ...]
+    draw: Draw = "day"
+    baseline_multiple: float = 0.0
+    keys: list[bytes] = field(default_factory=list)
+    # Keys by rules by features: each key's largest earlier window.
+    baselines: np.ndarray = field(default_factory=lambda: np.zeros((0, 0, 0), np.float32))
+    learning: Learning = field(default_factory=Learning)
+    generation: int = 0
+
+    def baselines_at(self, rule: int, rows: np.ndarray) -> np.ndarray:
+        """The baselines in these rows, with zeros where a row is -1."""
+        if not self.keys:
+            return np.zeros((len(rows), len(FEATURES)))
+        return self.baselines[rows, rule].astype(np.float64) * (rows >= 0)[:, None]
+
+    def allowances(self, rule: int, rows: np.ndarray) -> np.ndarray:
+        return self.baseline_multiple * self.baselines_at(rule, rows)
+
+    def probability(self, rule: int, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self.rules[rule].probability(features, self.allowances(rule, rows), rows >= 0)
+
+    def save(self, file: IO[bytes]) -> None:
+        header = {
+            "format": FORMAT_VERSION,
+            "meter": METER_VERSION,
+            "draw": self.draw,
+            "baseline_multiple": self.baseline_multiple,
+            "generation": self.generation,
+            "learning": asdict(self.learning),
+            "rules": [asdict(rule) for rule in self.rules],
+        }
+        text = json.dumps(header, default=np.ndarray.tolist).encode()
+        header_bytes, keys = (
+            np.frombuffer(part, np.uint8) for part in (text, pack_keys(self.keys))
+        )
+        np.savez(file, header=header_bytes, keys=keys, baselines=self.baselines)
+
+    @staticmethod
+    def load(path: Path) -> "Model":
+        try:
+            with np.load(path) as file:
+                header = json.loads(file["header"].tobytes())
+                if header["format"] > FORMAT_VERSION:
+                    raise InputError(f"{path} was written by a newer dnsguard. Upgrade dnsguard.")
+                if header["meter"] != METER_VERSION:
+                    raise InputError(f"{path} was learned with another meter. Train a new state.")
+                return Model(
+                    tuple(map(_rule, header["rules"])),
+                    header["draw"],
+                    header["baseline_multiple"],
+                    unpack_keys(file["keys"].tobytes()),
+                    file["baselines"],
+                    Learning(**header["learning"]),
+                    header["generation"],
+                )
+        except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
+            raise InputError(f"Cannot read the model {path}: {error}. Restore it.") from None
+
+
+def _rule(saved: dict[str, Any]) -> Rule:
+    view = {name: tuple(v) if isinstance(v, list) else v for name, v in saved["view"].items()}
+    if net := saved["net"]:
+        weights, biases = (tuple(map(np.array, net[part])) for part in ("weights", "biases"))
+        net = Net(np.array(net["scale"]), weights, biases, np.array(net["skip"]))
+    return Rule(**saved | {"view": View(**view), "net": net})

@@ -1,0 +1,108 @@
+"""Prometheus metrics. No label ever holds a domain or a client."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from dnsguard.bounds import Bounds
+from dnsguard.errors import InputError
+from dnsguard.ingest.ring import Ring
+from dnsguard.pipeline import Pipeline
+from dnsguard.records import Health
+from dnsguard.retrain.schedule import Retrainer
+
+
+@dataclass
+class Metrics(Collector):
+    """Reads the daemon's parts at each scrape. The daemon keeps the plain fields up to date."""
+
+    ring: Ring
+    pipeline: Pipeline
+    retrainer: Retrainer
+    bounds: Bounds
+    health: Health
+    incidents: int = 0
+    alerts: int = 0
+    reloads: dict[str, int] = field(default_factory=lambda: {"applied": 0, "refused": 0})
+    fed_until: float = field(default_factory=time.time)
+
+    def collect(self) -> Iterator[Metric]:
+        ring, pipeline, retrainer, bounds = self.ring, self.pipeline, self.retrainer, self.bounds
+        tables, model = pipeline.tables, pipeline.model
+        views = {v.name: 0 for v in pipeline.config.views} | {r.view.name: 1 for r in model.rules}
+        for name, about, value in [
+            ("queries_total", "Queries read.", ring.tally.used),
+            ("packets_dropped_total", "Packets lost because the ring was full.", ring.dropped),
+            ("late_queries_total", "Queries counted in a later window.", tables.late_queries),
+            ("windows_total", "20-second windows of domains closed.", pipeline.window_count),
+            ("incidents_total", "Incidents opened.", self.incidents),
+            ("alerts_total", "Events written.", self.alerts),
+            ("key_evictions_total", "Keys evicted from the full table.", tables.evictions),
+            (
+                "open_incidents",
+                "Incidents with an alert today or yesterday.",
+                len(pipeline.detector.incidents),
+            ),
+            ("keys", "Domains and clients in the table.", tables.key_count),
+            (
+                "largest_evicted_bytes",
+                "The largest total evicted in 24 hours.",
+                self.health.largest_evicted_bytes,
+            ),
+            (
+                "case_randomisers",
+                "Sources that randomise letter case.",
+                self.health.case_randomisers,
+            ),
+            ("lag_seconds", "How far detection trails the clock.", time.time() - self.fed_until),
+            ("model_generation", "The model in force; 0 is the starter.", model.generation),
+            ("model_timestamp_seconds", "When it came into force.", retrainer.promoted_at),
+            ("retrain_duration_seconds", "How long the last retrain ran.", retrainer.last_seconds),
+            ("learning", "1 while the model is still learning.", model.learning.is_learning),
+            (
+                "leak_bound_bytes_per_day",
+                "Through one domain with no baseline.",
+                bounds.leak or math.inf,
+            ),
+            (
+                "client_leak_bound_bytes_per_day",
+                "Through many, from an ordinary client.",
+                bounds.ordinary_client or math.inf,
+            ),
+            (
+                "leak_bound_degraded",
+                "1 if traffic was lost in 24 hours.",
+                bounds.is_degraded(self.health),
+            ),
+        ]:
+            yield _family(name, about, "", {"": value})
+        yield _family(
+            "records_skipped_total", "Packets that gave no query.", "reason", ring.tally.skipped()
+        )
+        yield _family("retrains_total", "Retrains ended.", "outcome", retrainer.outcomes)
+        yield _family("reloads_total", "Reloads of the configuration.", "outcome", self.reloads)
+        yield _family("view_in_force", "1 if the view is in force.", "view", views)
+
+    def serve(self, host: str, port: int) -> None:
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(namespace="dnsguard", registry=registry)
+        try:
+            start_http_server(port, host, registry)
+        except OSError as error:
+            raise InputError(
+                f"Cannot serve metrics on {host}:{port}: {error.strerror}. Give another --metrics."
+            ) from None
+
+
+def _family(name: str, about: str, label: str, values: Mapping[str, float]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"dnsguard_{name}", about, labels=[label] if label else [])
+    for label_value, value in values.items():
+        family.add_metric([label_value], float(value))
+    return family

@@ -1,0 +1,175 @@
+"""The model in force, its budget and its bounds: as JSON, and in plain words."""
+
+import textwrap
+from dataclasses import asdict
+from typing import Any
+
+from dnsguard.bounds import bounds_of
+from dnsguard.model import Model
+from dnsguard.outputs.text import bytes_text, duration_text, key_text, time_text
+from dnsguard.records import HOUR_SECONDS, SECOND, Health
+
+
+def summary(model: Model, health: Health) -> dict[str, Any]:
+    bounds, learning = bounds_of(model), model.learning
+    return {
+        "generation": model.generation,
+        "starter": learning.is_starter,
+        "learning": learning.is_learning,
+        "learning_hours": learning.learning_hours,
+        "history_hours": round(learning.history_hours, 3),
+        "history_end": learning.history_end and time_text(learning.history_end * SECOND, "seconds"),
+        "phi": learning.phi,
+        "incidents_per_day": learning.incidents_per_day,
+        "expected_incidents_per_day": learning.expected_incidents_per_day,
+        "draw": model.draw,
+        "baselines": len(model.keys),
+        "views": [
+            asdict(rule.view)
+            | {
+                "value": rule.value,
+                "cover_value": rule.cover_value,
+                "solver": "eda" if rule.net else "cfs" if rule.value else "none",
+                "eda_gain_under_cover": rule.net_gain,
+            }
+            for rule in model.rules
+        ],
+        "waiting_views": [
+            {"name": name, "history_hours_needed": hours}
+            for name, hours in learning.waiting.items()
+        ],
+        "leak_bound_bytes_per_day": bounds.leak,
+        "leak_bound_view": bounds.view,
+        "certain_bytes_per_day": bounds.certain,
+        "certain_bytes_per_window": bounds.certain_in_a_window,
+        "certain_burst_bytes": bounds.certain_burst,
+        "ramping_bytes_per_day": bounds.ramping,
+        "new_client_bytes_per_day": bounds.new_client,
+        "ordinary_client_bytes_per_day": bounds.ordinary_client,
+        "shared_client_bytes_per_day": bounds.widest_clients[0][1]
+        if bounds.widest_clients
+        else None,
+        "widest_clients": [
+            {"client": key_text(key), "bytes_per_day": size} for key, size in bounds.widest_clients
+        ],
+        "median_cover_bytes_per_day": bounds.median_cover,
+        "widest_covers": [
+            {"domain": key_text(key), "bytes_per_day": size} for key, size in bounds.widest_covers
+        ],
+        "degraded": bounds.is_degraded(health),
+        "health": asdict(health),
+    }
+
+
+def summary_text(model: Model, health: Health) -> str:
+    facts = summary(model, health)
+    sections = {
+        f"Model {facts['generation']}": _about_model(facts),
+        "Views": _about_views(facts),
+        "What can leak": _about_bounds(facts),
+        "Health over the last day on record": _about_health(facts),
+    }
+    wrapper = textwrap.TextWrapper(79, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    return "\n\n".join(
+        "\n".join([title, *map(wrapper.fill, lines)]) for title, lines in sections.items()
+    )
+
+
+def status_line(model: Model) -> str:
+    name = (
+        "The starter's rules are" if model.learning.is_starter else f"Model {model.generation} is"
+    )
+    leak = bounds_of(model).leak
+    bound = f"a leak bound of {bytes_text(leak)} a day" if leak else "no leak bound"
+    learning = ", still learning" if model.learning.is_learning else ""
+    return f"{name} in force{learning}, with {bound} (see `dnsguard model show`)."
+
+
+def _hours(hours: float) -> str:
+    return duration_text(hours * HOUR_SECONDS)
+
+
+def _about_model(facts: dict[str, Any]) -> list[str]:
+    history = f"{_hours(facts['history_hours'])} of history"
+    if facts["starter"]:
+        return [f"Still learning: the starter's rules are in force, with {history} so far."]
+    lines = [f"Learned from {history}, up to {facts['history_end']}."]
+    if facts["learning_hours"]:
+        count, period = f"{facts['baselines']:,} baselines", _hours(facts["learning_hours"])
+        lines.append(
+            f"Still learning: its {count} may grow until there is {period} of history."
+            if facts["learning"]
+            else f"The learning period of {period} is over, and its {count} are fixed."
+        )
+    budget = f"at most {facts['phi'] * 100:g}% of windows flagged"
+    if facts["incidents_per_day"] is not None:
+        budget = f"{facts['incidents_per_day']:g} false incidents a day, and {budget}"
+    expected = facts["expected_incidents_per_day"]
+    return [*lines, f"Budget: {budget}. Its history gives {expected:,.1f} false alerts a day."]
+
+
+def _about_views(facts: dict[str, Any]) -> list[str]:
+    in_force = ", ".join(view["name"] for view in facts["views"])
+    return [f"In force: {in_force}."] + [
+        f"{view['name']} is learned at the first retrain with {_hours(needed)} of history, "
+        f"{_hours(max(needed - facts['history_hours'], 0))} of traffic from now."
+        for view in facts["waiting_views"]
+        for needed in [view["history_hours_needed"]]
+    ]
+
+
+def _about_bounds(facts: dict[str, Any]) -> list[str]:
+    if facts["leak_bound_bytes_per_day"] is None:
+        return ["No bound: no view in force holds the meter's bytes to a value."]
+
+    def size(key: str) -> str:
+        return bytes_text(facts[key])
+
+    def listed(key: str, name: str) -> str:
+        return ", ".join(f"{row[name]} ({bytes_text(row['bytes_per_day'])})" for row in facts[key])
+
+    burst = facts["certain_burst_bytes"]
+    lines = [
+        f"Leak bound: {size('leak_bound_bytes_per_day')} a day. An attacker who knows this model "
+        "can expect to move that much through one domain with no baseline, and no incident.",
+        f"An incident is certain at {size('certain_bytes_per_window')} in one window of "
+        f"{facts['leak_bound_view']}, so at {size('certain_bytes_per_day')} a day"
+        + (f", or at a burst of {bytes_text(burst)}." if burst else "."),
+        f"Ramping up until he is caught, he moves {size('ramping_bytes_per_day')} in a day.",
+    ]
+    if facts["new_client_bytes_per_day"] is None:
+        lines.append("Over many domains: no bound until a client view is learned.")
+    else:
+        lines.append(
+            f"Over many domains, from a new client: {size('new_client_bytes_per_day')} a day."
+        )
+    if facts["widest_clients"]:
+        lines += [
+            f"From an ordinary client (nine in ten): {size('ordinary_client_bytes_per_day')} a day.",
+            f"From a shared client, a day: {listed('widest_clients', 'client')}.",
+        ]
+    if facts["widest_covers"]:
+        lines += [
+            f"Under a typical familiar domain: {size('median_cover_bytes_per_day')} a day.",
+            f"Under the widest covers, a day: {listed('widest_covers', 'domain')}.",
+        ]
+    return [*lines, "Not covered: timing, ports, ids, answers and encrypted DNS."]
+
+
+def _about_health(facts: dict[str, Any]) -> list[str]:
+    health = facts["health"]
+    lines = [
+        f"The bound is {'DEGRADED' if facts['degraded'] else 'not degraded'}: "
+        f"{health['lost_packets']:,} packets were lost, and the largest total evicted was "
+        f"{bytes_text(health['largest_evicted_bytes'])}."
+    ]
+    if health["case_randomisers"]:
+        lines.append(case_note(health["case_randomisers"]))
+    return lines
+
+
+def case_note(sources: int) -> str:
+    return (
+        f"Sources that randomise letter case (0x20): {sources:,}. Their case "
+        "counts towards their own bound as clients, not towards any domain's."
+    )

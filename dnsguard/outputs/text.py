@@ -1,0 +1,127 @@
+"""Names and queries as text. The attacker writes the names, so they come out as plain ASCII.
+
+As in a zone file, a byte that could mean something is written `\\DDD`, in decimal: spaces, control
+and high bytes, quotes, a backslash, a dot inside a label, and a first character that would start
+a formula in a spreadsheet.
+"""
+
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+
+from dnsguard.kernels import Bytes, Ints, helper, kernel
+from dnsguard.kernels.primitives import byte, copy_bytes, store
+from dnsguard.records import (
+    CLIENT,
+    QUESTION,
+    SECOND,
+    Batch,
+    Queries,
+    address_from_words,
+    address_text,
+)
+
+_DOT, _BACKSLASH, _TAB, _NEWLINE, _ZERO = b".\\\t\n0"
+_ALWAYS, _IF_FIRST = 2, 1
+_ESCAPED = np.array(
+    [
+        _ALWAYS if not 32 < c < 127 or c in b".\\\"'`<>&;()" else _IF_FIRST * (c in b"=+-@$")
+        for c in range(256)
+    ]
+)
+_LONGEST_FIXED_PART = 72  # A time, an address, a type and the separators.
+
+
+@helper
+def _write_digits(number: int, width: int, out: np.ndarray, at: int) -> int:
+    """With at least `width` digits."""
+    digits, rest = 1, number // 10
+    while rest or digits < width:
+        digits, rest = digits + 1, rest // 10
+    for place in range(at + digits - 1, at - 1, -1):
+        store(out, place, 1, _ZERO + number % 10)
+        number //= 10
+    return at + digits
+
+
+@helper
+def _write_byte(value: int, out: np.ndarray, at: int) -> int:
+    store(out, at, 1, value)
+    return at + 1
+
+
+@helper
+def _write_name(text: np.ndarray, start: int, length: int, out: np.ndarray, at: int) -> int:
+    next_label = start + 1 + byte(text, start) if length else 0
+    for place in range(start + 1, start + length):
+        value = byte(text, place)
+        if place == next_label:
+            at, next_label = _write_byte(_DOT, out, at), place + 1 + value
+        elif _ESCAPED[value] + (place == start + 1) >= _ALWAYS:
+            at = _write_digits(value, 3, out, _write_byte(_BACKSLASH, out, at))
+        else:
+            at = _write_byte(value, out, at)
+    return at
+
+
+@kernel
+def _name(name: Bytes, out: Bytes) -> int:
+    return _write_name(name, 0, len(name), out, 0)
+
+
+@kernel
+def _lines(
+    rows: Queries, text: Bytes, clients: Ints, ends: Ints, addresses: Bytes, out: Bytes
+) -> int:
+    at = 0
+    for index in range(len(rows)):
+        row, start = rows[index], ends[clients[index]]
+        at = _write_byte(_DOT, out, _write_digits(row["time"] // SECOND, 1, out, at))
+        at = _write_byte(_TAB, out, _write_digits(row["time"] % SECOND // 1000, 6, out, at))
+        size = ends[clients[index] + 1] - start
+        copy_bytes(addresses, start, size, out, at)
+        at = _write_byte(_TAB, out, at + size)
+        at = _write_byte(_TAB, out, _write_name(text, row["start"], row["name_length"], out, at))
+        at = _write_byte(_NEWLINE, out, _write_digits(np.int64(row["type"]), 1, out, at))
+    return at
+
+
+def name_text(name: bytes) -> str:
+    out = np.empty(4 * len(name), np.uint8)
+    return out[: _name(np.frombuffer(name, np.uint8), out)].tobytes().decode()
+
+
+def key_text(key: bytes) -> str:
+    return address_text(key[1:]) if key[0] == CLIENT else name_text(key[1:]) or "."
+
+
+def query_lines(batch: Batch) -> memoryview:
+    """A line for each question: epoch seconds, client, name and type."""
+    rows = batch[batch.rows["content"] == QUESTION].rows
+    heads, head_numbers = np.unique(rows["client_head"], return_inverse=True)
+    tails, tail_numbers = np.unique(rows["client_tail"], return_inverse=True)
+    pairs, clients = np.unique(head_numbers * len(tails) + tail_numbers, return_inverse=True)
+    addresses = [
+        address_text(address_from_words(heads[pair // len(tails)], tails[pair % len(tails)]))
+        for pair in pairs.tolist()
+    ]
+    ends = np.cumsum([0, *map(len, addresses)])
+    out = np.empty(4 * int(rows["name_length"].sum()) + _LONGEST_FIXED_PART * len(rows), np.uint8)
+    packed = np.frombuffer("".join(addresses).encode(), np.uint8)
+    return out[: _lines(rows, batch.text, clients, ends, packed, out)].data
+
+
+def time_text(nanoseconds: int, timespec: str = "milliseconds") -> str:
+    moment = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=nanoseconds // 1000)
+    return moment.isoformat(timespec=timespec).replace("+00:00", "Z")
+
+
+def bytes_text(amount: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if amount >= 0.9995 * size:
+            return f"{amount / size:,.{2 - (amount >= 10 * size) - (amount >= 100 * size)}f} {unit}"
+    return f"{amount:.0f} B"
+
+
+def duration_text(seconds: float) -> str:
+    return f"{round(seconds / 3600, 1):g} h" if seconds >= 3600 else f"{seconds:.0f} s"

@@ -1,0 +1,1 @@
+"""Stored windows to the next model: baselines, the game and calibration."""
