@@ -1,5 +1,6 @@
 """The `dnsguard` program: logging, and errors to exit statuses."""
 
+import gc
 import logging
 import os
 import sys
@@ -8,8 +9,8 @@ import sys
 def main() -> None:
     # The matrices here are small, and idle BLAS threads would spin on the pipeline's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    handler = logging.StreamHandler()
-    logging.getLogger("dnsguard").addHandler(handler)
+    gc.set_threshold(100_000)  # Imports make many objects, and no garbage worth looking for.
+    logging.getLogger("dnsguard").addHandler(logging.StreamHandler())
     logging.getLogger("dnsguard").setLevel(logging.INFO)
 
     from dnsguard.cli import app
@@ -20,6 +21,8 @@ def main() -> None:
     except (InputError, OSError) as error:
         print(f"dnsguard: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        gc.freeze()  # Nor is there any to collect on the way out.
 
 
 if __name__ == "__main__":

@@ -142,6 +142,9 @@ class Model:
     def probability(self, rule: int, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self.rules[rule].probability(features, self.allowances(rule, rows), rows >= 0)
 
+    def stretched(self, factor: float) -> "Model":
+        return replace(self, rules=tuple(rule.stretched(factor) for rule in self.rules))
+
     def save(self, file: IO[bytes]) -> None:
         header = {
             "format": FORMAT_VERSION,

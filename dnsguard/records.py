@@ -7,7 +7,7 @@ address is 16 bytes, with IPv4 mapped into IPv6, held as two little-endian words
 import ipaddress
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal, get_args
 
@@ -122,6 +122,9 @@ class Batch:
             part["start"] += at
             row, at = row + len(batch), at + used
         return Batch(rows, text)
+
+    def pieces(self, size: int) -> Iterator["Batch"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
 
     def by_time(self) -> "Batch":
         return self[np.argsort(self.rows["time"], kind="stable")]

@@ -1,35 +1,19 @@
 """The command line. Each command imports what it needs when it runs, so that all start quickly."""
 
-from typing import Annotated
-
-import typer
+import click
 
 from dnsguard import __version__
-from dnsguard.cli import files, model, run
-
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+from dnsguard.cli import evaluate, files, model, run
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        print(f"dnsguard {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def app() -> None:
     """Catch data leaving through DNS, and state how much can still leak."""
 
 
-for command in (files.demo, run.run, files.replay, files.train, files.queries, files.windows):
-    app.command()(command)
-app.add_typer(model.app, name="model")
+for command in (files.demo, files.replay, files.train, files.queries, files.windows):
+    app.add_command(command)
+app.add_command(run.run)
+app.add_command(evaluate.evaluate)
+app.add_command(model.model)

@@ -5,11 +5,10 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from dnsguard.cli.options import AsJson, ConfigFile, InputNames, Seed, StateFolder
+from dnsguard.cli import options
 from dnsguard.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -17,21 +16,32 @@ log = logging.getLogger(__name__)
 DEMO_CAPTURE = Path(__file__).parents[1] / "data" / "demo.pcap.xz"
 
 
-def demo(as_json: AsJson = False, config_file: ConfigFile = None) -> None:
+@click.command()
+@options.as_json
+@options.config
+@click.pass_context
+def demo(context: click.Context, as_json: bool, config_file: Path | None) -> None:
     """Replay a bundled capture, and show the incident in it."""
     log.info("Replaying ordinary look-ups, among which one client runs a real iodine tunnel.")
-    replay([str(DEMO_CAPTURE)], None, 1, as_json, config_file)
+    context.invoke(
+        replay, names=[str(DEMO_CAPTURE)], seed=1, as_json=as_json, config_file=config_file
+    )
     log.info("Try your own traffic next: dnsguard replay CAPTURE")
 
 
+@click.command()
+@options.inputs
+@options.state
+@options.seed
+@options.as_json
+@options.config
 def replay(
-    names: InputNames,
-    state: StateFolder = None,
-    seed: Seed = None,
-    as_json: AsJson = False,
-    config_file: ConfigFile = None,
+    names: list[str], state: Path | None, seed: int | None, as_json: bool, config_file: Path | None
 ) -> None:
-    """Detect in files, with a state's model or the starter. The state is never changed."""
+    """Detect in files, with a state's model or the starter.
+
+    An INPUT is a capture or a Zeek log: a file, a folder, a pipe or -. The state never changes.
+    """
     from dnsguard.cli.reading import Replay, log_counts
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
@@ -58,7 +68,11 @@ def replay(
     log_counts(run.inputs, run.pipeline)
 
 
-def train(names: InputNames, state: StateFolder = None, config_file: ConfigFile = None) -> None:
+@click.command()
+@options.inputs
+@options.state
+@options.config
+def train(names: list[str], state: Path | None, config_file: Path | None) -> None:
     """Learn from files, and put the best model that the history supports in force."""
     from dnsguard.cli.reading import log_counts, with_progress
     from dnsguard.config import load_config
@@ -89,7 +103,10 @@ def train(names: InputNames, state: StateFolder = None, config_file: ConfigFile 
         print(summary_text(model, store.health()))
 
 
-def queries(names: InputNames, config_file: ConfigFile = None) -> None:
+@click.command()
+@options.inputs
+@options.config
+def queries(names: list[str], config_file: Path | None) -> None:
     """Print each question as TSV: epoch seconds, client, name and type."""
     from dnsguard.cli.reading import with_progress
     from dnsguard.config import load_config
@@ -104,15 +121,20 @@ def queries(names: InputNames, config_file: ConfigFile = None) -> None:
     log.info("%s.", inputs.tally)
 
 
+@click.command()
+@options.inputs
+@click.option("--view", "view_name", metavar="NAME", help="By default, the first view.")
+@options.state
+@options.seed
+@options.as_json
+@options.config
 def windows(
-    names: InputNames,
-    view_name: Annotated[
-        str | None, typer.Option("--view", metavar="NAME", help="By default, the first view.")
-    ] = None,
-    state: StateFolder = None,
-    seed: Seed = None,
-    as_json: AsJson = False,
-    config_file: ConfigFile = None,
+    names: list[str],
+    view_name: str | None,
+    state: Path | None,
+    seed: int | None,
+    as_json: bool,
+    config_file: Path | None,
 ) -> None:
     """Print each window of a view as TSV: its features, and how the model judges it."""
     from dnsguard.cli.reading import Replay, log_counts

@@ -3,18 +3,23 @@
 import json
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
-import typer
+import click
 
-from dnsguard.cli.options import AsJson, ConfigFile, StateFolder
-
-app = typer.Typer(no_args_is_help=True, help="Look at the model.", rich_markup_mode=None)
+from dnsguard.cli import options
 
 
-@app.command()
-def show(
-    state: StateFolder = None, as_json: AsJson = False, config_file: ConfigFile = None
-) -> None:
+@click.group()
+def model() -> None:
+    """Look at the model."""
+
+
+@model.command()
+@options.state
+@options.as_json
+@options.config
+def show(state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show the model in force, its budget and its bounds. With no state, show the starter."""
     from dnsguard.config import load_config
     from dnsguard.model import STARTER_PATH, Model

@@ -1,21 +1,15 @@
 """The arguments and options that commands share."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-InputNames = Annotated[
-    list[str],
-    typer.Argument(metavar="INPUT...", help="Captures or Zeek logs: files, folders, pipes or -."),
-]
-ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="The configuration, in YAML.")
-]
-StateFolder = Annotated[
-    Path | None, typer.Option("--state", metavar="DIR", help="The state directory.")
-]
-Seed = Annotated[
-    int | None, typer.Option(metavar="N", help="Draw from this seed, so that a run repeats.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON lines.")]
+inputs = click.argument("names", metavar="INPUT...", nargs=-1, required=True)
+config = click.option(
+    "--config", "config_file", type=Path, metavar="FILE", help="The configuration, in YAML."
+)
+state = click.option("--state", type=Path, metavar="DIR", help="The state directory.")
+seed = click.option(
+    "--seed", type=int, metavar="N", help="Draw from this seed, so that a run repeats."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, an object a line.")

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector
 from dnsguard.detect.draws import secret_from_seed
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.model import STARTER_PATH, Model
 from dnsguard.outputs.summary import case_note
+from dnsguard.outputs.text import bytes_text
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import Alert, Batch, Health
 from dnsguard.store import SECRET_BYTES, Store
@@ -67,9 +69,7 @@ def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
         log.info("%s queries were out of order, and counted in a later window.", f"{late:,}")
     if health.case_randomisers:
         log.info("%s", case_note(health.case_randomisers))
-    if health.largest_evicted_bytes >= 1:
-        log.info(
-            "The key table was full, and evicted totals of up to %d B.",
-            health.largest_evicted_bytes,
-        )
+    if health.largest_evicted_bytes and bounds_of(pipeline.model).is_degraded(health):
+        evicted = bytes_text(health.largest_evicted_bytes)
+        log.warning("The bound is degraded: the key table evicted totals of up to %s.", evicted)
     return health

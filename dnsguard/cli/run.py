@@ -4,11 +4,11 @@ import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
-from dnsguard.cli.options import ConfigFile, StateFolder
+from dnsguard.cli import options
 from dnsguard.errors import InputError
 
 
@@ -18,15 +18,13 @@ def default_state() -> Path:
     return Path(os.environ.get("STATE_DIRECTORY") or home / "dnsguard")
 
 
+@click.command()
+@click.option("--interface", metavar="IF", help="Where to capture. By default, everywhere.")
+@options.state
+@click.option("--metrics", metavar="HOST:PORT", help="Where Prometheus scrapes.")
+@options.config
 def run(
-    interface: Annotated[
-        str | None, typer.Option(metavar="IF", help="Where to capture. By default, everywhere.")
-    ] = None,
-    state: StateFolder = None,
-    metrics: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="Where Prometheus scrapes.")
-    ] = None,
-    config_file: ConfigFile = None,
+    interface: str | None, state: Path | None, metrics: str | None, config_file: Path | None
 ) -> None:
     """Watch live traffic, and write events to standard output as JSON lines."""
     from dnsguard.config import Config, load_config
@@ -34,7 +32,7 @@ def run(
     from dnsguard.ingest.ring import check_interface
     from dnsguard.store import Store
 
-    options: dict[str, Any] = {
+    given: dict[str, Any] = {
         "interface": interface,
         "metrics": metrics,
         "state": state and str(state),
@@ -42,7 +40,7 @@ def run(
 
     def load() -> Config:
         try:
-            return replace(load_config(config_file), **{k: v for k, v in options.items() if v})
+            return replace(load_config(config_file), **{k: v for k, v in given.items() if v})
         except ValueError as error:
             raise InputError(f"--{error}.") from None
 

@@ -1,6 +1,6 @@
 """The randomized classifier: a look is flagged when its key's draw falls below its probability."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +42,7 @@ class Detector:
     def judge(self, model: Model, all_looks: Sequence[Looks]) -> list[Alert]:
         """One alert for each draw that is lost, at the first look that beats it."""
         alerts, latest = [], 0
-        for seconds, order, row, key, probability in sorted(_candidates(all_looks)):
+        for seconds, order, row, key, probability in candidates(all_looks):
             if seconds > latest:
                 self._expire(latest := seconds)
             period = self.period(model, model.rules[all_looks[order].rule].view.seconds, seconds)
@@ -94,7 +94,9 @@ class Detector:
         )
 
 
-def _candidates(all_looks: Sequence[Looks]) -> Iterator[tuple[int, int, int, bytes, float]]:
+def candidates(all_looks: Sequence[Looks]) -> list[tuple[int, int, int, bytes, float]]:
+    """The looks that could be flagged, by time: second, place in `all_looks`, row, key, chance."""
+    found = []
     for order, looks in enumerate(all_looks):
         if len(rows := np.flatnonzero(looks.probabilities > 0)):
             windows = looks.windows[rows]
@@ -102,4 +104,5 @@ def _candidates(all_looks: Sequence[Looks]) -> Iterator[tuple[int, int, int, byt
             for seconds, row, key, chance in zip(
                 *columns, looks.probabilities[rows].tolist(), strict=True
             ):
-                yield seconds, order, row, key, chance
+                found.append((seconds, order, row, key, chance))
+    return sorted(found)

@@ -36,7 +36,7 @@ KEY = np.dtype(
 )
 KeyRows = Annotated[np.ndarray, KEY]
 _INDEX = np.dtype([("tag", "i4"), ("slot", "i4")])  # Slots count from 1, so that 0 is empty.
-_WAYS = 8
+_WAYS = 16
 USED_SLOTS, EVICTIONS, LARGEST_EVICTED = range(3)
 
 

@@ -158,13 +158,12 @@ def charge_domain(
         probability *= _flag(key["capitals"], 0, name["capitals"] > 0)
         if name["capitals"]:
             family = name["hash"] ^ CASE_SEED
-            spelling = hash_bytes(
-                meter.hash_key, family, text, query["start"], query["name_length"]
-            )
-            chance, is_new_case = choose_among(meter.tree, family, spelling)
+            chance, is_new_case = choose_among(meter.tree, family, name["spelling"])
             probability *= chance
             if is_new_case:
                 bits, is_new = bits + name["letters"], True
+    if probability > 2**-LEAST_BITS and not bits:
+        return LEAST_BITS, is_new or is_new_type
     return max(bits - math.log2(probability), LEAST_BITS), is_new or is_new_type
 
 

@@ -1,6 +1,6 @@
 """All that a query's name says by itself: its key, its hashes and the paper's three features.
 
-Nothing here depends on earlier queries, so it can run ahead in a thread of its own.
+No result here depends on earlier queries, so it can run ahead in a thread of its own.
 """
 
 import math
@@ -9,25 +9,26 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.features.hashing import NAME_SEED, HashKey, hash_bytes, spread
+from dnsguard.features.hashing import CASE_SEED, NAME_SEED, HashKey, hash_bytes
 from dnsguard.features.suffixes import (
     HAS_WILDCARD,
     IS_EXCEPTION,
     IS_IPV4_REVERSE,
     IS_IPV6_REVERSE,
     IS_SUFFIX,
-    SUFFIX,
     Suffixes,
-    suffix_rules,
+    suffix_slot,
+    suffix_table,
 )
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte, load, store
+from dnsguard.kernels.primitives import byte, load, prefetch, store
 from dnsguard.records import Batch, Queries
 
 NAME = np.dtype(
     [
         ("key_hash", "i8"),
         ("hash", "i8"),  # Of the whole lower-cased name.
+        ("spelling", "i8"),  # A hash that keeps case.
         ("entropy", "f8"),
         ("first_path", "i4"),  # In `paths`: the hash of each longer suffix below the key.
         ("depth", "u1"),  # Labels below the key.
@@ -65,6 +66,16 @@ class Names(NamedTuple):
     paths: Ints
 
 
+class _Memo(NamedTuple):
+    """Recent results by spelling, since nine queries in ten repeat a recent name."""
+
+    names: NameRows
+    paths: Ints
+
+
+_MEMO_SIZE, _MEMO_DEPTH, _AHEAD = 2**16, 4, 8
+
+
 class _Scratch(NamedTuple):
     lowered: Bytes
     counts: Bytes
@@ -93,14 +104,6 @@ def _hash_label(key: HashKey, parent: int, scratch: _Scratch, label: int) -> int
 
 
 @helper
-def _suffix_slot(suffixes: np.ndarray, path: int) -> int:
-    slot = spread(path) & len(suffixes) - 1
-    while suffixes[slot]["hash"] != path and suffixes[slot]["hash"] != 0:
-        slot = slot + 1 & len(suffixes) - 1
-    return slot
-
-
-@helper
 def _is_address_part(scratch: _Scratch, label: int, flags: int) -> bool:
     at, end = byte(scratch.starts, label) + 1, byte(scratch.starts, label + 1)
     first = byte(scratch.lowered, at)
@@ -124,7 +127,7 @@ def _key_labels(
     for depth in range(1, labels + 1):
         if flags & HAS_WILDCARD:
             suffix = depth
-        entry = suffixes[_suffix_slot(suffixes, paths[first + depth - 1])]
+        entry = suffixes[suffix_slot(suffixes, paths[first + depth - 1])]
         if entry["hash"] == 0:
             break
         flags, is_listed = entry["flags"], True
@@ -170,36 +173,68 @@ def _measure(
     name["capitals"] = classes >> 16
 
 
+@helper
+def _work_out(
+    text: np.ndarray,
+    query: np.void,
+    key: HashKey,
+    suffixes: np.ndarray,
+    scratch: _Scratch,
+    name: np.void,
+    paths: np.ndarray,
+    first: int,
+) -> None:
+    start, length = query["start"], np.int64(query["name_length"])
+    labels, path = _split(text, start, length, scratch.starts), NAME_SEED
+    _measure(text, start, length, labels, scratch, name)
+    for depth in range(labels):
+        path = paths[first + depth] = _hash_label(key, path, scratch, labels - 1 - depth)
+    key_labels, name["has_suffix"] = _key_labels(suffixes, scratch, paths, first, labels)
+    depth = labels - key_labels
+    name["hash"], name["depth"] = path, depth
+    name["key_hash"] = paths[first + key_labels - 1] if labels else NAME_SEED
+    name["key_length"] = length - byte(scratch.starts, depth)
+    for step in range(depth):
+        paths[first + step] = paths[first + key_labels + step]
+    classes = 0
+    if name["capitals"]:
+        for at in range(byte(scratch.starts, depth), length):
+            classes += _CLASSES[byte(text, start + at)]  # No length byte is a letter.
+    name["key_letters"], name["key_capitals"] = classes >> 8 & 255, classes >> 16
+
+
 @kernel
 def _describe(
-    rows: Queries, text: Bytes, key: HashKey, suffixes: Suffixes, scratch: _Scratch, names: Names
+    rows: Queries,
+    text: Bytes,
+    key: HashKey,
+    suffixes: Suffixes,
+    scratch: _Scratch,
+    memo: _Memo,
+    names: Names,
 ) -> int:
-    paths, first = names.paths, 0
+    paths, first, mask = names.paths, 0, len(memo.names) - 1
     for index in range(len(rows)):
-        start, length, name = (
-            rows[index]["start"],
-            np.int64(rows[index]["name_length"]),
-            names.rows[index],
-        )
-        labels = _split(text, start, length, scratch.starts)
-        _measure(text, start, length, labels, scratch, name)
-        path = NAME_SEED
-        for depth in range(labels):
-            path = paths[first + depth] = _hash_label(key, path, scratch, labels - 1 - depth)
-        key_labels, name["has_suffix"] = _key_labels(suffixes, scratch, paths, first, labels)
-        depth = labels - key_labels
-        name["hash"], name["depth"] = path, depth
-        name["key_hash"] = paths[first + key_labels - 1] if labels else NAME_SEED
-        name["key_length"] = length - byte(scratch.starts, depth)
+        start, length = rows[index]["start"], np.int64(rows[index]["name_length"])
+        names.rows[index]["spelling"] = hash_bytes(key, CASE_SEED, text, start, length)
+    for index in range(len(rows)):
+        coming = names.rows[min(index + _AHEAD, len(rows) - 1)]["spelling"] & mask
+        prefetch(memo.names, coming)
+        prefetch(memo.paths, coming * _MEMO_DEPTH)
+        name = names.rows[index]
+        place = name["spelling"] & mask
+        if memo.names[place]["spelling"] == name["spelling"]:
+            names.rows[index] = memo.names[place]
+            for step in range(_MEMO_DEPTH):
+                paths[first + step] = memo.paths[place * _MEMO_DEPTH + step]
+        else:
+            _work_out(text, rows[index], key, suffixes, scratch, name, paths, first)
+            if name["depth"] <= _MEMO_DEPTH:
+                memo.names[place] = name
+                for step in range(_MEMO_DEPTH):
+                    memo.paths[place * _MEMO_DEPTH + step] = paths[first + step]
         name["first_path"] = first
-        for step in range(depth):
-            paths[first + step] = paths[first + key_labels + step]
-        first += depth
-        classes = 0
-        if name["capitals"]:
-            for at in range(byte(scratch.starts, depth), length):
-                classes += _CLASSES[byte(text, start + at)]  # No length byte is a letter.
-        name["key_letters"], name["key_capitals"] = classes >> 8 & 255, classes >> 16
+        first += name["depth"]
     return first
 
 
@@ -216,14 +251,6 @@ def _hash_names(text: Bytes, lengths: Ints, key: HashKey, scratch: _Scratch, has
     return 0
 
 
-@kernel
-def _fill_suffixes(hashes: Ints, flags: Ints, suffixes: Suffixes) -> int:
-    for index in range(len(hashes)):
-        entry = suffixes[_suffix_slot(suffixes, hashes[index])]
-        entry["hash"], entry["flags"] = hashes[index], flags[index]
-    return 0
-
-
 def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
     """The hash of each lower-cased name: what `key_hash` is for a query under it."""
     text = np.frombuffer(b"".join(names), np.uint8)
@@ -234,13 +261,13 @@ def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
 
 class NameReader:
     def __init__(self, key: HashKey) -> None:
-        rules = suffix_rules()
-        self._key, self._suffixes = key, np.zeros(2 ** (3 * len(rules)).bit_length(), SUFFIX)
-        flags = np.fromiter(rules.values(), np.int64)
-        _fill_suffixes(hash_names(key, list(rules)), flags, self._suffixes)
+        self._key, self._suffixes = key, suffix_table(key)
+        self._memo = _Memo(np.zeros(_MEMO_SIZE, NAME), np.zeros(_MEMO_SIZE * _MEMO_DEPTH, np.int64))
 
     def describe(self, batch: Batch) -> Names:
-        most_labels = int(batch.rows["name_length"].sum()) // 2
+        most_labels = int(batch.rows["name_length"].sum()) // 2 + _MEMO_DEPTH
         names = Names(np.empty(len(batch), NAME), np.empty(most_labels, np.int64))
-        _describe(batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), names)
+        _describe(
+            batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), self._memo, names
+        )
         return names

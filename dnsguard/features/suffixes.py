@@ -4,13 +4,16 @@ The private part is left out, since anyone can get a suffix listed there.
 """
 
 import functools
+import re
 from pathlib import Path
 from typing import Annotated
 
 import numpy as np
 from publicsuffixlist import PSLFILE
 
-from dnsguard.records import wire_name
+from dnsguard.features.hashing import NAME_SEED, HashKey, hash_bytes, spread
+from dnsguard.kernels import Bytes, helper, kernel
+from dnsguard.kernels.primitives import byte
 
 # What a name in the table is. A name with no flag only lies on the way to a longer one.
 IS_SUFFIX, HAS_WILDCARD, IS_EXCEPTION, IS_IPV4_REVERSE, IS_IPV6_REVERSE = 1, 2, 4, 8, 16
@@ -18,22 +21,55 @@ IS_SUFFIX, HAS_WILDCARD, IS_EXCEPTION, IS_IPV4_REVERSE, IS_IPV6_REVERSE = 1, 2, 
 SUFFIX = np.dtype([("hash", "i8"), ("flags", "i8")])
 Suffixes = Annotated[np.ndarray, SUFFIX]
 
+_NEWLINE, _DOT, _STAR, _BANG = b"\n.*!"
 
-def _ascii_label(label: str) -> bytes:
-    return label.encode() if label.isascii() else b"xn--" + label.encode("punycode")
+
+@helper
+def suffix_slot(suffixes: np.ndarray, path: int) -> int:
+    """The slot that holds this name, or the empty one that it would take."""
+    slot = spread(path) & len(suffixes) - 1
+    while suffixes[slot]["hash"] != path and suffixes[slot]["hash"] != 0:
+        slot = slot + 1 & len(suffixes) - 1
+    return slot
+
+
+@kernel
+def _add_rules(rules: Bytes, key: HashKey, plain_flag: int, suffixes: Suffixes) -> int:
+    """Each rule follows a newline. They are read backwards, as names are hashed."""
+    end, path, slot, flag = len(rules), NAME_SEED, 0, plain_flag
+    for at in range(len(rules) - 1, -1, -1):
+        value = byte(rules, at)
+        if value not in (_NEWLINE, _DOT, _STAR, _BANG):
+            continue
+        if end > at + 1:
+            path = hash_bytes(key, path, rules, at + 1, end - at - 1)
+            slot = suffix_slot(suffixes, path)
+            suffixes[slot]["hash"] = path
+        end = at
+        if value == _NEWLINE:
+            suffixes[slot]["flags"] |= flag
+            path, flag = NAME_SEED, plain_flag
+        elif value != _DOT:
+            flag = HAS_WILDCARD if value == _STAR else IS_EXCEPTION
+    return 0
+
+
+def _in_ascii(rule: str) -> str:
+    labels = re.split("([.!])", rule)
+    return "".join(x if x.isascii() else "xn--" + x.encode("punycode").decode() for x in labels)
 
 
 @functools.cache
-def suffix_rules() -> dict[bytes, int]:
-    """Each listed name and each of its parents, with its flags."""
+def _icann_rules() -> bytes:
     icann = Path(PSLFILE).read_text("utf-8").partition("===END ICANN DOMAINS===")[0]
-    rules = {b"\x07in-addr\x04arpa": IS_IPV4_REVERSE, b"\x03ip6\x04arpa": IS_IPV6_REVERSE}
-    for rule in icann.splitlines():
-        if not rule or rule.startswith("//"):
-            continue
-        flag = {"!": IS_EXCEPTION, "*": HAS_WILDCARD}.get(rule[0], IS_SUFFIX)
-        name = wire_name([_ascii_label(label) for label in rule.strip("!*. ").split(".")])
-        rules[name] = rules.get(name, 0) | flag
-        while (name := name[1 + name[0] :]) and name not in rules:
-            rules[name] = 0
-    return rules
+    rules = re.findall(r"\n([^/\s]\S*)", icann)
+    return "\n".join(["", *(x if x.isascii() else _in_ascii(x) for x in rules)]).encode()
+
+
+def suffix_table(key: HashKey) -> np.ndarray:
+    rules = _icann_rules()
+    suffixes = np.zeros(2 ** (2 * (rules.count(b"\n") + rules.count(b"."))).bit_length(), SUFFIX)
+    reverse_zones = (b"\nin-addr.arpa", IS_IPV4_REVERSE), (b"\nip6.arpa", IS_IPV6_REVERSE)
+    for text, flag in ((rules, IS_SUFFIX), *reverse_zones):
+        _add_rules(np.frombuffer(text, np.uint8), key, flag, suffixes)
+    return suffixes

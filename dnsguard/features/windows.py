@@ -32,6 +32,7 @@ from dnsguard.records import (
     DOMAIN,
     ENTROPY,
     GARBAGE,
+    HOUR_SECONDS,
     LENGTH,
     MAX_NAME,
     QUERIES,
@@ -251,7 +252,8 @@ def _charge(
                 client_bits += bits + choice
                 if not name["has_suffix"] and key["burst"] < _HANDED_TO_DOMAIN:
                     new_bits += is_new * bits + is_new_key * choice
-        if client_bits:
+        # Even a client that costs nothing gets a window now and then, so that history knows it.
+        if client_bits or client["last_time"] < clock["now"] - HOUR_SECONDS * SECOND:
             amount = client_bits / 8
             _add(client, client_slot, clock, buffers, query, text, name, tag, amount, new_bits / 8)
     return len(rows)

@@ -7,11 +7,13 @@ import numpy as np
 from dnsguard.classifier import closed_form
 
 
-def least_within_budget(is_within: Callable[[float], bool], low: float, high: float) -> float:
+def least_within_budget(
+    is_within: Callable[[float], bool], low: float, high: float, tolerance: float = 1e-6
+) -> float:
     """Algorithm 1's bisection, on a log scale. It returns the end that keeps the budget."""
     if is_within(low):
         return low
-    while high > low * (1 + 1e-6):  # In place of the paper's epsilon, which has a scale.
+    while high > low * (1 + tolerance):  # In place of the paper's epsilon, which has a scale.
         middle = (low * high) ** 0.5
         low, high = (low, middle) if is_within(middle) else (middle, high)
     return high

@@ -33,6 +33,7 @@ HELPERS: list[Callable[..., Any]] = []
 KERNELS: list[Callable[..., int]] = []
 
 log = logging.getLogger(__name__)
+_compiled: dict[str, bytes] = {}
 _loading = threading.Lock()
 _Arguments = ParamSpec("_Arguments")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -65,13 +66,10 @@ def kernel(function: Callable[_Arguments, int]) -> Callable[_Arguments, int]:
 
 
 def load_all() -> None:
-    """Load the kernels of every module imported so far, compiling two at a time if need be."""
-    modules = [] if INTERPRETED else sorted({function.__module__ for function in KERNELS})
-    with ThreadPoolExecutor(2) as compilers:
-        list(compilers.map(_machine_code, modules))
+    """Load the kernels of every module imported so far, so that no later call has to wait."""
     with _loading:
-        for module in modules:
-            _engine(module)
+        for function in [] if INTERPRETED else KERNELS:
+            _engine(function.__module__)
 
 
 @functools.cache
@@ -120,24 +118,38 @@ def target_machine() -> Any:
     )
 
 
-@functools.cache
 def _machine_code(module: str) -> bytes:
-    path = _cache_folder() / f"{module}.o"
-    if path.exists():
-        return path.read_bytes()
-    log.info("Compiling %s for this machine. This happens once.", module)
+    """From the cache. On a miss, all the modules imported so far are compiled side by side."""
+    if module not in _compiled and not _cache_path(module).exists():
+        modules = {function.__module__ for function in KERNELS} - set(_compiled)
+        missing = sorted(name for name in modules if not _cache_path(name).exists())
+        log.info("Compiling for this machine. It happens once, and takes up to half a minute.")
+        with ThreadPoolExecutor(2) as compilers:
+            _compiled.update(zip(missing, compilers.map(_compile, missing), strict=True))
+        try:
+            for name in missing:
+                _keep(_cache_path(name), _compiled[name])
+        except OSError as error:
+            log.warning("Cannot keep the compiled code (%s). Set XDG_CACHE_HOME.", error)
+    return _compiled.get(module) or _cache_path(module).read_bytes()
+
+
+def _compile(module: str) -> bytes:
     command = [sys.executable, "-P", "-m", "dnsguard.kernels.compiler", module]
-    code = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, check=True)
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(code.stdout)
-            draft.flush()
-            os.fsync(draft.fileno())
-        Path(draft.name).replace(path)
-    except OSError as error:
-        log.warning("Cannot keep the compiled code (%s). Set XDG_CACHE_HOME to fix that.", error)
-    return code.stdout
+    return subprocess.check_output(command, stdin=subprocess.DEVNULL)
+
+
+def _keep(path: Path, code: bytes) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+        draft.write(code)
+        draft.flush()
+        os.fsync(draft.fileno())
+    Path(draft.name).replace(path)
+
+
+def _cache_path(module: str) -> Path:
+    return _cache_folder() / f"{module}.o"
 
 
 @functools.cache

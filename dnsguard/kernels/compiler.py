@@ -80,7 +80,10 @@ def _prefetch(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     flag = ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(function, [builder.bitcast(row, cgutils.voidptr_t), flag(0), flag(3), flag(1)])
+    start = builder.bitcast(row, cgutils.voidptr_t)
+    size = context.get_abi_sizeof(context.get_data_type(signature.args[0].dtype))
+    for offset in range(0, size, 64):
+        builder.call(function, [builder.gep(start, [WORD(offset)]), flag(0), flag(3), flag(1)])
     return context.get_dummy_value()
 
 

@@ -1,9 +1,10 @@
 """Alerts as lines of JSON in the Elastic Common Schema, and as a table for people."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
+from dnsguard.outputs.tables import print_table
 from dnsguard.outputs.text import bytes_text, duration_text, key_text, name_text, time_text
 from dnsguard.records import CLIENT, KEY_KINDS, SECOND, Alert, address_text
 
@@ -14,7 +15,7 @@ def _amount(alert: Alert) -> tuple[str, str]:
     """The feature that tells most, and its span. A burst outlasts the window that it crosses in."""
     if alert.features["burst"] > alert.features["bytes"]:
         return "burst", "in a burst"
-    return "bytes", f"within {duration_text(alert.window_seconds)}"
+    return "bytes", f"in {duration_text(alert.window_seconds)}"
 
 
 def message(alert: Alert) -> str:
@@ -65,34 +66,20 @@ def event_line(alert: Alert) -> str:
     return json.dumps(event(alert), separators=(",", ":")) + "\n"
 
 
-def print_incidents(alerts: Iterable[Alert]) -> None:
+def print_incidents(openings: Sequence[Alert]) -> None:
     """A row for each incident, as it opened."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Column, Table
-
-    folding = (Column(title, overflow="fold") for title in ("Domain", "Client"))
-    table = Table(
-        Column("Opened (UTC)", no_wrap=True),
-        *folding,
-        Column("Charged", no_wrap=True),
-        Column("Chance", justify="right", no_wrap=True),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
-    )
-    for alert in (alert for alert in alerts if alert.opens):
-        feature, _ = _amount(alert)
-        span = "burst" if feature == "burst" else f"in {duration_text(alert.window_seconds)}"
-        table.add_row(
+    rows = [
+        (
             time_text(alert.time, "seconds").replace("T", " ")[:-1],
             "(any)" if alert.key[0] == CLIENT else key_text(alert.key),
             address_text(alert.client),
             f"{bytes_text(alert.features[feature])} {span}",
             f"{alert.probability:.0%}",
         )
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 400  # Folded names could not be searched for.
-    console.print(table if table.rows else "No incidents.")
+        for alert in openings
+        for feature, span in [_amount(alert)]
+    ]
+    if rows:
+        print_table(("Opened (UTC)", "Domain", "Client", "Charged", ">Chance"), rows)
+    else:
+        print("No incidents.")

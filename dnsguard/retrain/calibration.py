@@ -155,4 +155,4 @@ def _with_net(rule: Rule, spending: HeldOut, windows: HeldOut, has_floor: bool) 
     gain = 1 - by_net / by_cfs
     if not has_floor:
         return Rule(view, net=net, net_gain=gain)
-    return replace(rule, net=net, net_gain=gain) if gain > 0 else rule
+    return replace(rule, net=net if gain > 0 else None, net_gain=gain)

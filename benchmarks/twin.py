@@ -1,0 +1,50 @@
+"""What the benchmarks share: a day of Zeek logs as a pcap, and printing a figure by its target."""
+
+import random
+import shutil
+import sys
+from pathlib import Path
+
+from dnsguard.evaluate.capture import Packet, Question, write_capture
+from dnsguard.ingest.inputs import Inputs
+from dnsguard.records import address_from_words
+
+DNSGUARD = shutil.which("dnsguard", path=Path(sys.executable).parent)
+PAPER_CONFIG = Path(__file__).parents[1] / "configs" / "paper.yaml"
+
+
+def hourly_logs(folder):
+    logs = sorted(Path(folder).iterdir())
+    if len(logs) != 24:
+        sys.exit(f"{folder} must hold one day as 24 hourly logs.")
+    return logs
+
+
+def packets(inputs, change_name=lambda name: name):
+    """The logs name no source port, so each query gets a random one, as from a real client."""
+    ports = random.Random(1)
+    for batch in Inputs(inputs):
+        fields = ["time", "client_head", "client_tail", "server_head", "server_tail", "type"]
+        for (time, *words, query_type), name in zip(
+            batch.rows[fields].tolist(), batch.names(), strict=True
+        ):
+            client, server = address_from_words(*words[:2]), address_from_words(*words[2:])
+            question = Question(change_name(name), query_type)
+            yield Packet(time, client, server, question, ports.randrange(1024, 65536))
+
+
+def as_pcap(inputs, path, **options):
+    write_capture(path, packets(inputs, **options))
+    return path
+
+
+class Targets:
+    def __init__(self):
+        self.missed = 0
+
+    def check(self, figure, target, is_met):
+        print(f"{'met   ' if is_met else 'MISSED'}  {figure}  (target: {target})", flush=True)
+        self.missed += not is_met
+
+    def exit(self):
+        sys.exit(1 if self.missed else 0)

@@ -1,0 +1,84 @@
+# dnsguard's configuration. Every key is optional, and is shown here with its default.
+# SIGHUP applies a change, except to the keys under "Service", which take a restart.
+
+# ---- The budget
+
+# False incidents a day that the team can look at. It is an expectation, never a cap.
+# With null, only phi holds.
+incidents_per_day: 5
+
+# The largest share of benign windows that any view may flag.
+phi: 0.05
+
+# One secret draw for each key and UTC "day", or a fresh one for each "window".
+draw: day
+
+# ---- Learning
+
+# Baselines are learned from this many hours of traffic, and are then fixed.
+learning_hours: 168
+
+# Only what exceeds this multiple of a key's largest earlier window counts against it.
+# With null there are no baselines, and no leak bound: the net alone decides.
+baseline_multiple: 3
+
+# Beyond that, a domain with a baseline gets this many times the room of one without. A larger
+# ratio tightens the leak bound, and widens the cover that familiar domains give.
+cover_ratio: 10
+
+# The game is solved again at each multiple of this, counted in UTC. During the learning period,
+# a shorter time lets a leak become a baseline within the same day.
+retrain_seconds: 86400
+retrain_timeout_seconds: 1800
+
+# Calibration uses this many recent days. Older history is deleted, bar the learning period.
+history_days: 7
+
+# A view totals features for a key (domain or client) over windows that divide a day.
+# Features: queries, length, entropy, special, bytes, burst. The default is [bytes].
+# The reward is the product of the features that it lists; only [bytes], the default, gives a bound.
+# An incident is certain when the burst passes its baseline by certain_burst bytes.
+views:
+  - name: domain-20s
+    key: domain
+    seconds: 20
+    features: [length, entropy, special, bytes, burst]
+    certain_burst: 1500
+  - {name: domain-6h, key: domain, seconds: 21600}
+  - {name: domain-24h, key: domain, seconds: 86400}
+  - {name: client-20s, key: client, seconds: 20, features: [bytes, burst], certain_burst: 1500}
+  - {name: client-6h, key: client, seconds: 21600}
+  - {name: client-24h, key: client, seconds: 86400}
+
+# ---- The site
+
+# The site's own resolvers. A query to any other server is charged in full to its client too.
+# The default is every private address; listing the real ones is tighter.
+resolvers:
+  - 10.0.0.0/8
+  - 172.16.0.0/12
+  - 192.168.0.0/16
+  - 100.64.0.0/10
+  - 127.0.0.0/8
+  - 169.254.0.0/16
+  - ::1/128
+  - fc00::/7
+  - fe80::/10
+
+# ---- Service
+
+# Where to capture. A named interface is put in promiscuous mode, as a mirror port needs.
+interface: any
+
+# The ports that DNS servers listen on, live and in files.
+ports: [53]
+
+# The kernel's capture buffer. 64 MiB holds about 400,000 queries.
+ring_mib: 64
+
+# The state directory, for every command. With null, `run` uses systemd's StateDirectory or
+# ~/.local/state/dnsguard, and the other commands use none.
+state: null
+
+# Where Prometheus scrapes, or null.
+metrics: 127.0.0.1:9853

@@ -1,0 +1,219 @@
+"""Learn on the earlier part of some traffic, and set every detector against the red team on the rest."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.errors import InputError
+from dnsguard.evaluate.attacks import Attack, Span, as_queries
+from dnsguard.evaluate.encodings import ENCODINGS
+from dnsguard.evaluate.rivals import IsolationForest, Score, Traffic, rivals
+from dnsguard.evaluate.team import OWN_DOMAIN, Team, most_queries
+from dnsguard.evaluate.trial import Outcome, Trial
+from dnsguard.ingest.sink import BATCH_ROWS
+from dnsguard.model import Model, View
+from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, SECOND, WINDOW_SECONDS, Batch
+from dnsguard.retrain.history import SHORT_BLOCK, hours_needed
+from dnsguard.retrain.learn import learn, record_history
+from dnsguard.store import Store
+
+log = logging.getLogger(__name__)
+
+MAX_QUERIES = 30_000_000  # All of them are held in memory.
+PAPER_VIEW = View(
+    "domain-20s", "domain", WINDOW_SECONDS, ("length", "entropy", "special"), ("length", "entropy")
+)
+AS_LEARNED = "dnsguard, as learned"
+_STRETCHES = (0.25, 1.0, 2.0)
+_HOUR, _DAY = HOUR_SECONDS * SECOND, DAY_SECONDS * SECOND
+
+
+@dataclass(frozen=True)
+class Leak:
+    bytes_per_day: float
+    attacker: str
+    is_at_limit: bool = False  # He sent as fast as any attacker here, so could move more.
+
+
+@dataclass(frozen=True)
+class Point:
+    """A detector at one setting, against its best attacker through a domain of his own."""
+
+    detector: str
+    false_incidents_per_day: float
+    leak: Leak
+    leak_by_new_names: Leak  # Against only those who spell their data in names.
+    exempt_domains: int = 0
+
+
+@dataclass(frozen=True)
+class Comparison:
+    model: Model
+    learning_hours: float
+    test_hours: float
+    spans_a_day: float
+    table: list[Point]
+    curves: list[Point]
+    outcomes: list[Outcome]  # Against dnsguard.
+
+
+def compare(traffic: Batch, config: Config) -> Comparison:
+    if config.incidents_per_day is None or config.baseline_multiple is None or config.draw != "day":
+        raise InputError("evaluate needs a budget, baselines and daily draws. Leave out --config.")
+    times = traffic.rows["time"]
+    cut = _cut(int(times[0]), int(times[-1]), config)
+    learned = int(np.searchsorted(times, cut))
+    test_days = (times[-1] - cut) / _DAY
+
+    log.info("Learning dnsguard's model, and the paper's.")
+    paper_config = replace(config, baseline_multiple=None, views=(PAPER_VIEW,))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        closing(Store(Path(folder), writable=True)) as store,
+    ):
+        record_history(traffic[:learned].pieces(BATCH_ROWS), store, config)
+        model, paper_model = learn(store, config), learn(store, paper_config)
+        trial = Trial(config, store.secret, store.checkpoint(), traffic[learned:])
+    if model.learning.is_starter:
+        raise InputError("The earlier part has too many hours with no traffic. Give more of it.")
+    longest = max(rule.view.seconds for rule in model.rules) * SECOND
+    span, spans_a_day = _span(cut, int(times[-1]), longest), _DAY / longest
+    team = Team(model, span, spans_a_day)
+
+    def point(name: str, tried: Model, outcomes: Sequence[Outcome]) -> Point:
+        leaks = [
+            (outcome.attack, outcome.moved * spans_a_day)
+            for outcome in outcomes
+            if outcome.attack.cover.name == OWN_DOMAIN and outcome.attack.pace != "ramp"
+        ]
+        return Point(name, trial.false_incidents(tried) / test_days, *_best(leaks, span))
+
+    log.info("Attacking both.")
+    own = team.on_own_domains()
+    outcomes = trial.run(model, own + team.under_cover())
+    table = [point(AS_LEARNED, model, outcomes)]
+    # A rule with no draws raises whole incidents, so all are compared at a whole number.
+    allowed = math.ceil(config.incidents_per_day * test_days)
+    for name, learned_model in (("dnsguard", model), ("the paper's", paper_model)):
+        tuned = trial.tuned(learned_model, allowed)
+        table.append(point(name, tuned, trial.run(tuned, own)))
+    slow = [attack for attack in own if attack.pace == "even" and len(attack.times) <= 4096]
+    others = map(model.stretched, _STRETCHES)
+    curves = table + [point("dnsguard", other, trial.run(other, slow)) for other in others]
+
+    log.info("Attacking the rivals.")
+    counts = sorted({allowed, 0, 2 * allowed, 4 * allowed, 8 * allowed})
+    for points in _rival_points(traffic, cut, team, span, counts, test_days, spans_a_day):
+        curves += points
+        table.append(points[counts.index(allowed)])
+    hours = (cut - times[0]) / _HOUR, 24 * test_days
+    return Comparison(model, *hours, spans_a_day, table, curves, outcomes)
+
+
+def _cut(first: int, last: int, config: Config) -> int:
+    """About three quarters in, at the start of a window if there is one to spare."""
+    needed = min(hours_needed(config, view) for view in config.views)
+    earliest = first + int((needed - 0.1) * _HOUR)
+    for step in (_DAY, SHORT_BLOCK * SECOND, _HOUR):
+        cut = max(round((first + 0.75 * (last - first)) / step), -(-earliest // step)) * step
+        if last - cut >= 0.95 * step:
+            return cut
+    raise InputError(
+        f"evaluate needs {needed:g} hours to learn from and more to test on, but the input spans "
+        f"{(last - first) / _HOUR:.1f}. Give it a day or more."
+    )
+
+
+def _span(start: int, end: int, window: int) -> Span:
+    """The longest stretch of the test that lies within one window."""
+    edges = [start, *range(start - start % window + window, end, window), end]
+    longest = int(np.argmax(np.diff(edges)))
+    return Span(edges[longest], edges[longest + 1])
+
+
+def _best(leaks: Sequence[tuple[Attack, float]], span: Span) -> tuple[Leak, Leak]:
+    """Among all the attackers, and among those who spell names."""
+
+    def best(among: Sequence[tuple[Attack, float]]) -> Leak:
+        if not among:
+            return Leak(0.0, "none passes")
+        attack, moved = max(among, key=lambda pair: pair[1])
+        return Leak(float(moved), attack.encoding.name, len(attack.times) >= most_queries(span))
+
+    return best(leaks), best([pair for pair in leaks if pair[0].encoding.spells_names])
+
+
+def _threshold(learning: np.ndarray, test: np.ndarray, allowed: int) -> tuple[float, int, int]:
+    """The lowest threshold with that many false incidents at most, here and at any above it.
+
+    A domain that passed it while learning is exempt. Return the false and the exempt domains too.
+    """
+    lowest = 0.0
+    is_rising = test > learning
+    lows, highs = np.sort(learning[is_rising]), np.sort(test[is_rising])
+    for trial in np.unique(np.concatenate([[0], lows, highs]))[::-1]:
+        if np.searchsorted(lows, trial, "right") - np.searchsorted(highs, trial, "right") > allowed:
+            break
+        lowest = float(trial)
+    return (
+        lowest,
+        int(np.sum((learning <= lowest) & (test > lowest))),
+        int(np.sum(learning > lowest)),
+    )
+
+
+def _rival_points(
+    batch: Batch,
+    cut: int,
+    team: Team,
+    span: Span,
+    counts: list[int],
+    test_days: float,
+    spans_a_day: float,
+) -> Iterator[list[Point]]:
+    traffic = Traffic.of(batch)
+    is_learning = traffic.queries["seconds"] < cut / SECOND
+    learning, test = traffic.only(is_learning), traffic.only(~is_learning)
+    attacks = [team.on_own_domain(encoding, "even", most_queries(span)) for encoding in ENCODINGS]
+    streams = [(attack, Traffic.of(as_queries([attack], batch))) for attack in attacks]
+    for name, score in rivals(learning).items():
+        scores = score(learning), score(test)
+        settings = [_threshold(*scores, count) for count in counts]
+        highest = max(threshold for threshold, _, _ in settings)
+        tried = [pair for stream in streams for pair in _attempts(score, *stream, span, highest)]
+        yield [
+            Point(
+                name,
+                false / test_days,
+                *_best(
+                    [
+                        (a, a.bytes_per_query * len(a.times) * spans_a_day)
+                        for a, reach in tried
+                        if reach <= threshold
+                    ],
+                    span,
+                ),
+                exempt,
+            )
+            for threshold, false, exempt in settings
+        ]
+
+
+def _attempts(
+    score: Score, attack: Attack, stream: Traffic, span: Span, highest: float
+) -> Iterator[tuple[Attack, float]]:
+    """Ever larger amounts, evenly paced as suits every rival's windows, with the score of each."""
+    for count in np.unique(np.geomspace(1, len(attack.times), 60).round().astype(int)).tolist():
+        sent = replace(stream, queries=stream.queries[:count].copy())
+        sent.queries["seconds"] = span.times("even", count) / SECOND
+        reach = float(score(sent).max())
+        if reach > highest and not isinstance(score, IsolationForest):  # The others only grow.
+            return
+        yield attack.stopped_after(count), reach

@@ -1,0 +1,134 @@
+"""A comparison as JSON, as tables and as a plot."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from dnsguard.bounds import bounds_of
+from dnsguard.evaluate.comparison import Comparison, Leak
+from dnsguard.outputs.tables import print_table
+from dnsguard.outputs.text import bytes_text
+
+
+def attacker_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    rows = []
+    for outcome in comparison.outcomes:
+        attack, moved = outcome.attack, outcome.moved
+        # He can ramp up only once a day; in its other windows he can expect the plain bound.
+        in_others = (
+            (bounds_of(comparison.model).leak or 0) / comparison.spans_a_day
+            if attack.pace == "ramp"
+            else moved
+        )
+        rows.append(
+            {
+                "cover": attack.cover.name,
+                "encoding": attack.encoding.name,
+                "pace": attack.pace,
+                "queries": len(attack.times),
+                "bytes_per_day": moved + (comparison.spans_a_day - 1) * in_others,
+                "bound_bytes_per_day": attack.cover.bound
+                if attack.cover.bound < math.inf
+                else None,
+            }
+        )
+    return rows
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    model = comparison.model
+    return {
+        "learning_hours": comparison.learning_hours,
+        "test_hours": comparison.test_hours,
+        "incidents_per_day": model.learning.incidents_per_day,
+        "leak_bound_bytes_per_day": bounds_of(model).leak,
+        "eda_gain_under_cover": {r.view.name: r.net_gain for r in model.rules if r.net_gain},
+        "detectors": [asdict(point) for point in comparison.table],
+        "curves": [asdict(point) for point in comparison.curves],
+        "attackers": attacker_rows(comparison),
+    }
+
+
+def _leak_text(leak: Leak) -> str:
+    return (">" if leak.is_at_limit else "") + bytes_text(leak.bytes_per_day)
+
+
+def print_tables(comparison: Comparison) -> None:
+    facts = as_json(comparison)
+    print(
+        f"Learned on {comparison.learning_hours:.0f} h and tested on {comparison.test_hours:.0f} h, "
+        f"with a budget of {facts['incidents_per_day']:g} false incidents a day.\n\n"
+        "Each detector against its best attacker, through a domain of his own:\n"
+    )
+    print_table(
+        ("Detector", ">False\na day", ">Leak\na day", "By", ">By new\nnames", ">Exempt\ndomains"),
+        [
+            (
+                *(point.detector, f"{point.false_incidents_per_day:.1f}", _leak_text(point.leak)),
+                *(
+                    point.leak.attacker,
+                    _leak_text(point.leak_by_new_names),
+                    f"{point.exempt_domains:,}",
+                ),
+            )
+            for point in comparison.table
+        ],
+    )
+    print(
+        "\n> is an attacker who was not stopped at one query a second, the most tried.\n"
+        "An exempt domain leaks without limit. Below the first row, each threshold was\n"
+        "tuned on the test itself to the same rate.\n\nEach attacker against dnsguard, at his best pace:\n"
+    )
+    best: dict[tuple[str, str, bool], dict[str, Any]] = {}
+    for row in sorted(facts["attackers"], key=lambda row: row["bytes_per_day"]):
+        is_ramp = row["pace"] == "ramp"
+        best[row["cover"], "" if is_ramp else row["encoding"], is_ramp] = row
+    print_table(
+        ("Cover", "Encoding", "Pace", ">Moved", ">Bound"),
+        [
+            (
+                *(row["cover"], row["encoding"], row["pace"], bytes_text(row["bytes_per_day"])),
+                bytes_text(row["bound_bytes_per_day"]) if row["bound_bytes_per_day"] else "none",
+            )
+            for row in facts["attackers"]
+            if row in best.values()
+        ],
+    )
+    over = [
+        r for r in facts["attackers"] if r["bytes_per_day"] > (r["bound_bytes_per_day"] or math.inf)
+    ]
+    print(f"\nAttackers who moved more than their bound: {len(over)} of {len(facts['attackers'])}.")
+    for view, gain in facts["eda_gain_under_cover"].items():
+        print(
+            f"Under cover in {view}, EDA leaves {abs(gain):.1%} {'less' if gain > 0 else 'more'} than CFS alone."
+        )
+
+
+def save_plot(comparison: Comparison, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 4.2), layout="constrained")
+    titles = {
+        "leak": "Each one's best attacker",
+        "leak_by_new_names": "Only data spelled in new names",
+    }
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, (column, title) in zip(panels, titles.items(), strict=True):
+        for name, marker in zip(
+            (point.detector for point in comparison.table), "*oDsv^PX", strict=False
+        ):
+            pairs = sorted(
+                (point.false_incidents_per_day, -getattr(point, column).bytes_per_day)
+                for point in comparison.curves
+                if point.detector == name
+            )
+            width = 2.5 if name == "dnsguard" else 1
+            axes.plot(
+                *zip(*((x, -y) for x, y in pairs), strict=True), marker=marker, label=name, lw=width
+            )
+        axes.set(title=title, xlabel="False incidents a day, on held-out traffic", yscale="log")
+        axes.grid(alpha=0.3)
+    panels[0].set_ylabel("Bytes leaked a day (at most one query a second)")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,136 @@
+"""Two network namespaces joined by a veth pair, with no route out, and real programs in them."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+INSIDE, OUTSIDE = "10.53.0.1", "10.53.0.2"
+DNSGUARD = [sys.executable, "-m", "dnsguard"]
+
+
+def wait_for(condition, seconds=30.0):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still false after {seconds} s")
+        time.sleep(0.1)
+    return value
+
+
+def what_is_missing(*programs):
+    if os.geteuid():
+        return "root"
+    return ", ".join(name for name in ("ip", *programs) if not shutil.which(name))
+
+
+class Host:
+    def __init__(self, name, processes):
+        self.name, self._processes = name, processes
+
+    def command(self, *words):
+        return ["ip", "netns", "exec", self.name, *map(str, words)]
+
+    def run(self, *words, check=True, **options):
+        return subprocess.run(
+            self.command(*words), check=check, capture_output=True, timeout=300, **options
+        )
+
+    def start(self, *words, **options):
+        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        self._processes.append(subprocess.Popen(self.command(*words), **quiet | options))
+        return self._processes[-1]
+
+    def is_listening(self, port):
+        return self.run("ss", "-Hltun", f"sport = :{port}").stdout
+
+    def has_address(self, address):
+        return address.encode() in self.run("ip", "address").stdout
+
+    def metrics(self, port=9853):
+        """Each sample's value by its name and labels; empty until the daemon serves them."""
+        page = self.run(
+            "curl", "-s", "--noproxy", "*", f"http://127.0.0.1:{port}/metrics", check=False
+        )
+        lines = (line for line in page.stdout.decode().splitlines() if not line.startswith("#"))
+        return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
+
+
+class Lab(AbstractContextManager):
+    """`inside` has the interface `va`, and `outside` has `vb`."""
+
+    def __init__(self, folder: Path):
+        self.folder, self._processes = folder, []
+        self.inside, self.outside = (
+            Host(f"dnsguard-{os.getpid()}-{side}", self._processes) for side in "ab"
+        )
+
+    def __enter__(self):
+        inside, outside = self.inside, self.outside
+        try:
+            for host in (inside, outside):
+                subprocess.run(["ip", "netns", "add", host.name], check=True)
+            inside.run(*f"ip link add va type veth peer name vb netns {outside.name}".split())
+            for host, link, address in ((inside, "va", INSIDE), (outside, "vb", OUTSIDE)):
+                host.run("ip", "address", "add", f"{address}/24", "dev", link)
+                host.run("ip", "link", "set", link, "up")
+                host.run("ip", "link", "set", "lo", "up")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for process in reversed(self._processes):
+            stop(process)
+        for host in (self.inside, self.outside):
+            subprocess.run(["ip", "netns", "del", host.name], check=False)
+
+    def start_iodine(self, domain):
+        """Return a function that sends bytes through the tunnel, and gives back what arrived."""
+        self.outside.start("iodined", "-f", "-P", "lab", "-l", OUTSIDE, "172.31.53.1/27", domain)
+        wait_for(lambda: self.outside.has_address("172.31.53.1") and self.outside.is_listening(53))
+        self.inside.start("iodine", "-f", "-r", "-P", "lab", OUTSIDE, domain)
+        wait_for(lambda: self.inside.has_address("172.31.53.2"))
+        return lambda data: self._send(data, "172.31.53.1", "172.31.53.1:9000")
+
+    def start_dns2tcp(self, domain):
+        settings = self.folder / "dns2tcpd.conf"
+        settings.write_text(
+            f"listen = {OUTSIDE}\nport = 53\ndomain = {domain}\nkey = lab\n"
+            "resources = sink:127.0.0.1:9000\n"
+        )
+        self.outside.start("dns2tcpd", "-F", "-f", settings)
+        wait_for(lambda: self.outside.is_listening(53))
+        self.inside.start("dns2tcpc", "-z", domain, "-k", "lab", "-r", "sink", "-l", 9001, OUTSIDE)
+        wait_for(lambda: self.inside.is_listening(9001))
+        return lambda data: self._send(data, "127.0.0.1", "127.0.0.1:9001")
+
+    def _send(self, data, sink_address, entrance):
+        arrived = self.folder / "arrived"
+        arrived.write_bytes(b"")
+        listen = f"TCP-LISTEN:9000,bind={sink_address},reuseaddr"
+        sink = self.outside.start("socat", "-u", listen, f"CREATE:{arrived}")
+        wait_for(lambda: self.outside.is_listening(9000))
+        sender = self.inside.start("socat", "-u", "-", f"TCP:{entrance}", stdin=subprocess.PIPE)
+        sender.stdin.write(data)
+        sender.stdin.flush()  # Kept open, since dns2tcp drops what is in flight at a close.
+        wait_for(lambda: arrived.stat().st_size >= len(data), 60)
+        sender.stdin.close()
+        stop(sender)
+        stop(sink)
+        return arrived.read_bytes()
+
+
+def stop(process):
+    process.send_signal(signal.SIGTERM)
+    try:
+        return process.wait(20)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        return process.wait()
