@@ -184,8 +184,8 @@ class Model:
 
 
 def _rule(saved: dict[str, Any]) -> Rule:
-    view = {name: tuple(v) if isinstance(v, list) else v for name, v in saved["view"].items()}
+    view = saved["view"] | {part: tuple(saved["view"][part]) for part in ("features", "reward")}
     if net := saved["net"]:
         weights, biases = (tuple(map(np.array, net[part])) for part in ("weights", "biases"))
         net = Net(np.array(net["scale"]), weights, biases, np.array(net["skip"]))
-    return Rule(**saved | {"view": View(**view), "net": net})
+    return Rule(View(**view), saved["value"], saved["cover_value"], net, saved["net_gain"])

@@ -122,7 +122,7 @@ class Store:
             self.secret = (folder / "secret").read_bytes()
         except (OSError, sqlite3.Error) as error:
             raise InputError(
-                f"Cannot open the state {folder}: {error}. Check its owner, or give another --state."
+                f"Cannot open the state {folder}: {error}. Check its owner, or --state."
             ) from None
         if len(self.secret) != SECRET_BYTES:
             raise InputError(f"{folder / 'secret'} is damaged. Restore it, or give a new --state.")

@@ -93,8 +93,8 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
         store.add_health(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
         if incidents:
             log.warning(
-                "The starter's rules opened incidents on %s. If one is an attack, it is now learned "
-                "as normal: train a new state without it.",
+                "The starter's rules opened incidents on %s. If one is an attack, it is now "
+                "learned as normal: train a new state without it.",
                 ", ".join(map(key_text, incidents[:5])) + (", and more" if incidents[5:] else ""),
             )
         log.info("Solving the game.")

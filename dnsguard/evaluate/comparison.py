@@ -1,4 +1,4 @@
-"""Learn on the earlier part of some traffic, and set every detector against the red team on the rest."""
+"""Learn on the earlier part of some traffic, and set the red team on every detector in the rest."""
 
 import logging
 import math

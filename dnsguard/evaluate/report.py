@@ -57,8 +57,8 @@ def _leak_text(leak: Leak) -> str:
 def print_tables(comparison: Comparison) -> None:
     facts = as_json(comparison)
     print(
-        f"Learned on {comparison.learning_hours:.0f} h and tested on {comparison.test_hours:.0f} h, "
-        f"with a budget of {facts['incidents_per_day']:g} false incidents a day.\n\n"
+        f"Learned on {comparison.learning_hours:.0f} h and tested on {comparison.test_hours:.0f} h,"
+        f" with a budget of {facts['incidents_per_day']:g} false incidents a day.\n\n"
         "Each detector against its best attacker, through a domain of his own:\n"
     )
     print_table(
@@ -78,7 +78,8 @@ def print_tables(comparison: Comparison) -> None:
     print(
         "\n> is an attacker who was not stopped at one query a second, the most tried.\n"
         "An exempt domain leaks without limit. Below the first row, each threshold was\n"
-        "tuned on the test itself to the same rate.\n\nEach attacker against dnsguard, at his best pace:\n"
+        "tuned on the test itself to the same rate.\n\n"
+        "Each attacker against dnsguard as learned, at his best pace:\n"
     )
     best: dict[tuple[str, str, bool], dict[str, Any]] = {}
     for row in sorted(facts["attackers"], key=lambda row: row["bytes_per_day"]):
@@ -100,9 +101,8 @@ def print_tables(comparison: Comparison) -> None:
     ]
     print(f"\nAttackers who moved more than their bound: {len(over)} of {len(facts['attackers'])}.")
     for view, gain in facts["eda_gain_under_cover"].items():
-        print(
-            f"Under cover in {view}, EDA leaves {abs(gain):.1%} {'less' if gain > 0 else 'more'} than CFS alone."
-        )
+        change = f"{abs(gain):.1%} {'less' if gain > 0 else 'more'}"
+        print(f"Under cover in {view}, EDA leaves {change} than CFS alone.")
 
 
 def save_plot(comparison: Comparison, path: Path) -> None:

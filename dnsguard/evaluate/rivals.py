@@ -1,4 +1,4 @@
-"""Other detectors' decision rules, each as a score for every domain. docs/evaluate.md has the sources."""
+"""Other detectors' rules, each as a score for every domain. docs/evaluate.md has the sources."""
 
 import bz2
 import re

@@ -1,4 +1,4 @@
-"""The red team: each encoding, pace and cover, at many amounts, with the bound that each must obey."""
+"""The red team: each encoding, pace and cover at many amounts, with the bound that applies."""
 
 import itertools
 from collections.abc import Iterator

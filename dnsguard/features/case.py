@@ -8,6 +8,7 @@ import numpy as np
 
 from dnsguard.features.keys import KeyRows
 from dnsguard.kernels import helper, kernel
+from dnsguard.kernels.primitives import wide
 
 _ENOUGH_LETTERS = 5  # With fewer, random case is too often all of one kind.
 _RECOGNISED_SCORE, _TOP_SCORE, _PENALTY = 16, 64, 4
@@ -20,7 +21,7 @@ def observe_case(client: np.void, name: np.void) -> None:
         client["case_score"] = min(client["case_score"] + 1, _TOP_SCORE)
         client["case_domains"] |= 1 << (name["key_hash"] >> 8 & 31)
     elif client["case_score"] and not name["capitals"] and name["letters"] >= _ENOUGH_LETTERS:
-        client["case_score"] = max(np.int64(client["case_score"]) - _PENALTY, 0)
+        client["case_score"] = max(wide(client["case_score"]) - _PENALTY, 0)
         if not client["case_score"]:
             client["case_domains"] = 0
 

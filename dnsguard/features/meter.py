@@ -24,7 +24,7 @@ from dnsguard.features.names import LOWER
 from dnsguard.features.spelling import Spellers, spell
 from dnsguard.features.tree import Tree, choose, choose_among, choose_end, root
 from dnsguard.kernels import helper
-from dnsguard.kernels.primitives import byte
+from dnsguard.kernels.primitives import byte, wide
 
 END_PROBABILITY = 1 / 256  # Kept back for "no more queries": a window carries 1 byte uncharged.
 LEAST_BITS = 1.0
@@ -88,7 +88,7 @@ def _name_cost(
     meter: Meter, slot: int, text: np.ndarray, start: int, name: np.void, paths: np.ndarray
 ) -> tuple[float, float, bool]:
     """The name's cost, as a probability and further bits, and whether the name is new."""
-    node, depth = root(meter.tree, name["key_hash"]), np.int64(name["depth"])
+    node, depth = root(meter.tree, name["key_hash"]), wide(name["depth"])
     probability, bits, first_new = 1.0, 0.0, depth
     for level in range(depth):
         node, chance, is_new = choose(meter.tree, node, paths[name["first_path"] + level])
@@ -190,7 +190,7 @@ def charge_choice_of_domain(
 def charge_envelope(
     meter: Meter, slot: int, query: np.void, text: np.ndarray
 ) -> tuple[float, bool]:
-    """The bits that a client pays for the flags and records around a question, and if they are new."""
+    """The bits that a client pays for all that is around a question, and whether it is new."""
     key, size = meter.keys.rows[slot], query["envelope_length"]
     if not size and not key["has_sent_envelope"]:
         return 0.0, False

@@ -21,7 +21,7 @@ from dnsguard.features.suffixes import (
     suffix_table,
 )
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte, load, prefetch, store
+from dnsguard.kernels.primitives import byte, load, prefetch, store, wide
 from dnsguard.records import Batch, Queries
 
 NAME = np.dtype(
@@ -184,7 +184,7 @@ def _work_out(
     paths: np.ndarray,
     first: int,
 ) -> None:
-    start, length = query["start"], np.int64(query["name_length"])
+    start, length = query["start"], wide(query["name_length"])
     labels, path = _split(text, start, length, scratch.starts), NAME_SEED
     _measure(text, start, length, labels, scratch, name)
     for depth in range(labels):
@@ -215,7 +215,7 @@ def _describe(
 ) -> int:
     paths, first, mask = names.paths, 0, len(memo.names) - 1
     for index in range(len(rows)):
-        start, length = rows[index]["start"], np.int64(rows[index]["name_length"])
+        start, length = rows[index]["start"], wide(rows[index]["name_length"])
         names.rows[index]["spelling"] = hash_bytes(key, CASE_SEED, text, start, length)
     for index in range(len(rows)):
         coming = names.rows[min(index + _AHEAD, len(rows) - 1)]["spelling"] & mask

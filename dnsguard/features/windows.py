@@ -23,7 +23,7 @@ from dnsguard.features.meter import Meter, charge_choice_of_domain, charge_domai
 from dnsguard.features.names import Names
 from dnsguard.features.tree import expect
 from dnsguard.kernels import Bytes, Floats, Ints, helper, kernel
-from dnsguard.kernels.primitives import copy_bytes
+from dnsguard.kernels.primitives import copy_bytes, wide
 from dnsguard.records import (
     BURST,
     BYTES,
@@ -182,7 +182,7 @@ def _add(
     window["time"] = key["last_time"] = now
     key["day_bytes"] += amount
     features[QUERIES] += 1
-    features[LENGTH] += max(np.int64(query["name_length"]) - 1, 0)
+    features[LENGTH] += max(wide(query["name_length"]) - 1, 0)
     features[ENTROPY] += name["entropy"]
     features[SPECIAL] += name["special"]
     features[BYTES] += amount

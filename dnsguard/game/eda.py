@@ -125,8 +125,10 @@ def solve(game: Game, *, is_monotone: bool, steps: int = 600, seed: int = 0) -> 
     descent = torch.optim.Adam(net.parameters(), betas=(0.9, 0.99))
     ascent = torch.optim.Adam([attacks], betas=(0.5, 0.9), maximize=True)
     bias = torch.tensor(0.0)
-    schedule = np.geomspace(*zip(_SHARPNESS, _NET_RATE, _ATTACK_RATE, strict=True), steps)
-    for step, (sharpness, net_rate, attack_rate) in enumerate(schedule.tolist()):
+    schedule = (
+        np.geomspace(*ends, steps).tolist() for ends in (_SHARPNESS, _NET_RATE, _ATTACK_RATE)
+    )
+    for step, (sharpness, net_rate, attack_rate) in enumerate(zip(*schedule, strict=True)):
         descent.param_groups[0]["lr"], ascent.param_groups[0]["lr"] = net_rate, attack_rate
         bias = _budget_bias(net(rows), shares, game.phi, bias.item())
         cover = _tensor(game.stratified_cover(_COVERS, random))

@@ -1,4 +1,4 @@
-"""The kernel's packet filter, in classic BPF: IP packets for a DNS port, under up to 3 VLAN tags."""
+"""The kernel's packet filter, in classic BPF: IP for a DNS port, under up to 3 VLAN tags."""
 
 import struct
 from collections.abc import Iterable, Sequence

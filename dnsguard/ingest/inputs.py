@@ -37,7 +37,7 @@ class _UnrelatedError(InputError):
 
 
 class Inputs:
-    """Iterate once for the batches, merged by time. `tally` then says what became of each record."""
+    """Iterate once for the batches, merged by time. `tally` counts what became of each record."""
 
     def __init__(self, names: Sequence[str | Path], ports: Iterable[int] = (53,)) -> None:
         self.tally = Tally()

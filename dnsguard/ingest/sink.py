@@ -63,7 +63,8 @@ class Tally:
     def __str__(self) -> str:
         reasons = [f"{n:,} {name.replace('_', ' ')}" for name, n in self.skipped().items() if n]
         detail = f" ({', '.join(reasons)})" if reasons else ""
-        return f"{self.read:,} records read, {self.used:,} used, {self.read - self.used:,} skipped{detail}"
+        skipped = self.read - self.used
+        return f"{self.read:,} records read, {self.used:,} used, {skipped:,} skipped{detail}"
 
 
 class Sink(NamedTuple):

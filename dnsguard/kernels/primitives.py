@@ -37,6 +37,12 @@ def prefetch(table: np.ndarray, row: int) -> None:
 
 
 @helper
+def wide(field: int) -> int:
+    """An unsigned field as a signed word. numba would unify it with one as a float."""
+    return int(np.int64(field))
+
+
+@helper
 def byte(data: np.ndarray, at: int) -> int:
     return load(data, at, 1)
 

@@ -145,7 +145,7 @@ def _about_bounds(facts: dict[str, Any]) -> list[str]:
         )
     if facts["widest_clients"]:
         lines += [
-            f"From an ordinary client (nine in ten): {size('ordinary_client_bytes_per_day')} a day.",
+            f"From nine clients in ten: {size('ordinary_client_bytes_per_day')} a day.",
             f"From a shared client, a day: {listed('widest_clients', 'client')}.",
         ]
     if facts["widest_covers"]:

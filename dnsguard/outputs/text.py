@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte, copy_bytes, store
+from dnsguard.kernels.primitives import byte, copy_bytes, store, wide
 from dnsguard.records import (
     CLIENT,
     QUESTION,
@@ -82,7 +82,7 @@ def _lines(
         copy_bytes(addresses, start, size, out, at)
         at = _write_byte(_TAB, out, at + size)
         at = _write_byte(_TAB, out, _write_name(text, row["start"], row["name_length"], out, at))
-        at = _write_byte(_NEWLINE, out, _write_digits(np.int64(row["type"]), 1, out, at))
+        at = _write_byte(_NEWLINE, out, _write_digits(wide(row["type"]), 1, out, at))
     return at
 
 

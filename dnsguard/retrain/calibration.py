@@ -123,7 +123,7 @@ def _least(is_within: Callable[[float], bool], low: float) -> float:
 
 
 def _with_net(rule: Rule, spending: HeldOut, windows: HeldOut, has_floor: bool) -> Rule:
-    """The rule with an EDA net that spends on benign traffic what CFS spent, if that does better."""
+    """The rule with an EDA net that spends what CFS spent, unless CFS alone does better."""
     assert rule.value is not None and rule.cover_value is not None
     view, ceiling = rule.view, CERTAIN_MULTIPLE * rule.cover_value
     factors = [view.features.index(feature) for feature in view.reward]

@@ -23,7 +23,7 @@ _WORKER = [sys.executable, "-P", "-m", "dnsguard.retrain.worker"]
 
 
 class Retrainer:
-    """Retrains fall on multiples of the period, so daily ones keep baselines fixed for a UTC day."""
+    """Retrains fall on multiples of the period, so daily ones fix baselines for a UTC day."""
 
     def __init__(self, store: Store, flush_history: Callable[[], None], now: float) -> None:
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))

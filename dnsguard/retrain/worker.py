@@ -1,4 +1,4 @@
-"""`python -m dnsguard.retrain.worker STATE CONFIG_JSON` writes the next model to standard output."""
+"""`python -m dnsguard.retrain.worker STATE CONFIG_JSON` prints the next model's file."""
 
 import os
 import sys

@@ -1,0 +1,38 @@
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from dnsguard.evaluate.capture import write_capture
+from tests import traffic
+from tests.support import run
+
+# Seeded, and with no deadline, since the first example may pay for compilation.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def site_day(tmp_path_factory):
+    """A capture of one synthetic day at a small site."""
+    path = tmp_path_factory.mktemp("site") / "day.pcap"
+    write_capture(path, traffic.site(hours=24))
+    return path
+
+
+@pytest.fixture(scope="session")
+def _trained_once(site_day, tmp_path_factory):
+    state = tmp_path_factory.mktemp("trained") / "state"
+    run("train", site_day, "--state", state)
+    return state
+
+
+@pytest.fixture
+def trained_state(_trained_once, tmp_path):
+    return shutil.copytree(_trained_once, tmp_path / "trained")

@@ -1,0 +1,123 @@
+import bz2
+import gzip
+import itertools
+import lzma
+import os
+import resource
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from xopen import xopen
+
+from dnsguard.ingest.merge import Source, merge_by_time
+from dnsguard.records import QUERY, Batch
+from tests.ingest.frames import GOOD, pcap
+from tests.support import ROOT, read, refusal, run
+
+SAMPLE = ROOT / "pcaps" / "ordinary.pcap"
+
+
+def zstandard(data, folder):
+    with xopen(folder / "packed.zst", "wb", threads=0) as file:
+        file.write(data)
+    return (folder / "packed.zst").read_bytes()
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress, None])
+def test_compression_goes_by_content_in_files_and_pipes(tmp_path, pack):
+    packed = pack(SAMPLE.read_bytes()) if pack else zstandard(SAMPLE.read_bytes(), tmp_path)
+    (tmp_path / "misnamed.log.gz").write_bytes(packed)
+    expected = run("queries", SAMPLE).stdout
+    assert run("queries", tmp_path / "misnamed.log.gz").stdout == expected
+    assert run("queries", "-", stdin=packed).stdout == expected
+    assert run("queries", "/dev/stdin", stdin=packed).stdout == expected
+
+
+def test_a_capture_cut_in_mid_packet_gives_its_whole_packets():
+    done = run("queries", "-", stdin=pcap([GOOD] * 3)[:-5])
+    assert len(done.stdout.splitlines()) == 2
+    assert "cut in mid-packet" in done.stderr
+    assert "3 records read, 2 used, 1 skipped (1 cut short)" in done.stderr
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
+def test_a_cut_archive_gives_what_came_before(pack):
+    whole = run("queries", SAMPLE).stdout
+    done = run("queries", "-", stdin=pack(SAMPLE.read_bytes())[:-1500])
+    assert whole.startswith(done.stdout)
+    assert len(done.stdout) > len(whole) / 2
+    assert "cut or damaged" in done.stderr
+
+
+def test_a_lying_record_length_is_reported():
+    done = run("queries", "-", stdin=pcap([GOOD]) + b"\xff" * 100)
+    assert len(done.stdout.splitlines()) == 1
+    assert f"damaged at byte {len(pcap([GOOD]))}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (gzip.compress(b""), "is empty"),
+        (b"dear diary", "unknown format"),
+        (b"\x1f\x8b not gzip", "Cannot decompress"),
+        (pcap([])[:10], "cut short"),
+        (pcap([]), "0 records read"),
+        (pcap([GOOD], link=105), "Link type 105"),
+        (pcap([GOOD.replace(b"\0\x35", b"\xcf\x08")]), "set `ports`"),
+        (pcap([GOOD[:50]]), "snap length"),
+    ],
+)
+@pytest.mark.parametrize("command", ["replay", "queries"])
+def test_bad_input_gets_one_line(tmp_path, command, content, cause):
+    if content is not None:
+        (tmp_path / "input").write_bytes(content)
+    assert cause in refusal(command, tmp_path / "input")
+
+
+def test_other_ports(tmp_path):
+    (tmp_path / "input").write_bytes(pcap([GOOD.replace(b"\0\x35", b"\xcf\x08")]))
+    assert read(tmp_path / "input", ports=[53000])[1].used == 1
+
+
+def test_a_folder_of_many_files_is_merged_with_few_open(tmp_path):
+    for number in range(200):
+        (tmp_path / f"{number}.pcap").write_bytes(pcap([GOOD], fraction=1000 - number))
+    (tmp_path / "README").write_text("notes")
+    (tmp_path / "conn.log").write_text("#separator \\x09\n#fields\tts\n1\n")
+    os.link(tmp_path / "0.pcap", tmp_path / "latest.pcap")
+    done = run(
+        "queries", tmp_path, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+    )
+    times = [line.split("\t")[0] for line in done.stdout.splitlines()]
+    assert times == [f"1000.{fraction:06}" for fraction in range(801, 1001)]
+    assert done.stderr.count("2 unrelated files") == 1
+
+
+def test_a_folder_with_nothing_to_read(tmp_path):
+    assert "holds no DNS" in refusal("replay", tmp_path)
+
+
+@given(
+    sources=st.lists(
+        st.lists(st.integers(100, 160), min_size=1, max_size=30), min_size=1, max_size=4
+    ),
+    size=st.integers(1, 8),
+    lateness=st.sampled_from([1, 20, 60]),
+)
+def test_merging_agrees_with_sorting_however_the_batches_fall(sources, size, lateness):
+    expected, merged = [], []
+    for number, times in enumerate(sources):
+        rows = np.zeros(len(times), QUERY)
+        rows["time"], rows["port"], rows["type"] = times, number, range(len(times))
+        merged.append(Source(Batch(rows, np.zeros(0, np.uint8)).pieces(size), times[0], lateness))
+        for place, (time, newest) in enumerate(
+            zip(times, itertools.accumulate(times, max), strict=True)
+        ):
+            expected.append((max(time, newest - lateness), number, place))
+    found = Batch.join(list(merge_by_time(merged))).rows[["port", "type"]].tolist()
+    assert found == [row[1:] for row in sorted(expected)]

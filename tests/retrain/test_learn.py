@@ -1,0 +1,111 @@
+from contextlib import closing
+
+import pytest
+
+from dnsguard.bounds import bounds_of
+from dnsguard.config import Config, load_config
+from dnsguard.model import Model
+from dnsguard.records import BYTES, domain_key
+from dnsguard.retrain.history import Timeline, forget_unused
+from dnsguard.retrain.learn import learn, record_history
+from dnsguard.store import Store
+from tests.support import ROOT, batch_of, pipeline
+from tests.traffic import MIDNIGHT, name, site, tunnel
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store(tmp_path, writable=True)) as store:
+        yield store
+
+
+def taught(store, packets, config):
+    record_history([batch_of(packets).by_time()], store, config)
+    return learn(store, config)
+
+
+def baseline(model, domain):
+    key = domain_key(name(domain))
+    return model.baselines[model.keys.index(key), -4, BYTES] if key in model.keys else None
+
+
+def false_alerts(store, model, config, packets):
+    run = pipeline(model, config, store.secret)
+    list(run.run([batch_of(packets)], store.checkpoint()))
+    return run.detector.expected_alerts, run.window_count
+
+
+@pytest.mark.parametrize(
+    ("hours", "start_hour", "waiting"),
+    [
+        (10, 0, ["domain-20s", "domain-6h", "domain-24h", "client-20s", "client-6h", "client-24h"]),
+        (18, 0, ["domain-24h", "client-24h"]),
+        (18, 16, ["domain-24h", "client-24h"]),
+        (72, 5, []),
+    ],
+)
+def test_views_come_into_force_as_history_builds(store, hours, start_hour, waiting):
+    model = taught(store, site(hours, start_hour), Config())
+    assert list(model.learning.waiting) == waiting
+    assert model.learning.is_starter == (hours < 18)
+    assert model.learning.history_hours == pytest.approx(hours, abs=0.1)
+    assert (bounds_of(model).leak < 10_000) == (hours >= 18)
+
+
+def test_a_gap_is_no_history(store):
+    model = taught(store, [*site(6), *site(6, start_hour=100)], Config())
+    assert model.learning.history_hours == pytest.approx(12, abs=0.1)
+    assert model.learning.is_starter
+
+
+@pytest.mark.parametrize("budget", [2, 10])
+def test_the_budget_holds_on_later_days_and_is_not_wasted(store, budget):
+    config = Config(incidents_per_day=budget)
+    model = taught(store, site(7 * 24), config)
+    alerts, _ = false_alerts(store, model, config, site(10 * 24, 7 * 24, seed=1))
+    assert 0.4 * budget <= alerts / 10 <= 1.3 * budget
+    assert bounds_of(model).view == "domain-24h"
+
+
+def test_the_papers_configuration_flags_phi_of_later_windows(store, tmp_path):
+    config = load_config(ROOT / "configs" / "paper.yaml")
+    with (tmp_path / "model").open("wb") as file:
+        taught(store, site(18), config).save(file)
+    model = Model.load(tmp_path / "model")
+    alerts, windows = false_alerts(store, model, config, site(18, 18, seed=1))
+    assert alerts / windows == pytest.approx(0.05, abs=0.01)
+    assert bounds_of(model).leak is None
+
+
+def test_the_same_hours_twice_are_learned_once(store):
+    once, twice = (taught(store, site(18), Config()) for _ in range(2))
+    assert (twice.keys, twice.baselines.tolist()) == (once.keys, once.baselines.tolist())
+    assert bounds_of(twice).leak == pytest.approx(bounds_of(once).leak)
+
+
+def test_baselines_are_fixed_after_the_learning_period(store):
+    config = Config(learning_hours=48, history_days=3)
+    before = taught(store, site(72), config)
+    grooming = [
+        *tunnel("antivirus.net", 3000, 80 * 3600, gap=60),
+        *tunnel("late.com", 3000, 80 * 3600, gap=60),
+    ]
+    taught(store, [*site(8 * 24, 72, seed=1), *grooming], config)
+    forget_unused(store, config)
+    after = learn(store, config)
+    assert baseline(after, "antivirus.net") == baseline(before, "antivirus.net") > 20_000
+    assert baseline(after, "late.com") is None
+    assert not after.learning.is_learning
+    assert Timeline(store.spans(), config).seconds(MIDNIGHT + 72 * 3600, MIDNIGHT + 96 * 3600) == 0
+
+
+def test_a_burst_line_rises_if_it_alone_would_break_the_budget(store):
+    bursts = [p for hour in range(18) for p in tunnel(f"busy{hour}.com", 60, hour * 3600)]
+    model = taught(store, [*site(18), *bursts], Config())
+    assert model.rules[0].view.certain_burst > 1900
+    assert model.learning.expected_incidents_per_day <= 5
+
+
+def test_a_site_with_one_name_an_hour(store):
+    model = taught(store, tunnel("example.com", 80, gap=3600), Config())
+    assert bounds_of(model).leak == 101

@@ -1,0 +1,66 @@
+import codecs
+from dataclasses import fields
+
+import pytest
+import yaml
+
+from dnsguard.config import Config, load_config
+from dnsguard.errors import InputError
+from dnsguard.evaluate.comparison import PAPER_VIEW
+from tests.support import ROOT, refusal
+
+
+def test_the_commented_file_shows_every_default():
+    path = ROOT / "configs" / "dnsguard.yaml"
+    assert load_config(path) == Config()
+    assert set(yaml.safe_load(path.read_text())) == {field.name for field in fields(Config)}
+    assert load_config(ROOT / "configs" / "paper.yaml").views == (PAPER_VIEW,)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"phi: 0.01\nincidents_per_day: null\n",
+        codecs.BOM_UTF8 + b"\r\nphi: 1e-2\r\n\r\nincidents_per_day: ~",
+        "phi: .01  # café\nincidents_per_day: null".encode("utf-16"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, content):
+    (tmp_path / "config").write_bytes(content)
+    assert load_config(tmp_path / "config") == Config(phi=0.01, incidents_per_day=None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("incident_per_day: 3", "'incident_per_day'.*nearest valid one is 'incidents_per_day'"),
+        ("views: [{name: a, key: domain, second: 20}]", "'views.0.second'.*'seconds'"),
+        ("views: [{name: a, key: domain}]", "'views.0.seconds' is missing"),
+        ("views: [{name: a, key: domain, seconds: 7}]", "views.0: seconds must be"),
+        ("views: [{name: a, key: host, seconds: 20}]", "'views.0.key'.*'domain' or 'client'"),
+        ("views: []", "views must list"),
+        ("phi: 5%", "'phi' is '5%'.*number"),
+        ("phi: yes", "'phi' is True"),
+        ("phi: 5", "phi must be"),
+        ("learning_hours: .nan", "learning_hours"),
+        ("ports: 53", "'ports'"),
+        ("resolvers: [dns.example.com]", "resolvers must"),
+        ("metrics: localhost", "metrics must be HOST:PORT"),
+        ("phi: 0.1\nphi: 0.2", "'phi' is set again on line 2"),
+        ("phi:0.1", "key: value"),
+        ("phi: [", "not valid YAML"),
+    ],
+)
+def test_a_bad_key_is_named(tmp_path, text, message):
+    (tmp_path / "config").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "config")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["demo", "run", "replay x", "train x", "queries x", "windows x", "evaluate x", "model show"],
+)
+def test_every_command_takes_a_configuration(tmp_path, command):
+    (tmp_path / "config").write_text("phy: 0.1")
+    assert "'phi'" in refusal(*command.split(), "--config", tmp_path / "config")

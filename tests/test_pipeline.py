@@ -1,0 +1,135 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from dnsguard.config import DEFAULT_VIEWS
+from dnsguard.detect.detector import Detector
+from dnsguard.detect.draws import Draws
+from dnsguard.model import Model, Rule
+from dnsguard.records import BURST, BYTES, FEATURES, SECOND, Batch, domain_key
+from tests.support import SECRET, batch_of, pipeline, windows_of
+from tests.traffic import MIDNIGHT, name, query, site, tunnel
+
+SHORT, SIX_HOURS, DAY = DEFAULT_VIEWS[:3]
+TIGHT = Model(
+    (Rule(SHORT, 100, 1000), Rule(SIX_HOURS, 100, 1000), Rule(DEFAULT_VIEWS[4], 300, 300))
+)
+EXAMPLE = domain_key(name("example.com"))
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    return batch_of(
+        [*site(hours=2, start_hour=23), *tunnel("example.com", 900, 86_380, gap=0.05)]
+    ).by_time()
+
+
+@pytest.mark.parametrize("draw", ["day", "window"])
+@pytest.mark.parametrize("size", [1, 7, 500])
+def test_other_batches_change_nothing(mixed, draw, size):
+    model = replace(TIGHT, draw=draw)
+    alerts = list(pipeline(model).run([mixed]))
+    assert len({alert.view for alert in alerts}) == 3
+    assert list(pipeline(model).run(mixed.pieces(size))) == alerts
+    assert windows_of(mixed.pieces(size)) == windows_of([mixed])
+
+
+def test_swapping_the_model_between_batches_changes_nothing(mixed):
+    run, alerts = pipeline(TIGHT), []
+    for batch in mixed.pieces(50):
+        alerts += run.feed(*run.describe(batch))
+        run.use(run.config, TIGHT)
+    assert alerts + run.finish() == list(pipeline(TIGHT).run([mixed]))
+
+
+def test_a_view_that_comes_into_force_has_its_totals():
+    run, batch = pipeline(Model(())), batch_of(tunnel("example.com", 31, gap=60))
+    assert run.feed(*run.describe(batch[:30])) == []
+    run.use(run.config, Model((Rule(SIX_HOURS, 100, 100),)))
+    (alert,) = run.run([batch[30:]])
+    assert alert.features["bytes"] > 30 * 30
+
+
+def test_a_quiet_link_closes_its_window():
+    run, batch = pipeline(TIGHT), batch_of(tunnel("example.com", 30))
+
+    def domains_flagged_by(seconds, rows):
+        ticked = Batch(rows.rows, rows.text, (MIDNIGHT + seconds) * SECOND)
+        return [alert.key for alert in run.feed(*run.describe(ticked)) if alert.key == EXAMPLE]
+
+    assert domains_flagged_by(19, batch) == []
+    assert domains_flagged_by(20, batch[:0]) == [EXAMPLE]
+
+
+def test_a_burst_alerts_before_its_window_closes():
+    run = pipeline()
+    (alert,) = run.feed(*run.describe(batch_of(tunnel("example.com", 60))))
+    assert (alert.probability, alert.opens) == (1, True)
+    assert 1500 <= alert.features["burst"] < 1550
+
+
+def test_only_the_excess_over_a_baseline_counts():
+    baselines = np.zeros((1, 1, len(FEATURES)), np.float32)
+    baselines[..., [BYTES, BURST]] = 1000
+    model = Model((Rule(SHORT, 1e6, 1e6),), "day", 3, [EXAMPLE], baselines)
+    assert list(pipeline(model).run([batch_of(tunnel("example.com", 120))])) == []
+    (alert,) = pipeline(model).run([batch_of(tunnel("example.com", 160))])
+    assert 4500 <= alert.features["burst"] < 4550
+    assert alert.baseline["burst"] == 1000
+
+
+def test_keys_are_flagged_at_their_probability_with_one_draw_for_all_looks():
+    domains = [f"domain{number}.com" for number in range(1000)]
+    batch = batch_of(p for domain in domains for p in tunnel(domain, 10, gap=100)).by_time()
+    model = Model((Rule(SIX_HOURS, 200, 200), Rule(DAY, 200, 200)))
+    run = pipeline(model)
+    flagged = [alert.key for alert in run.run([batch])]
+    assert len(set(flagged)) == len(flagged) == pytest.approx(run.detector.expected_alerts, abs=50)
+    assert 350 < run.detector.expected_alerts < 500  # Each is charged some 350 B.
+    assert {alert.key for alert in pipeline(model, secret=b"other").run([batch])} != set(flagged)
+
+
+def test_draws_are_uniform_and_differ_by_day():
+    draws = np.array(
+        [
+            [Draws(SECRET).draw(b"%d" % key, (day, 86400)) for key in range(4000)]
+            for day in (0, 86400)
+        ]
+    )
+    assert np.histogram(draws, 4, (0, 1))[0].tolist() == pytest.approx([2000] * 4, rel=0.08)
+    assert abs(np.corrcoef(draws)[0, 1]) < 0.05
+
+
+def test_an_incident_spans_midnight_and_ends_after_a_quiet_day():
+    packets = [p for day in (0, 1, 3) for p in tunnel("example.com", 200, day * 86400, 1, seed=day)]
+    first, second, third = pipeline().run([batch_of(packets)])
+    assert [alert.opens for alert in (first, second, third)] == [True, False, True]
+    assert first.incident_id == second.incident_id != third.incident_id
+    assert len({first.id, second.id, third.id}) == 3
+
+
+def test_a_restart_keeps_the_totals_and_does_not_reopen():
+    model, batch = Model((Rule(DAY, 1e9, 1e9),)), batch_of(tunnel("example.com", 60, gap=60))
+    before = pipeline(model)
+    list(before.run([batch[:30]]))
+    checkpoint, whole = copy.deepcopy(before.tables.arrays()), pipeline(model)
+    list(whole.run([batch[:31]]))
+
+    after = pipeline(Model((Rule(DAY, 100, 100),)))
+    (alert,) = after.run([batch[30:31]], checkpoint)
+    assert (
+        alert.features["bytes"]
+        == whole.tables.totals("domain", 86400).rows["features"][:, BYTES].max()
+    )
+    again = pipeline(after.model)
+    again.detector = Detector(SECRET, after.detector.incidents)
+    assert list(again.run([batch[31:]], checkpoint)) == []
+
+
+def test_traffic_from_before_a_checkpoint_is_metered_afresh():
+    batch = batch_of([*tunnel("example.com", 60), query(3600, "example.org")])
+    first = pipeline()
+    alerts = list(first.run([batch]))
+    assert list(pipeline().run([batch], first.tables.arrays())) == alerts != []

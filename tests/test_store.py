@@ -1,0 +1,53 @@
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from dnsguard.records import Health
+from dnsguard.store import Store
+from tests.support import ROOT, refusal, run
+
+SAMPLE = ROOT / "pcaps" / "iodine.pcap"
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_only_its_owner_can_read_a_state(tmp_path):
+    run("train", SAMPLE, "--state", tmp_path / "state")
+    paths = [tmp_path / "state", *contents(tmp_path / "state")]
+    assert len(paths) > 4
+    assert [path for path in paths if path.stat().st_mode & 0o077] == []
+
+
+@pytest.mark.parametrize("command", [["replay", SAMPLE], ["windows", SAMPLE], ["model", "show"]])
+def test_readers_change_nothing(trained_state, command):
+    before = contents(trained_state)
+    run(*command, "--state", trained_state)
+    assert contents(trained_state) == before
+
+
+def test_one_writer_at_a_time_beside_readers(trained_state):
+    with closing(Store(trained_state, writable=True)) as store:
+        store.add_health(2_000_000_000, Health(lost_packets=7))
+        assert "Another dnsguard" in refusal("train", SAMPLE, "--state", trained_state)
+        assert "DEGRADED: 7 packets" in run("model", "show", "--state", trained_state).stdout
+
+
+def test_a_newer_state_is_refused(trained_state):
+    with closing(sqlite3.connect(trained_state / "state.db")) as database:
+        database.execute("PRAGMA user_version = 99")
+    assert "newer dnsguard" in refusal("train", SAMPLE, "--state", trained_state)
+
+
+@pytest.mark.parametrize("part", ["state.db", "secret", "models/000001.npz", "checkpoint.npz"])
+def test_a_damaged_part_is_named_and_left_alone(trained_state, part):
+    (trained_state / part).write_bytes(b"damaged" * 1000)
+    assert str(trained_state) in refusal("replay", SAMPLE, "--state", trained_state)
+    assert (trained_state / part).read_bytes() == b"damaged" * 1000
+
+
+def test_a_missing_state_is_not_taken_for_the_starter(tmp_path):
+    assert "holds no dnsguard state" in refusal("replay", SAMPLE, "--state", tmp_path / "typo")
+    assert "--state" in refusal("train", SAMPLE)
