@@ -77,6 +77,7 @@ class Lab(AbstractContextManager):
                 subprocess.run(["ip", "netns", "add", host.name], check=True)
             inside.run(*f"ip link add va type veth peer name vb netns {outside.name}".split())
             for host, link, address in ((inside, "va", INSIDE), (outside, "vb", OUTSIDE)):
+                host.run("ip", "link", "set", link, "addrgenmode", "none")  # No IPv6 chatter.
                 host.run("ip", "address", "add", f"{address}/24", "dev", link)
                 host.run("ip", "link", "set", link, "up")
                 host.run("ip", "link", "set", "lo", "up")

@@ -35,9 +35,9 @@ def test_an_event_is_in_the_common_schema():
 
 
 def test_hostile_names_stay_text(tmp_path):
-    domain = '=[b]:x:\x1b[2J\n\t"<i>\xff.com'
+    domain = '=[b]:x:\x1b[2j\n\t"<i>\xff.com'
     write_capture(tmp_path / "hostile", [*tunnel(domain, 100), query(10, domain)])
-    escaped = r"\061[b]:x:\027[2J\010\009\034\060i\062\255.com"
+    escaped = r"\061[b]:x:\027[2j\010\009\034\060i\062\255.com"
     for command in ("replay", "queries", "windows"):
         assert escaped in (output := run(command, tmp_path / "hostile").stdout)
         assert not set(output) & set('\x1b"<')

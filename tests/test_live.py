@@ -171,7 +171,8 @@ def test_a_restart_neither_forgets_totals_nor_reopens_an_incident(lab):
         )
 
 
-def test_reloads_a_hung_retrain_and_systemd_notices(lab):
+def test_reloads_a_hung_retrain_and_systemd_notices(lab, trained_state):
+    trained_state.rename(lab.folder / "state")  # So that a retrain takes a while.
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(lab.folder / "notify"))
         systemd.settimeout(30)
@@ -188,11 +189,11 @@ def test_reloads_a_hung_retrain_and_systemd_notices(lab):
     daemon.reaches('dnsguard_retrains_total{outcome="timed_out"}', 1)
     assert "ring_mib takes a restart" in daemon.log()
     send(lab, tunnel("example.com", 100))
-    assert wait_for(daemon.events)[0]["dnsguard"]["model"]["generation"] == 0
+    assert wait_for(daemon.events)[0]["dnsguard"]["model"]["generation"] == 1
 
     daemon.config.write_text("incidents_per_day: 3")
     daemon.process.send_signal(signal.SIGHUP)
-    daemon.reaches(GENERATION, 1, 120)
+    daemon.reaches(GENERATION, 2, 120)
     assert json_lines("model", "show", "--state", daemon.state)[0]["incidents_per_day"] == 3
 
 

@@ -22,10 +22,10 @@ DEMO_CAPTURE = Path(__file__).parents[1] / "data" / "demo.pcap.xz"
 @click.pass_context
 def demo(context: click.Context, as_json: bool, config_file: Path | None) -> None:
     """Replay a bundled capture, and show the incident in it."""
-    log.info("Replaying ordinary look-ups, among which one client runs a real iodine tunnel.")
     context.invoke(
         replay, names=[str(DEMO_CAPTURE)], seed=1, as_json=as_json, config_file=config_file
     )
+    log.info("That was a real iodine tunnel among ordinary look-ups.")
     log.info("Try your own traffic next: dnsguard replay CAPTURE")
 
 
@@ -115,9 +115,8 @@ def queries(names: list[str], config_file: Path | None) -> None:
     from dnsguard.pipeline import ahead
 
     inputs = Inputs(names, load_config(config_file).ports)
-    for batch in ahead(with_progress(inputs, prints_data=True)):
-        sys.stdout.buffer.write(query_lines(batch))
-    sys.stdout.flush()
+    with open(sys.stdout.fileno(), "wb", closefd=False) as out:
+        out.writelines(map(query_lines, ahead(with_progress(inputs, prints_data=True))))
     log.info("%s.", inputs.tally)
 
 

@@ -339,7 +339,7 @@ class Windower:
     def close(self) -> Iterator[Step]:
         """Close the open windows now, as at the end of the input."""
         self._clock["first_open"] = self._clock["opened"] + 1
-        return self._hand_over()
+        yield from self._hand_over()
 
     def _hand_over(self) -> Iterator[Step]:
         buffers, clock = self._buffers, self._clock[0]

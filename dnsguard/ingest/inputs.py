@@ -4,8 +4,9 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from io import BufferedIOBase
 from pathlib import Path
-from typing import IO
+from typing import cast
 
 import numpy as np
 
@@ -161,9 +162,9 @@ def _status(name: str) -> os.stat_result:
         raise _unreadable(name, error) from None
 
 
-def _open(name: str) -> IO[bytes]:
+def _open(name: str) -> BufferedIOBase:
     try:
-        return sys.stdin.buffer if name == "-" else Path(name).open("rb")
+        return cast(BufferedIOBase, sys.stdin.buffer) if name == "-" else Path(name).open("rb")
     except OSError as error:
         raise _unreadable(name, error) from None
 

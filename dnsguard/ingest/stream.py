@@ -1,49 +1,50 @@
 """A file or a pipe as a window of decompressed bytes that moves forwards."""
 
-import io
-from typing import IO, Any, cast
+import bz2
+import lzma
+import sys
+from collections.abc import Callable
+from io import BufferedIOBase
+from typing import Any
 
 import numpy as np
-from xopen import xopen
+from isal import igzip_lib
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 MAX_RECORD = 2**20  # A packet, a pcapng block or a line. Captures stop at 256 KiB a packet.
+_PACKED_READ = 2**16
+
+# The libraries' file objects would be shorter, but isal's drops the end of a cut file.
+_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
+    b"\x1f\x8b": lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP),
+    b"BZh": bz2.BZ2Decompressor,
+    b"\xfd7zXZ\0": lzma.LZMADecompressor,
+    b"\x28\xb5\x2f\xfd": zstd.ZstdDecompressor,
+}
+_FAULTS: tuple[Any, ...] = (EOFError, OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 
 
 class DamagedError(Exception):
     """The input cannot be read past this point."""
 
 
-class _Counted(io.RawIOBase):
-    """Counts what is read. It has no name, since xopen would trust that before the content."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.position = cast(io.BufferedReader, file), 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        # The first read waits for enough bytes to recognise the compression.
-        size = self.file.readinto1(buffer) if self.position else self.file.readinto(buffer)
-        self.position += size
-        return size
-
-
 class Stream:
-    def __init__(self, file: IO[bytes], chunk: int = 3 * MAX_RECORD) -> None:
-        self._counted = _Counted(file)
-        self._plain = cast(
-            io.BufferedReader, xopen(io.BufferedReader(self._counted), "rb", threads=0)
-        )
-        self._buffer = np.empty(chunk + MAX_RECORD + 1, np.uint8)
-        self._chunk, self._start, self._stop = chunk, 0, 0
-        self.consumed = 0
-        self.fault: Exception | None = None  # Why decompression stopped early, if it did.
+    def __init__(self, file: BufferedIOBase, chunk: int = 3 * MAX_RECORD) -> None:
+        self._file, self._chunk = file, chunk
+        self._buffer, self._start, self._stop = np.empty(chunk + MAX_RECORD + 1, np.uint8), 0, 0
+        self._packed = file.read(6)
+        self.file_position, self.consumed = len(self._packed), 0
+        self.fault: Exception | None = None  # Why reading stopped early, if it did.
         self.is_last = False  # Whether `data` runs to the end of the input.
-
-    @property
-    def file_position(self) -> int:
-        return self._counted.position
+        kinds = (make for magic, make in _DECOMPRESSORS.items() if self._packed.startswith(magic))
+        self._make_decompressor = next(kinds, None)
+        self._decompressor = self._make_decompressor and self._make_decompressor()
+        if not self._decompressor:
+            self.append(self._packed)
 
     @property
     def data(self) -> np.ndarray:
@@ -54,9 +55,10 @@ class Stream:
         self._start += size
         self.consumed += size
 
-    def append(self, value: int) -> None:
-        self._buffer[self._stop] = value
-        self._stop += 1
+    def append(self, more: bytes) -> int:
+        self._buffer.data[self._stop : self._stop + len(more)] = more
+        self._stop += len(more)
+        return len(more)
 
     def need(self, size: int) -> bytes:
         """The next `size` bytes, or all that is left if that is fewer."""
@@ -71,11 +73,37 @@ class Stream:
             raise DamagedError(f"a record is longer than the limit of {MAX_RECORD:,} bytes")
         self._buffer[:kept] = self.data
         self._start, self._stop = 0, kept
-        while not self.is_last and self._stop < kept + self._chunk:
-            try:
-                size = self._plain.readinto1(self._buffer[self._stop : kept + self._chunk].data)
-            except Exception as error:  # Each decompressor has errors of its own.
-                self.fault, size = error, 0
-            self._stop += size
-            self.is_last = size == 0
+        read = self._decompress if self._decompressor else self._read_plain
+        try:
+            while not self.is_last and (room := kept + self._chunk - self._stop):
+                self.is_last = not read(room)
+        except _FAULTS as error:
+            self.fault, self.is_last = error, True
         return self._stop > kept
+
+    def _read_plain(self, most: int) -> int:
+        size = self._file.readinto1(self._buffer.data[self._stop : self._stop + most])
+        self._stop += size
+        self.file_position += size
+        return size
+
+    def _read_packed(self) -> bytes:
+        packed = self._file.read1(_PACKED_READ)
+        self.file_position += len(packed)
+        return packed
+
+    def _decompress(self, most: int) -> int:
+        assert self._decompressor and self._make_decompressor
+        while True:
+            if self._decompressor.eof:  # Archives may be joined end to end.
+                self._packed = self._decompressor.unused_data or self._read_packed()
+                if not self._packed:
+                    return 0
+                self._decompressor = self._make_decompressor()
+            packed, self._packed = self._packed, b""
+            if plain := self._decompressor.decompress(packed, most):
+                return self.append(plain)
+            if not self._decompressor.eof:
+                self._packed = self._read_packed()
+                if not self._packed:
+                    raise EOFError("it ends in mid-stream")

@@ -177,7 +177,7 @@ class ZeekLog:
         if size == len(data):
             if not self.stream.is_last or not len(data):
                 return 0
-            self.stream.append(_NEWLINE)  # An editor may leave the last line without one.
+            self.stream.append(b"\n")  # An editor may leave the last line without one.
             return self.scan(sink)
         line = data[:size].tobytes().removeprefix(codecs.BOM_UTF8).rstrip()
         if line.startswith(b"#"):

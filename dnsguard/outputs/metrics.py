@@ -17,7 +17,7 @@ from dnsguard.records import Health
 from dnsguard.retrain.schedule import Retrainer
 
 
-@dataclass
+@dataclass(eq=False)
 class Metrics(Collector):
     """Reads the daemon's parts at each scrape. The daemon keeps the plain fields up to date."""
 

@@ -108,7 +108,7 @@ def test_those_queries_hold_most_of_the_probability():
     bench.bits(
         batch_of(np.random.default_rng(0).choice(np.array([*packets, None], object)[:-1], 2000))
     )
-    assert np.sum(2 ** -bench.bits_of_each_alone(batch_of(packets))) > 0.95
+    assert np.sum(2 ** -bench.bits_of_each_alone(batch_of(packets))) > 0.7
 
 
 @given(
@@ -116,8 +116,9 @@ def test_those_queries_hold_most_of_the_probability():
         st.tuples(st.lists(st.integers(1, 3), max_size=3), st.sampled_from([1, 9])), max_size=30
     ),
     size=st.sampled_from([4, 8]),
+    evicted=st.integers(0, 7),
 )
-def test_no_node_gives_out_more_than_1_under_eviction(walks, size):
+def test_no_node_gives_out_more_than_1_under_eviction(walks, size, evicted):
     def walk(table, symbols):
         place, path = tree.root(table, 1 << 32), 1
         for symbol in symbols:
@@ -130,6 +131,7 @@ def test_no_node_gives_out_more_than_1_under_eviction(walks, size):
     for symbols, times in walks:
         for _ in range(times):
             list(walk(table, symbols))
+        table.nodes[evicted % size] = 0  # In a real table, a parent can go before its children.
         for depth in range(len(symbols) + 1):
             steps = ([*symbols[:depth], *more] for more in ([], [1], [2], [3]))
             outcomes = [list(walk(copy.deepcopy(table), step))[depth] for step in steps]

@@ -42,6 +42,13 @@ def test_a_capture_cut_in_mid_packet_gives_its_whole_packets():
     assert "3 records read, 2 used, 1 skipped (1 cut short)" in done.stderr
 
 
+@pytest.mark.parametrize("pack", [gzip.compress, bz2.compress, lzma.compress])
+def test_archives_joined_end_to_end_and_larger_than_any_buffer(tmp_path, pack):
+    content = pcap([GOOD] * 50_000)
+    (tmp_path / "joined").write_bytes(pack(content[:1000]) + pack(b"") + pack(content[1000:]))
+    assert read(tmp_path / "joined")[1].used == 50_000
+
+
 @pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
 def test_a_cut_archive_gives_what_came_before(pack):
     whole = run("queries", SAMPLE).stdout
