@@ -9,17 +9,19 @@ import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector, Looks
+from dnsguard.features.charges import Site, charge, look_up_baselines, network_table
 from dnsguard.features.hashing import hash_client
 from dnsguard.features.keys import Baselines
 from dnsguard.features.names import NameReader, Names, hash_names
 from dnsguard.features.tables import Tables
-from dnsguard.features.windows import Site, Step, Windower, network_table
+from dnsguard.features.windows import Charged, Step, Windower
 from dnsguard.model import Model
 from dnsguard.records import (
     BYTES,
     CLIENT,
     HOUR_SECONDS,
     KEY_KINDS,
+    WINDOW_SECONDS,
     Alert,
     Batch,
     Checkpoint,
@@ -39,18 +41,24 @@ class Pipeline:
         secret: bytes,
         detector: Detector,
         on_closed: Callable[[Windows], None] | None = None,
+        *,
+        is_lasting: bool = True,
     ) -> None:
-        """`on_closed` gets every 20-second window, in arrays that it must not keep."""
+        """`on_closed` gets every 20-second window, in arrays that it must not keep.
+
+        A pipeline is lasting if another model may follow this one, here or after a checkpoint.
+        """
+        self._is_lasting = is_lasting
         self.tables, self.detector, self.on_closed = Tables(secret), detector, on_closed
         self.window_count = 0  # Of domains.
         self._reader = NameReader(self.tables.meter.hash_key)
-        self._windower = Windower(self.tables.meter, self.tables.clock)
+        self.windower = Windower(len(self.tables.meter.keys.rows))
         self.use(config, model)
 
     def resume(self, checkpoint: Checkpoint | None, time: int) -> None:
         """Before the first batch, take up the meter and the totals if `time` follows them."""
         if checkpoint and self.tables.resume(checkpoint, time):
-            self._windower.resume()
+            look_up_baselines(self.tables.meter, self._site)
 
     def use(self, config: Config, model: Model) -> None:
         """Swap the model and the configuration between two batches. Every total carries on."""
@@ -59,22 +67,24 @@ class Pipeline:
         self._lines = [self._lines_worth_a_look(rule, rows) for rule in range(len(model.rules))]
         # A view that is not in force yet keeps its totals, to be whole when it is.
         scored = {(rule.view.key, rule.view.seconds) for rule in model.rules}
-        self._unscored = sorted({(v.key, v.seconds) for v in config.views} - scored)
+        unscored = {(v.key, v.seconds) for v in config.views if v.seconds > WINDOW_SECONDS} - scored
+        self._unscored = sorted(unscored) if self._is_lasting else []
         self._no_lines = np.full(len(rows), np.inf)
         hashes = self._hash_keys(model.keys)
         order = np.argsort(hashes)
-        site = Site(
+        self._site = Site(
             network_table(config.resolver_networks()),
             Baselines(hashes[order], order),
             self._burst_lines(rows),
             int(config.learning_hours * HOUR_SECONDS),
         )
-        self._windower.use(site)
+        look_up_baselines(self.tables.meter, self._site)
+        self.windower.use(self._site.baselines)
 
     def _lines_worth_a_look(self, index: int, rows: np.ndarray) -> np.ndarray:
         rule = self.model.rules[index]
         if rule.value is None or rule.view.reward != ("bytes",):
-            return np.full(len(rows), -1.0 if rule.net or rule.value else np.inf)
+            return np.full(len(rows), -1.0)
         return self.model.allowances(index, rows)[:, BYTES] + rule.value
 
     def _burst_lines(self, rows: np.ndarray) -> np.ndarray:
@@ -99,20 +109,33 @@ class Pipeline:
         return batch, self._reader.describe(batch)
 
     def feed(self, batch: Batch, names: Names) -> list[Alert]:
-        return [alert for step in self._windower.add(batch, names) for alert in self._judge(step)]
+        return self._add(self._charge(batch, names))
+
+    def _charge(self, batch: Batch, names: Names) -> Charged:
+        tables = self.tables
+        return Charged(batch, names, charge(batch, names, tables.meter, self._site, tables.clock))
+
+    def _add(self, charged: Charged) -> list[Alert]:
+        return [alert for step in self.windower.add(charged) for alert in self._judge(step)]
 
     def finish(self) -> list[Alert]:
-        return [alert for step in self._windower.close() for alert in self._judge(step)]
+        return [alert for step in self.windower.close() for alert in self._judge(step)]
 
     def run(
         self, batches: Iterable[Batch], checkpoint: Checkpoint | None = None
     ) -> Iterator[Alert]:
-        """Take a whole input, with reading and describing each in a thread of its own."""
-        for batch, names in ahead(map(self.describe, ahead(batches))):
-            if checkpoint and len(batch):
-                self.resume(checkpoint, int(batch.rows["time"][0]))
-                checkpoint = None
-            yield from self.feed(batch, names)
+        """Take a whole input under one model, with each stage in a thread of its own."""
+
+        def charged() -> Iterator[Charged]:
+            unused = checkpoint
+            for batch, names in ahead(map(self.describe, ahead(batches))):
+                if unused and len(batch):
+                    self.resume(unused, int(batch.rows["time"][0]))
+                    unused = None
+                yield self._charge(batch, names)
+
+        for queries in ahead(charged()):
+            yield from self._add(queries)
         yield from self.finish()
 
     def _judge(self, step: Step) -> list[Alert]:
@@ -127,8 +150,9 @@ class Pipeline:
                 kind = KEY_KINDS.index(rule.view.key)
                 looks.append((index, step.bursts[step.bursts.rows["kind"] == kind]))
         for index, rule in enumerate(self.model.rules):
-            totals = self.tables.totals(rule.view.key, rule.view.seconds)
-            looks.append((index, totals.add(step.closed, self._lines[index])))
+            if rule.value or rule.net:
+                totals = self.tables.totals(rule.view.key, rule.view.seconds)
+                looks.append((index, totals.add(step.closed, self._lines[index])))
         return self.detector.judge(
             self.model, [self.score(index, windows) for index, windows in looks if len(windows)]
         )
@@ -140,7 +164,7 @@ class Pipeline:
         )
 
 
-def ahead(items: Iterable[_Item], depth: int = 3) -> Iterator[_Item]:
+def ahead(items: Iterable[_Item], depth: int = 2) -> Iterator[_Item]:
     """The same items, made a few steps early in another thread."""
     iterator, thread = iter(items), ThreadPoolExecutor(1)
     try:

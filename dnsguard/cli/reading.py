@@ -54,7 +54,7 @@ class Replay:
             model = Model.load(STARTER_PATH)
             secret = secrets.token_bytes(SECRET_BYTES) if seed is None else secret_from_seed(seed)
         detector = Detector(secret if seed is None else secret_from_seed(seed), {})
-        self.pipeline = Pipeline(config, model, secret, detector)
+        self.pipeline = Pipeline(config, model, secret, detector, is_lasting=False)
 
     def alerts(self, *, prints_data: bool = False) -> Iterator[Alert]:
         return self.pipeline.run(
@@ -65,7 +65,7 @@ class Replay:
 def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
     health = pipeline.tables.take_health()
     log.info("%s.", inputs.tally)
-    if late := pipeline.tables.late_queries:
+    if late := pipeline.windower.late_queries:
         log.info("%s queries were out of order, and counted in a later window.", f"{late:,}")
     if health.case_randomisers:
         log.info("%s", case_note(health.case_randomisers))

@@ -59,7 +59,7 @@ class Trial:
     def _observe(self, model: Model, attacks: Batch | None = None) -> _Observer:
         observer = _Observer()
         traffic = Batch.join([self.benign, attacks]).by_time() if attacks else self.benign
-        pipeline = Pipeline(self.config, model, self.secret, observer)
+        pipeline = Pipeline(self.config, model, self.secret, observer, is_lasting=False)
         list(pipeline.run(traffic.pieces(BATCH_ROWS), self.checkpoint))
         return observer
 

@@ -20,7 +20,6 @@ KEY = np.dtype(
         ("burst", "f4"),  # As it was at `burst_time`.
         ("burst_line", "f4"),
         ("baseline_row", "i4"),
-        ("window", "i8"),  # Its latest, counted over all windows ever opened, from 1.
         ("first_seconds", "u4"),
         ("kind", "u1"),
         ("last_type_class", "u1"),

@@ -5,13 +5,13 @@ from typing import cast
 import numpy as np
 
 from dnsguard.features.case import count_randomisers
+from dnsguard.features.charges import CLOCK
 from dnsguard.features.hashing import HashKey
 from dnsguard.features.keys import EVICTIONS, LARGEST_EVICTED, USED_SLOTS, Keys
 from dnsguard.features.meter import Meter
 from dnsguard.features.spelling import SPELLER
 from dnsguard.features.totals import Totals
 from dnsguard.features.tree import Tree
-from dnsguard.features.windows import CLOCK
 from dnsguard.records import KEY_KINDS, METER_VERSION, SECOND, Health, KeyKind
 
 KEY_SLOTS, NODE_SLOTS = 2**18, 2**20
@@ -35,10 +35,6 @@ class Tables:
     @property
     def now(self) -> int:
         return int(self.clock["now"][0])
-
-    @property
-    def late_queries(self) -> int:
-        return int(self.clock["late_queries"][0])
 
     @property
     def key_count(self) -> int:
@@ -83,6 +79,5 @@ class Tables:
         for name, array in self._arrays(len(checkpoint["keys"])).items():
             if name in checkpoint:
                 array.view(np.uint8)[:] = checkpoint[name].view(np.uint8)
-        self.clock["late_queries"] = 0
         self.meter.keys.counters[[EVICTIONS, LARGEST_EVICTED]] = 0
         return True

@@ -38,7 +38,11 @@ class Metrics(Collector):
         for name, about, value in [
             ("queries_total", "Queries read.", ring.tally.used),
             ("packets_dropped_total", "Packets lost because the ring was full.", ring.dropped),
-            ("late_queries_total", "Queries counted in a later window.", tables.late_queries),
+            (
+                "late_queries_total",
+                "Queries counted in a later window.",
+                pipeline.windower.late_queries,
+            ),
             ("windows_total", "20-second windows of domains closed.", pipeline.window_count),
             ("incidents_total", "Incidents opened.", self.incidents),
             ("alerts_total", "Events written.", self.alerts),

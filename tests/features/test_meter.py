@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from dnsguard.evaluate.attacks import Attack, Cover, Span
 from dnsguard.evaluate.encodings import EDNS, ENCODINGS
 from dnsguard.features import tree
+from dnsguard.features.charges import Site, charge, network_table
 from dnsguard.features.keys import Baselines
 from dnsguard.features.meter import END_PROBABILITY
 from dnsguard.features.names import NameReader
 from dnsguard.features.spelling import SPELLER, spell
 from dnsguard.features.tables import Tables
-from dnsguard.features.windows import Site, Windower, network_table
-from dnsguard.records import BYTES, DOMAIN, SECOND, labels_of
+from dnsguard.records import DOMAIN, SECOND, labels_of
 from tests import naive
 from tests.support import SECRET, batch_of
 from tests.traffic import CLIENT, MIDNIGHT, RESOLVER, address, name, query
@@ -28,20 +28,13 @@ class Bench:
     def __init__(self, node_slots=2**14):
         self.tables = Tables(SECRET, 16, node_slots)
         self.reader = NameReader(self.tables.meter.hash_key)
-        self.windower = Windower(self.tables.meter, self.tables.clock)
         nothing = np.zeros(0, np.int64)
-        self.windower.use(
-            Site(network_table([]), Baselines(nothing, nothing), np.full(2, np.inf), 0)
-        )
+        self.site = Site(network_table([]), Baselines(nothing, nothing), np.full(2, np.inf), 0)
 
     def bits(self, batch):
-        total = 0
-        steps = self.windower.add(batch, self.reader.describe(batch))
-        for step in itertools.chain(steps, self.windower.close()):
-            total += (
-                8 * step.closed.rows["features"][step.closed.rows["kind"] == DOMAIN, BYTES].sum()
-            )
-        return total
+        names = self.reader.describe(batch)
+        charges = charge(batch, names, self.tables.meter, self.site, self.tables.clock)
+        return 8 * charges["bytes"][DOMAIN::2].sum()
 
     def bits_of_each_alone(self, batch):
         """What each would cost if it came next."""
@@ -49,7 +42,6 @@ class Bench:
         for one in batch.pieces(1):
             costs.append(self.bits(one))
             self.tables.resume(saved, 2**62)
-            self.windower.resume()
         return np.array(costs)
 
 

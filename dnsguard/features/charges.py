@@ -1,0 +1,197 @@
+"""What each query costs its domain and its client, and the burst that each then stands at."""
+
+import ipaddress
+import math
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from dnsguard.features.case import observe_case, randomises_case
+from dnsguard.features.hashing import hash_client
+from dnsguard.features.keys import (
+    USED_SLOTS,
+    Baselines,
+    add_key,
+    baseline_row,
+    bytes_today,
+    expect_key,
+    find_key,
+)
+from dnsguard.features.meter import Meter, charge_choice_of_domain, charge_domain, charge_envelope
+from dnsguard.features.names import Names
+from dnsguard.features.tree import expect
+from dnsguard.kernels import Bytes, Floats, helper, kernel
+from dnsguard.records import (
+    CLIENT,
+    DAY_SECONDS,
+    DOMAIN,
+    GARBAGE,
+    HOUR_SECONDS,
+    KEY_KINDS,
+    QUESTION,
+    SECOND,
+    Batch,
+    Queries,
+    address_words,
+)
+
+BURST_SECONDS = 120
+_ORDINARY_ENVELOPE = 48  # Flags, EDNS, a cookie and a client subnet fit in this many bytes.
+_HANDED_TO_DOMAIN = 500  # Past this burst the domain's own rule takes over from the client's.
+_AHEAD = 8
+
+# Two for each query: its domain's, then its client's.
+CHARGE = np.dtype(
+    [
+        ("key_hash", "i8"),
+        ("bytes", "f8"),
+        ("burst", "f4"),  # 0 if this query added nothing to it.
+        ("burst_line", "f4"),
+        ("slot", "i4"),  # 0 if there is nothing to add to this key's window.
+        ("baseline_row", "i4"),
+    ]
+)
+Charges = Annotated[np.ndarray, CHARGE]
+
+CLOCK = np.dtype([("now", "i8"), ("started", "i8")])
+NETWORK = np.dtype([("head", "i8"), ("tail", "i8"), ("head_mask", "i8"), ("tail_mask", "i8")])
+
+
+class Site(NamedTuple):
+    """What the charges need of the configuration and the model."""
+
+    resolvers: Annotated[np.ndarray, NETWORK]
+    baselines: Baselines
+    burst_lines: Floats  # For each kind of key with no baseline, then by baseline row.
+    learning_seconds: int
+
+
+def network_table(networks: Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> np.ndarray:
+    rows = []
+    for network in networks:
+        head_mask, tail_mask = address_words(str(network.netmask))
+        mask = (-1, tail_mask | 0xFFFFFFFF) if network.version == 4 else (head_mask, tail_mask)
+        rows.append((*address_words(str(network.network_address)), *mask))
+    return np.array([*rows, (0, 0, -1, -1)], NETWORK)  # A log may not name the server.
+
+
+@helper
+def _is_resolver(site: Site, query: np.void) -> bool:
+    for index in range(len(site.resolvers)):
+        network = site.resolvers[index]
+        head = query["server_head"] & network["head_mask"] ^ network["head"]
+        if not head | query["server_tail"] & network["tail_mask"] ^ network["tail"]:
+            return True
+    return False
+
+
+@helper
+def _look_up_baseline(site: Site, key: np.void) -> None:
+    row = key["baseline_row"] = baseline_row(site.baselines, key["hash"])
+    key["burst_line"] = site.burst_lines[len(KEY_KINDS) + row if row >= 0 else key["kind"]]
+
+
+@helper
+def _slot(meter: Meter, site: Site, key_hash: int, kind: int, now: int, spared: int) -> int:
+    slot = find_key(meter.keys, key_hash)
+    if not slot:
+        slot = add_key(meter.keys, key_hash, now, spared)
+        meter.keys.rows[slot]["kind"] = kind
+        _look_up_baseline(site, meter.keys.rows[slot])
+    return slot
+
+
+@helper
+def _familiar_before(site: Site, clock: np.void) -> int:
+    """Until a model lists them, domains known for a day, or half the time watched, are familiar."""
+    age = min((clock["now"] - clock["started"]) // 2, DAY_SECONDS * SECOND)
+    return int(min(clock["now"] - age, clock["started"] + site.learning_seconds * SECOND))
+
+
+@helper
+def _is_familiar(site: Site, key: np.void, clock: np.void) -> bool:
+    if len(site.baselines.hashes):
+        return bool(key["baseline_row"] >= 0)
+    return bool(key["first_seconds"] * SECOND < _familiar_before(site, clock))
+
+
+@helper
+def _post(charge: np.void, key: np.void, slot: int, now: int, bits: float, new_bits: float) -> None:
+    key["day_bytes"], key["last_time"] = bytes_today(key, now) + bits / 8, now
+    charge["key_hash"], charge["slot"], charge["bytes"] = key["hash"], slot, bits / 8
+    charge["baseline_row"], charge["burst_line"] = key["baseline_row"], key["burst_line"]
+    charge["burst"] = 0
+    if new_bits:
+        decay = math.exp((key["burst_time"] - now) / (BURST_SECONDS * SECOND))
+        charge["burst"] = key["burst"] = key["burst"] * decay + new_bits / 8
+        key["burst_time"] = now
+
+
+@kernel
+def _charge(
+    rows: Queries,
+    text: Bytes,
+    names: Names,
+    meter: Meter,
+    site: Site,
+    clocks: Annotated[np.ndarray, CLOCK],
+    charges: Charges,
+) -> int:
+    clock, keys = clocks[0], meter.keys
+    for index in range(len(rows)):
+        coming = names.rows[min(index + _AHEAD, len(rows) - 1)]
+        expect_key(keys, coming["key_hash"])
+        expect(meter.tree, coming["key_hash"])
+        expect(meter.tree, coming["hash"])
+        query, name = rows[index], names.rows[index]
+        now = clock["now"] = max(clock["now"], query["time"])
+        to_domain, to_client = charges[2 * index + DOMAIN], charges[2 * index + CLIENT]
+        client_hash = hash_client(meter.hash_key, query["client_head"], query["client_tail"])
+        to_domain["slot"], to_client["slot"], to_client["key_hash"] = 0, 0, client_hash
+        client_slot = _slot(meter, site, client_hash, CLIENT, now, 0)
+        client = keys.rows[client_slot]
+
+        client_bits = 8.0 * query["unread_bytes"]
+        new_bits = client_bits if query["content"] == GARBAGE else 0.0
+        if query["content"] == QUESTION:
+            slot = _slot(meter, site, name["key_hash"], DOMAIN, now, client_slot)
+            key = keys.rows[slot]
+            observe_case(client, name)
+            is_random = randomises_case(client)
+            bits, is_new = charge_domain(meter, slot, query, text, name, names.paths, not is_random)
+            _post(to_domain, key, slot, now, bits, is_new * bits)
+
+            envelope_bits, is_new_envelope = charge_envelope(meter, client_slot, query, text)
+            # Uncharged case would be a free channel for whoever poses as such a source.
+            client_bits += envelope_bits + is_random * name["letters"]
+            if is_new_envelope:
+                new_bits += 8 * max(query["envelope_length"] - _ORDINARY_ENVELOPE, 0)
+            is_direct = not _is_resolver(site, query)
+            if is_direct:  # A cookie ends at the server, so it can leak only if that is outside.
+                client_bits += 8 * query["cookie_bytes"]
+            if is_direct or not name["has_suffix"] or not _is_familiar(site, key, clock):
+                choice, is_new_key = charge_choice_of_domain(meter, client_slot, query, text, name)
+                client_bits += bits + choice
+                if not name["has_suffix"] and key["burst"] < _HANDED_TO_DOMAIN:
+                    new_bits += is_new * bits + is_new_key * choice
+        # Even a client that costs nothing gets a window now and then, so that history knows it.
+        if client_bits or client["last_time"] < now - HOUR_SECONDS * SECOND:
+            _post(to_client, client, client_slot, now, client_bits, new_bits)
+    return 0
+
+
+@kernel
+def look_up_baselines(meter: Meter, site: Site) -> int:
+    """For the keys already in the table, when the model has changed."""
+    for slot in range(1, int(meter.keys.counters[USED_SLOTS]) + 1):
+        _look_up_baseline(site, meter.keys.rows[slot])
+    return 0
+
+
+def charge(batch: Batch, names: Names, meter: Meter, site: Site, clock: np.ndarray) -> np.ndarray:
+    if len(batch) and not clock["started"][0]:
+        clock["started"] = batch.rows["time"][0]
+    charges = np.empty(2 * len(batch), CHARGE)
+    _charge(batch.rows, batch.text, names, meter, site, clock, charges)
+    return charges
