@@ -268,7 +268,12 @@ class Store:
 
 
 def open_private(path: Path) -> IO[bytes]:
-    return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))
+    """For writing. It belongs to its folder's owner, so that root can train a service's state."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+    if os.geteuid() == 0:
+        folder = path.parent.stat()
+        os.fchown(descriptor, folder.st_uid, folder.st_gid)
+    return open(descriptor, "wb")
 
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:

@@ -1,3 +1,4 @@
+import os
 import sqlite3
 from contextlib import closing
 
@@ -26,6 +27,14 @@ def test_readers_change_nothing(trained_state, command):
     before = contents(trained_state)
     run(*command, "--state", trained_state)
     assert contents(trained_state) == before
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_root_can_train_a_services_state(trained_state):
+    for path in [trained_state, *contents(trained_state)]:
+        os.chown(path, 61000, 61000)
+    run("train", SAMPLE, "--state", trained_state)
+    assert {path.stat().st_uid for path in contents(trained_state)} == {61000}
 
 
 def test_one_writer_at_a_time_beside_readers(trained_state):

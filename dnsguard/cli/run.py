@@ -1,6 +1,5 @@
 """`dnsguard run`."""
 
-import os
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +9,7 @@ import click
 
 from dnsguard.cli import options
 from dnsguard.errors import InputError
-
-
-def default_state() -> Path:
-    """systemd's StateDirectory, or the user's own."""
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return Path(os.environ.get("STATE_DIRECTORY") or home / "dnsguard")
+from dnsguard.folders import default_state_folder
 
 
 @click.command()
@@ -46,5 +40,5 @@ def run(
 
     config = load()
     check_interface(config.interface)
-    with closing(Store(config.state_folder or default_state(), writable=True)) as store:
+    with closing(Store(config.state_folder or default_state_folder(), writable=True)) as store:
         Daemon(load, config, store).run()

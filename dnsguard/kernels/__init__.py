@@ -22,6 +22,8 @@ from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
 
 import numpy as np
 
+from dnsguard.folders import cache_folder
+
 Bytes = Annotated[np.ndarray, np.uint8]
 Ints = Annotated[np.ndarray, np.int64]
 Floats = Annotated[np.ndarray, np.float64]
@@ -149,11 +151,11 @@ def _keep(path: Path, code: bytes) -> None:
 
 
 def _cache_path(module: str) -> Path:
-    return _cache_folder() / f"{module}.o"
+    return _code_folder() / f"{module}.o"
 
 
 @functools.cache
-def _cache_folder() -> Path:
+def _code_folder() -> Path:
     """A folder named by all that shapes the code: every kernel's source, LLVM and the processor."""
     import llvmlite.binding as llvm
 
@@ -162,5 +164,4 @@ def _cache_folder() -> Path:
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         if b"dnsguard.kernels" in (source := path.read_bytes()):
             digest.update(source)
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home, "dnsguard", digest.hexdigest()[:16])
+    return cache_folder() / digest.hexdigest()[:16]
