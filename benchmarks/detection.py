@@ -9,9 +9,16 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from benchmarks.twin import DNSGUARD, PAPER_CONFIG, Targets, as_pcap, hourly_logs
-from dnsguard.config import load_config
-from dnsguard.retrain.learn import learn
+import numpy as np
+
+from benchmarks.twin import DAY, DNSGUARD, PAPER_CONFIG, Targets, as_pcap, hourly_logs
+from dnsguard.bounds import bounds_of
+from dnsguard.config import Config, load_config
+from dnsguard.evaluate.trial import Trial
+from dnsguard.ingest.inputs import Inputs
+from dnsguard.ingest.sink import BATCH_ROWS
+from dnsguard.records import Batch
+from dnsguard.retrain.learn import learn, record_history
 from dnsguard.store import Store
 
 BUDGET = 2.5
@@ -64,6 +71,25 @@ def check_budget(logs, folder, targets):
     targets.check(figure, BUDGET, rate <= BUDGET)
 
 
+def check_rotations(logs, folder, targets):
+    """Hours 18 to 23 are quiet, so hold out each quarter of the day in turn."""
+    day, config = Batch.join(list(Inputs(logs))), Config(incidents_per_day=BUDGET)
+    midnight, bounds, expected = int(np.median(day.rows["time"])) // DAY * DAY, [], 0
+    for quarter in range(4):
+        rows = day.rows.copy()
+        rows["time"] = midnight + (rows["time"] + quarter * DAY // 4) % DAY
+        turned = Batch(rows, day.text).by_time()
+        cut = np.searchsorted(turned.rows["time"], midnight + 3 * DAY // 4)
+        with closing(Store(folder / f"turn-{quarter}", writable=True)) as store:
+            record_history(turned[:cut].pieces(BATCH_ROWS), store, config)
+            model = learn(store, config)
+            trial = Trial(config, store.secret, store.checkpoint(), turned[cut:])
+        bounds.append(f"{bounds_of(model).leak:,.0f}")
+        expected += trial.false_incidents(model)
+    figure = f"each quarter held out in turn: {expected:.1f} a day, at {' / '.join(bounds)} B"
+    targets.check(figure, BUDGET, expected <= BUDGET)
+
+
 def check_starter(logs, folder, targets):
     for case, options in (("as it is", {}), ("in random case", {"change_name": in_random_case})):
         counts = incident_counts(as_pcap(logs, folder / "day.pcap", **options))
@@ -74,7 +100,7 @@ def check_starter(logs, folder, targets):
 def main(logs):
     targets = Targets()
     with tempfile.TemporaryDirectory() as folder:
-        for check in (check_paper, check_budget, check_starter):
+        for check in (check_paper, check_budget, check_rotations, check_starter):
             check(hourly_logs(logs), Path(folder), targets)
     targets.exit()
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.twin import Targets
+from benchmarks.twin import DAY, Targets
 from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector
@@ -26,13 +26,12 @@ from dnsguard.features.names import NameReader
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, SECOND, Batch
+from dnsguard.records import HOUR_SECONDS, SECOND, Batch
 from dnsguard.retrain.history import forget_unused
 from dnsguard.retrain.learn import learn
 from dnsguard.store import Recorder, Store
 
 DAYS, BUDGET = 30, 2.5
-DAY = DAY_SECONDS * SECOND
 
 
 class Generator:

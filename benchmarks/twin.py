@@ -7,8 +7,9 @@ from pathlib import Path
 
 from dnsguard.evaluate.capture import Packet, Question, write_capture
 from dnsguard.ingest.inputs import Inputs
-from dnsguard.records import address_from_words
+from dnsguard.records import DAY_SECONDS, SECOND, address_from_words
 
+DAY = DAY_SECONDS * SECOND
 DNSGUARD = shutil.which("dnsguard", path=Path(sys.executable).parent)
 PAPER_CONFIG = Path(__file__).parents[1] / "configs" / "paper.yaml"
 

@@ -143,7 +143,9 @@ def _read_yaml(path: Path) -> Any:
     class Loader(yaml.SafeLoader):
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
             keys = [key.value for key, _ in node.value]
-            for index, (key, _) in enumerate(node.value):
+            for index, (key, value) in enumerate(node.value):
+                if value.value == "" and not value.style:  # YAML would take it for null.
+                    raise InputError(f"{path}: {key.value!r} has no value. Give one, or null.")
                 if key.value in keys[:index]:  # YAML would keep the last without a word.
                     line = key.start_mark.line + 1
                     raise InputError(

@@ -273,7 +273,7 @@ def open_private(path: Path) -> IO[bytes]:
     if os.geteuid() == 0:
         folder = path.parent.stat()
         os.fchown(descriptor, folder.st_uid, folder.st_gid)
-    return open(descriptor, "wb")
+    return os.fdopen(descriptor, "wb")
 
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:

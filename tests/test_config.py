@@ -47,6 +47,7 @@ def test_files_as_people_save_them(tmp_path, content):
         ("resolvers: [dns.example.com]", "resolvers must"),
         ("metrics: localhost", "metrics must be HOST:PORT"),
         ("phi: 0.1\nphi: 0.2", "'phi' is set again on line 2"),
+        ("incidents_per_day:", "'incidents_per_day' has no value"),
         ("phi:0.1", "key: value"),
         ("phi: [", "not valid YAML"),
     ],

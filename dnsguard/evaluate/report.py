@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dnsguard.bounds import bounds_of
-from dnsguard.evaluate.comparison import Comparison, Leak
+from dnsguard.evaluate.comparison import AS_LEARNED, Comparison, Leak
 from dnsguard.outputs.tables import print_table
 from dnsguard.outputs.text import bytes_text
 
@@ -78,7 +78,7 @@ def print_tables(comparison: Comparison) -> None:
     print(
         "\n> is an attacker who was not stopped at one query a second, the most tried.\n"
         "An exempt domain leaks without limit. Below the first row, each threshold was\n"
-        "tuned on the test itself to the same rate.\n\n"
+        "tuned on the test itself, within the same number of false incidents.\n\n"
         "Each attacker against dnsguard as learned, at his best pace:\n"
     )
     best: dict[tuple[str, str, bool], dict[str, Any]] = {}
@@ -123,10 +123,9 @@ def save_plot(comparison: Comparison, path: Path) -> None:
                 for point in comparison.curves
                 if point.detector == name
             )
-            width = 2.5 if name == "dnsguard" else 1
-            axes.plot(
-                *zip(*((x, -y) for x, y in pairs), strict=True), marker=marker, label=name, lw=width
-            )
+            rates, leaks = zip(*((rate, -leak) for rate, leak in pairs), strict=True)
+            style = {"markersize": 14, "zorder": 3, "lw": 0} if name == AS_LEARNED else {}
+            axes.plot(rates, leaks, marker=marker, label=name, **style)
         axes.set(title=title, xlabel="False incidents a day, on held-out traffic", yscale="log")
         axes.grid(alpha=0.3)
     panels[0].set_ylabel("Bytes leaked a day (at most one query a second)")

@@ -151,7 +151,7 @@ def _read_row(data: np.ndarray, layout: _Layout, sink: Sink) -> int:
 
 
 class OtherLogError(DamagedError):
-    """A Zeek log, but not of DNS."""
+    """A Zeek log, but not one of DNS that can be read."""
 
 
 class ZeekLog:
@@ -180,6 +180,8 @@ class ZeekLog:
             self.stream.append(b"\n")  # An editor may leave the last line without one.
             return self.scan(sink)
         line = data[:size].tobytes().removeprefix(codecs.BOM_UTF8).rstrip()
+        if b"\r#fields" in line:
+            raise OtherLogError("its lines end in CR alone, not in LF or CRLF")
         if line.startswith(b"#"):
             self._read_header(line)
         elif line:

@@ -124,4 +124,5 @@ def bytes_text(amount: float) -> str:
 
 
 def duration_text(seconds: float) -> str:
-    return f"{round(seconds / 3600, 1):g} h" if seconds >= 3600 else f"{seconds:.0f} s"
+    unit, size = ("h", 3600) if seconds >= 3600 else ("min", 60) if seconds >= 60 else ("s", 1)
+    return f"{round(seconds / size, 1):g} {unit}"

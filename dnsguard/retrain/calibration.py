@@ -6,6 +6,7 @@ stretch of all the rules spends the budget exactly.
 """
 
 import functools
+import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from dnsguard.classifier import closed_form
 from dnsguard.config import Config
+from dnsguard.errors import InputError
 from dnsguard.game.cfs import least_within_budget
 from dnsguard.game.game import Game, Sample, best_response
 from dnsguard.model import CERTAIN_MULTIPLE, Rule, View
@@ -147,6 +149,8 @@ def _with_net(rule: Rule, spending: HeldOut, windows: HeldOut, has_floor: bool) 
     phi = min(benign.mean(chances), 0.999)
     game = Game(lower, upper, reward, benign, phi, cover, ceiling if has_floor else np.inf)
 
+    if not importlib.util.find_spec("torch"):
+        raise InputError("Solving the game needs torch. Run scripts/setup, or pip install torch.")
     from dnsguard.game import eda  # torch takes seconds to import, and is not always needed.
 
     net = eda.solve(game, is_monotone=has_floor)

@@ -134,6 +134,11 @@ def test_another_zeek_log_is_named_as_such(parse):
         parse(log([], ["ts", "id.orig_h", "duration"]))
 
 
+def test_lines_that_end_in_cr_alone_are_named(parse):
+    with pytest.raises(InputError, match="CR alone"):
+        parse(log().replace(b"\n", b"\r"))
+
+
 def test_a_line_past_the_limit_ends_the_read(parse, caplog):
     batch, _ = parse(log() + b"x" * 5_000_000)
     assert len(batch) == 2
