@@ -3,7 +3,7 @@
 import click
 
 from dnsguard import __version__
-from dnsguard.cli import evaluate, files, model, run
+from dnsguard.cli import evaluate, files, model, paper, run
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -16,4 +16,5 @@ for command in (files.demo, files.replay, files.train, files.queries, files.wind
     app.add_command(command)
 app.add_command(run.run)
 app.add_command(evaluate.evaluate)
+app.add_command(paper.paper)
 app.add_command(model.model)

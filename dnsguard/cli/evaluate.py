@@ -1,6 +1,5 @@
 """`dnsguard evaluate`."""
 
-import importlib.util
 import json
 import logging
 from pathlib import Path
@@ -15,14 +14,7 @@ log = logging.getLogger(__name__)
 
 @click.command()
 @options.inputs
-@click.option(
-    "--plot",
-    type=Path,
-    default="evaluation.png",
-    show_default=True,
-    metavar="FILE",
-    help="The plot.",
-)
+@options.plot("evaluation.png")
 @options.as_json
 @options.config
 def evaluate(names: list[str], plot: Path, as_json: bool, config_file: Path | None) -> None:
@@ -38,12 +30,7 @@ def evaluate(names: list[str], plot: Path, as_json: bool, config_file: Path | No
     from dnsguard.ingest.inputs import Inputs
     from dnsguard.records import Batch
 
-    if not all(map(importlib.util.find_spec, ("matplotlib", "sklearn"))):
-        raise InputError("evaluate needs the extra `eval`. In the checkout: pip install '.[eval]'")
-    if plot.suffix.lower() not in (".png", ".svg", ".pdf") or not plot.parent.is_dir():
-        raise InputError(
-            f"Cannot write {plot}. Give --plot a png, svg or pdf in a folder that exists."
-        )
+    options.check_plotting(plot, "sklearn")
     config = load_config(config_file)
     inputs, batches = Inputs(names, config.ports), []
     for batch in with_progress(inputs):

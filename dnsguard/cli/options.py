@@ -1,8 +1,13 @@
 """The arguments and options that commands share."""
 
+import importlib.util
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
+
+from dnsguard.errors import InputError
 
 inputs = click.argument("names", metavar="INPUT...", nargs=-1, required=True)
 config = click.option(
@@ -13,3 +18,19 @@ seed = click.option(
     "--seed", type=int, metavar="N", help="Draw from this seed, so that a run repeats."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, an object a line.")
+
+
+def plot(default: str) -> Callable[[Any], Any]:
+    return click.option(
+        "--plot", type=Path, default=default, show_default=True, metavar="FILE", help="The plot."
+    )
+
+
+def check_plotting(path: Path, *other_modules: str) -> None:
+    """Refuse before the work, not after it."""
+    if not all(map(importlib.util.find_spec, ("matplotlib", *other_modules))):
+        raise InputError("This needs the extra `eval`. In the checkout: pip install '.[eval]'")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
+        raise InputError(
+            f"Cannot write {path}. Give --plot a png, svg or pdf in a folder that exists."
+        )

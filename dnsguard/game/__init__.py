@@ -1,4 +1,37 @@
-"""The classification game of Petrova et al., and its solvers. Nothing here knows of DNS.
+"""The classification game, its solvers and its evaluators. Nothing here knows of DNS.
 
-Discovering Imperfectly Observable Adversarial Actions using Anomaly Detection.
+Petrova et al., Discovering Imperfectly Observable Adversarial Actions using Anomaly Detection.
 """
+
+import importlib
+from typing import Any, Literal
+
+from dnsguard.game.game import Classifier, Game, GameError, Solution
+from dnsguard.game.responses import Response, best_response, relative_regret, sampled_best_response
+from dnsguard.game.sample import Sample
+
+__all__ = [
+    "Classifier",
+    "Game",
+    "GameError",
+    "Response",
+    "Sample",
+    "Solution",
+    "Solver",
+    "best_response",
+    "relative_regret",
+    "sampled_best_response",
+    "solve",
+]
+
+Solver = Literal["cfs", "lp", "eda", "printed-eda"]
+_MODULES = {"cfs": "cfs", "lp": "lp", "eda": "eda", "printed-eda": "printed_eda"}
+
+
+def solve(game: Game, solver: Solver = "eda", *, seed: int = 0, **options: Any) -> Solution:
+    """A classifier that keeps `game.phi`. Each solver's own `solve` lists its options."""
+    if solver not in _MODULES:
+        raise GameError(f"There is no solver {solver!r}. Give one of: {', '.join(_MODULES)}.")
+    # By name, since torch and scipy take seconds to import.
+    module = importlib.import_module(f"{__name__}.{_MODULES[solver]}")
+    return module.solve(game, seed=seed, **options)

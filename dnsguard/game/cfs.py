@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dnsguard.classifier import closed_form
+from dnsguard.game.game import Game, Solution
 
 
 def least_within_budget(
@@ -27,3 +28,9 @@ def game_value(benign_reward: np.ndarray, phi: float, weights: np.ndarray | None
         return bool(np.average(closed_form(benign_reward, value), weights=weights) <= phi)  # Eq. 2b
 
     return least_within_budget(is_within, high * 1e-18, high)
+
+
+def solve(game: Game, *, seed: int = 0) -> Solution:
+    """It takes each observation for the action, and draws nothing, so needs no seed."""
+    value = game_value(game.observed_reward(game.benign.rows), game.phi, game.benign.weights)
+    return Solution(lambda rows: closed_form(game.observed_reward(rows), value), {"value": value})

@@ -8,69 +8,26 @@
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dnsguard.classifier import Net
-from dnsguard.game.cfs import game_value
-from dnsguard.game.game import Game, Sample, thin
+from dnsguard.game.game import Game, Solution
+from dnsguard.game.network import Network, to_array
+from dnsguard.game.sample import thin
+from dnsguard.game.space import Space
 
-_WIDTH = 32
-_ATTACKS, _RESAMPLED, _COVERS, _BENIGN_ROWS = 192, 16, 24, 4096
-_SHARPNESS = (4.0, 200.0)
-_NET_RATE, _ATTACK_RATE = (0.02, 0.001), (0.2, 0.01)
-
-
-class _TrainedNet(nn.Module):
-    """`Net`, as torch trains it. Non-negative weights make it monotone."""
-
-    def __init__(self, scale: np.ndarray, is_monotone: bool, random: torch.Generator) -> None:
-        super().__init__()
-        self.scale, self.is_monotone = _tensor(scale), is_monotone
-        shapes = [(len(scale), _WIDTH), (_WIDTH, _WIDTH), (_WIDTH, 1)]
-        self.weights = nn.ParameterList(
-            torch.rand(shape, generator=random) * 2 / shape[0] for shape in shapes
-        )
-        self.biases = nn.ParameterList(
-            torch.randn(outputs, generator=random) * 0.5 for _, outputs in shapes
-        )
-        self.skip = nn.Parameter(torch.ones(len(scale)))
-        self.centre = math.asinh(1)
-
-    def forward(self, observations: Tensor) -> Tensor:
-        hidden = inputs = torch.asinh(observations / self.scale) - self.centre
-        for weight, bias in zip(self.weights[:-1], self.biases, strict=False):
-            convex, concave = torch.addmm(bias, hidden, weight).chunk(2, dim=1)
-            hidden = torch.cat([convex.relu(), concave.clamp(max=0)], dim=1)
-        return (hidden @ self.weights[-1])[:, 0] + inputs @ self.skip
-
-    @torch.no_grad()
-    def constrain(self) -> None:
-        if self.is_monotone:
-            for weight in (*self.weights, self.skip):
-                weight.clamp_(min=0)
-
-    def export(self, output_bias: float) -> Net:
-        weights, biases = ([_array(p) for p in part] for part in (self.weights, self.biases))
-        skip = _array(self.skip)
-        biases[0] -= self.centre * weights[0].sum(axis=0)
-        biases[-1] = np.array([output_bias - self.centre * skip.sum()])
-        return Net(_array(self.scale), tuple(weights), tuple(biases), skip)
+_WIDTHS = (32, 32)
+_COVERS, _BENIGN_ROWS = 32, 4096
+_ATTACKS_WITH_COVER, _EXACT_ATTACKS = 192, 512
+_SHARPNESS = (100.0, 3000.0)
+_NET_RATE, _ATTACK_RATE = (0.005, 0.0001), (0.2, 0.02)
+_NUDGE = 1e-4
 
 
-def _tensor(array: np.ndarray) -> Tensor:
-    return torch.tensor(np.ascontiguousarray(array), dtype=torch.float32)
-
-
-def _array(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().double().numpy().copy()
-
-
-def _budget_bias(logits: Tensor, shares: Tensor, phi: float, guess: float) -> Tensor:
+def budget_bias(logits: Tensor, shares: Tensor, phi: float, guess: float = 0.0) -> Tensor:
     """The bias that spends exactly `phi`, with the gradient that holds it there."""
 
     def newton_step(at: Tensor) -> Tensor:
@@ -90,62 +47,90 @@ def _budget_bias(logits: Tensor, shares: Tensor, phi: float, guess: float) -> Te
     return guess + newton_step(logits + guess)
 
 
-def _log_utilities(
-    game: Game, net: _TrainedNet, bias: Tensor, actions: Tensor, cover: Tensor
-) -> Tensor:
-    """The logarithm of Eq. 1."""
-    observed = (actions[:, None] + cover).flatten(end_dim=1)
-    passes = functional.logsigmoid(-(net(observed) + bias))
-    passes = passes - 30 * (game.reward(observed) >= game.certain_from)
-    log_passing = passes.view(len(actions), -1).logsumexp(dim=1) - math.log(len(cover))
-    return game.reward(actions).clamp(min=1e-12).log() + log_passing
+def _play(
+    game: Game, net: Network, bias: Tensor, attacks: np.ndarray, cover: np.ndarray
+) -> tuple[Tensor, np.ndarray]:
+    """Each attack's log utility (Eq. 1), and its slope.
+
+    The game's functions are plain numpy, so their part of the slope is a finite difference.
+    """
+    space, actions = net.space, net.space.actions(attacks)
+    observed = game.observe(actions, cover)
+    seen = space.points(observed)
+    points = net.tensor(seen).requires_grad_()
+    passes = functional.logsigmoid(-(net(points) + bias))
+    if game.certain_from < np.inf:
+        passes = passes - net.tensor(30.0 * (game.observed_reward(observed) >= game.certain_from))
+    log_passing = passes.view(len(attacks), -1).logsumexp(dim=1) - math.log(len(cover))
+    (by_point,) = map(to_array, torch.autograd.grad(log_passing.sum(), points, retain_graph=True))
+
+    def log_reward(rows: np.ndarray) -> np.ndarray:
+        return np.log(game.reward(rows) + 1e-12)
+
+    # Each feature is nudged towards the middle, so as to stay within the bounds.
+    nudges, here = _NUDGE * np.where(attacks > sum(space.ends) / 2, -1, 1), log_reward(actions)
+    nudged = space.actions(attacks + nudges)
+    slopes = np.empty_like(attacks)
+    for feature in range(game.dimensions):
+        moved = actions.copy()
+        moved[:, feature] = nudged[:, feature]
+        slopes[:, feature] = (log_reward(moved) - here) / nudges[:, feature]
+        if game.is_exact:
+            slopes[:, feature] += by_point[:, feature]
+        else:
+            shift = (space.points(game.observe(moved, cover)) - seen) * by_point
+            slopes[:, feature] += shift.reshape(len(attacks), -1).sum(axis=1) / nudges[:, feature]
+    return net.tensor(here) + log_passing, slopes
 
 
-def _in_order(game: Game, sample: Sample, most: int, random: np.random.Generator) -> Sample:
-    kept, weights = thin(game.reward(sample.rows), sample.weights, most, random)
-    return Sample(sample.rows[kept], weights)
+def _reward_only_rises(game: Game, space: Space, random: np.random.Generator) -> bool:
+    actions, others = (space.actions(space.scatter(2000, random)) for _ in range(2))
+    is_raised = np.arange(game.dimensions) == random.integers(game.dimensions, size=(2000, 1))
+    raised = np.where(is_raised, np.maximum(actions, others), actions)
+    return bool(np.all(game.reward(raised) >= game.reward(actions)))
 
 
-def solve(game: Game, *, is_monotone: bool, steps: int = 600, seed: int = 0) -> Net:
-    """A net that spends `game.phi` on the benign sample, and leaves the attacker the least."""
-    random, torch_random = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
-    benign = _in_order(game, game.benign, _BENIGN_ROWS, random)
-    game = replace(game, cover=game.cover and _in_order(game, game.cover, _BENIGN_ROWS, random))
-    scale = game.scale(game_value(game.reward(benign.rows), game.phi, benign.weights))
-    rows, shares = _tensor(benign.rows), _tensor(benign.weights / benign.weights.sum())
-    net = _TrainedNet(scale, is_monotone, torch_random)
+def solve(
+    game: Game, *, seed: int = 0, is_monotone: bool | None = None, steps: int = 2500
+) -> Solution:
+    """With `is_monotone`, more of any feature never lowers the probability.
 
-    # Attacks move in the net's input space, where a step means as much at any size.
-    low, high = _tensor(np.arcsinh(game.lower / scale)), _tensor(np.arcsinh(game.upper / scale))
+    By default it is so if the reward is, and the action is seen exactly: then CFS is monotone too.
+    """
+    if trivial := game.trivial_solution():
+        return trivial
+    random, space = np.random.default_rng(seed), Space.of(game)
+    if is_monotone is None:
+        is_monotone = game.is_exact and _reward_only_rises(game, space, random)
+    net = Network(space, _WIDTHS, seed, has_skip=True, is_monotone=is_monotone)
+    count = _EXACT_ATTACKS if game.is_exact else _ATTACKS_WITH_COVER
+    benign = game.benign
+    kept, weights = thin(game.observed_reward(benign.rows), benign.weights, _BENIGN_ROWS, random)
+    rows, shares = net.read(benign.rows[kept]), net.tensor(weights / weights.sum())
 
-    def fresh_attacks(count: int) -> Tensor:
-        return low + (high - low) * torch.rand(count, len(low), generator=torch_random) ** 2
-
-    attacks = nn.Parameter(fresh_attacks(_ATTACKS))
-    descent = torch.optim.Adam(net.parameters(), betas=(0.9, 0.99))
-    ascent = torch.optim.Adam([attacks], betas=(0.5, 0.9), maximize=True)
-    bias = torch.tensor(0.0)
-    schedule = (
-        np.geomspace(*ends, steps).tolist() for ends in (_SHARPNESS, _NET_RATE, _ATTACK_RATE)
-    )
+    attacks, bias = space.scatter(count, random), torch.tensor(0.0)
+    descent = torch.optim.Adam(net.parameters(), betas=(0.9, 0.99), fused=True)
+    schedule = (np.geomspace(*ends, steps) for ends in (_SHARPNESS, _NET_RATE, _ATTACK_RATE))
     for step, (sharpness, net_rate, attack_rate) in enumerate(zip(*schedule, strict=True)):
-        descent.param_groups[0]["lr"], ascent.param_groups[0]["lr"] = net_rate, attack_rate
-        bias = _budget_bias(net(rows), shares, game.phi, bias.item())
-        cover = _tensor(game.stratified_cover(_COVERS, random))
-        gains = _log_utilities(game, net, bias, net.scale * attacks.sinh(), cover)
-        (attacks.grad,) = torch.autograd.grad(gains.sum(), attacks, retain_graph=True)
+        bias = budget_bias(net(rows), shares, game.phi, bias.item())
+        gains, slopes = _play(game, net, bias, attacks, game.draw_cover(_COVERS, random))
+        descent.param_groups[0]["lr"] = float(net_rate)
         descent.zero_grad()
         ((sharpness * gains).logsumexp(dim=0) / sharpness).backward(inputs=list(net.parameters()))
         nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         descent.step()
-        ascent.step()
         net.constrain()
-        with torch.no_grad():
-            attacks.clamp_(low, high)
-            if step % 4 == 0:
-                attacks[gains.argsort()[:_RESAMPLED]] = fresh_attacks(_RESAMPLED)
+
+        low, high = space.ends
+        slopes[((attacks >= high) & (slopes > 0)) | ((attacks <= low) & (slopes < 0))] = 0
+        slopes /= np.abs(slopes).max(axis=1, keepdims=True) + 1e-30
+        attacks = np.clip(
+            attacks + attack_rate * random.exponential(size=(count, 1)) * slopes, low, high
+        )
+        if step % 4 == 0:
+            attacks[to_array(gains).argsort()[: count // 4]] = space.scatter(count // 4, random)
 
     with torch.no_grad():
-        logits, weights = net(_tensor(game.benign.rows)).double(), game.benign.weights
-        bias = _budget_bias(logits, torch.tensor(weights / weights.sum()), game.phi, bias.item())
-    return net.export(bias.item())
+        logits, shares = net(net.read(benign.rows)).double(), torch.tensor(benign.weights)
+        bias = budget_bias(logits, shares / shares.sum(), game.phi, bias.item())
+    return Solution(net.export(bias.item()))

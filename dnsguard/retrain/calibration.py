@@ -5,18 +5,17 @@ longest. CFS finds the value, EDA refines each view for an attacker under cover,
 stretch of all the rules spends the budget exactly.
 """
 
-import functools
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dnsguard.classifier import closed_form
+from dnsguard.classifier import Net, closed_form
 from dnsguard.config import Config
 from dnsguard.errors import InputError
+from dnsguard.game import Classifier, Game, Sample, best_response, solve
 from dnsguard.game.cfs import least_within_budget
-from dnsguard.game.game import Game, Sample, best_response
 from dnsguard.model import CERTAIN_MULTIPLE, Rule, View
 from dnsguard.records import BURST
 from dnsguard.retrain.baselines import HeldOut
@@ -26,6 +25,7 @@ from dnsguard.retrain.baselines import HeldOut
 _SMOOTHING = ((0.5, 0.25), (1.0, 0.5), (2.0, 0.25))
 _BURST_SHARE = 0.8  # The most of the budget that the burst rule may take before its line rises.
 _LEAST_NET_SPENDING = 0.01  # In flagged keys. With less there is no tail to learn from.
+_EDA_STEPS = 500
 _HIGHEST_VALUE = 1e30
 
 
@@ -131,7 +131,7 @@ def _with_net(rule: Rule, spending: HeldOut, windows: HeldOut, has_floor: bool) 
     factors = [view.features.index(feature) for feature in view.reward]
 
     def reward(rows: np.ndarray) -> np.ndarray:
-        return functools.reduce(lambda a, b: a * b, (rows[:, factor] for factor in factors))
+        return rows[:, factors].prod(axis=1)
 
     if has_floor:  # The net decides only for familiar keys, past the value and short of certainty.
         is_open = (view.reward_of(spending.excess) > rule.value) & (spending.probability(rule) < 1)
@@ -144,19 +144,22 @@ def _with_net(rule: Rule, spending: HeldOut, windows: HeldOut, has_floor: bool) 
 
     lower, upper = np.zeros(len(view.features)), 4 * benign.rows.max(axis=0) + 1
     if has_floor and len(factors) == 1:
-        lower[factors], upper[factors] = rule.value, ceiling
+        upper[factors] = ceiling
     cover = Sample(windows.features[:, view.columns], windows.weights)
     phi = min(benign.mean(chances), 0.999)
-    game = Game(lower, upper, reward, benign, phi, cover, ceiling if has_floor else np.inf)
+    certain_from = ceiling if has_floor else np.inf
+    game = Game(
+        lower, upper, reward, benign, phi, "additive", cover=cover, certain_from=certain_from
+    )
+
+    def left_by(classifier: Classifier) -> float:
+        return best_response(game, classifier, 500, covers=128, climbers=12, steps=12).utility
 
     if not importlib.util.find_spec("torch"):
         raise InputError("Solving the game needs torch. Run scripts/setup, or pip install torch.")
-    from dnsguard.game import eda  # torch takes seconds to import, and is not always needed.
-
-    net = eda.solve(game, is_monotone=has_floor)
-    by_net = best_response(game, net, net.scale)
-    by_cfs = best_response(game, lambda x: closed_form(reward(x), rule.cover_value or 0), net.scale)
-    gain = 1 - by_net / by_cfs
+    net = solve(game, "eda", is_monotone=has_floor, steps=_EDA_STEPS).classifier
+    assert isinstance(net, Net)
+    gain = 1 - left_by(net) / left_by(lambda x: closed_form(reward(x), rule.cover_value or 0))
     if not has_floor:
         return Rule(view, net=net, net_gain=gain)
     return replace(rule, net=net if gain > 0 else None, net_gain=gain)

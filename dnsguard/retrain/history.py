@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.game.game import thin
+from dnsguard.game.sample import thin
 from dnsguard.model import Learning, View
 from dnsguard.records import (
     BURST,

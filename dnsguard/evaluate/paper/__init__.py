@@ -1,0 +1,1 @@
+"""The experiments of both papers, each with our figures beside theirs."""

@@ -1,0 +1,154 @@
+"""The linear program on a grid (section 5.1, Eq. 8 to 11), with HiGHS for the paper's Gurobi."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize, sparse, special
+
+from dnsguard.game.game import Game, GameError, Solution
+
+PAPER_STEPS = {1: 1000, 2: 80, 3: 12, 4: 5, 5: 4}  # Table 1.
+_MAX_CELLS = 2**17
+_MAX_ENTRIES = 50_000_000  # Of the constraint matrix, which takes some 2 GB to build at this size.
+_COVERS = 2000
+_BANDWIDTHS, _SEARCH_STEPS = (0.003, 1.0), 6  # In standard deviations of each feature.
+_ROWS_A_ROUND = 150
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """It spans the actions and the benign rows. Whatever falls outside it is inspected."""
+
+    lower: np.ndarray
+    upper: np.ndarray
+    steps: int
+
+    @property
+    def size(self) -> int:
+        return int(self.steps ** len(self.lower))
+
+    def cells(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's cell, or `size` for one outside."""
+        places = ((rows - self.lower) / (self.upper - self.lower) * self.steps).astype(int)
+        cells = np.ravel_multi_index(tuple(places.T), (self.steps,) * len(self.lower), mode="clip")
+        return np.where(((rows < self.lower) | (rows > self.upper)).any(axis=1), self.size, cells)
+
+    @property
+    def edges(self) -> np.ndarray:
+        """Steps by features."""
+        return np.linspace(self.lower, self.upper, self.steps + 1)
+
+
+def _best_corners(game: Game, grid: _Grid) -> np.ndarray:
+    """Eq. 9: in each cell that he can reach, the attacker takes the corner that pays most."""
+    starts = np.stack(np.meshgrid(*grid.edges[:-1].T, indexing="ij"), -1).reshape(grid.size, -1)
+    width = (grid.upper - grid.lower) / grid.steps
+    starts = starts[np.all((starts < game.upper) & (starts + width > game.lower), axis=1)]
+    best, rewards = starts, np.full(len(starts), -1.0)
+    for corner in itertools.product((1e-9, 1 - 1e-9), repeat=game.dimensions):  # Just inside.
+        actions = (starts + width * corner).clip(game.lower, game.upper)
+        found = game.reward(actions)
+        best, rewards = (
+            np.where((found > rewards)[:, None], actions, best),
+            np.maximum(found, rewards),
+        )
+    return best
+
+
+def _passing_matrix(game: Game, grid: _Grid, cover: np.ndarray) -> sparse.csr_array:
+    """Actions by cells: the reward times the chance of being observed there."""
+    actions, blocks = _best_corners(game, grid), []
+    for part in np.array_split(actions, -(-len(actions) * len(cover) // 2**19)):
+        observed = game.observe(part, cover)
+        cells, rows = grid.cells(observed), np.arange(len(part)).repeat(len(cover))
+        passes = (cells < grid.size) & (game.observed_reward(observed) < game.certain_from)
+        gains = game.reward(part)[rows[passes]] / len(cover)
+        blocks.append(
+            sparse.csr_array((gains, (rows[passes], cells[passes])), (len(part), grid.size))
+        )
+    return sparse.vstack(blocks, format="csr")
+
+
+def _densities(game: Game, grid: _Grid, bandwidth: float) -> np.ndarray:
+    """Each cell's share of a Gaussian kernel density estimate, scaled to the grid."""
+    rows, total = game.benign.rows, np.zeros(grid.size)
+    widths = bandwidth * np.maximum(rows.std(axis=0), 1e-6 * (grid.upper - grid.lower))
+    for part in np.array_split(np.arange(len(rows)), -(-len(rows) * grid.size // 2**22)):
+        below = special.ndtr((grid.edges - rows[part, None]) / widths)
+        shares = functools.reduce(
+            lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1),
+            np.diff(below, axis=1).transpose(2, 0, 1),
+        )
+        total += game.benign.weights[part] @ shares
+    return total / total.sum()
+
+
+def _program(
+    passing: sparse.csr_array, densities: np.ndarray, phi: float, active: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Each cell's probability, and the value. Rows join `active` as they prove to be needed."""
+    cost = np.append(np.zeros(len(densities)), 1)  # Eq. 8
+    limits = [(0, 1)] * len(densities) + [(0, None)]  # Eq. 11
+    most = passing.sum(axis=1)
+    while True:
+        rows = np.flatnonzero(active)
+        responses = sparse.hstack([-passing[rows], -np.ones((len(rows), 1))])  # Eq. 9
+        matrix = sparse.vstack(
+            [responses, sparse.csr_array(np.append(densities, 0)[None])]
+        )  # Eq. 10
+        result = optimize.linprog(cost, matrix, np.append(-most[rows], phi), bounds=limits)
+        if not result.success:
+            raise GameError(f"HiGHS could not solve the LP: {result.message}")
+        chances, value = result.x[:-1].clip(0, 1), float(result.x[-1])
+        excess = np.where(active, 0, most - passing @ chances - value * (1 + 1e-4))
+        if not len(violated := np.flatnonzero(excess > 1e-9 * most.max())):
+            return chances, value
+        violated = violated[np.argsort(-excess[violated])]
+        active[violated[:: -(-len(violated) // _ROWS_A_ROUND)]] = True
+
+
+def checked_steps(game: Game, steps: int | None) -> int:
+    steps = PAPER_STEPS.get(game.dimensions, 3) if steps is None else steps
+    cells = steps**game.dimensions
+    entries = cells * max(2**game.dimensions, 1 if game.is_exact else min(cells, _COVERS))
+    if steps < 1:
+        raise GameError("steps must be at least 1.")
+    if entries > _MAX_ENTRIES or cells > _MAX_CELLS:
+        raise GameError(
+            f"An LP of {steps} steps in {game.dimensions} dimensions has {cells:,} cells and up "
+            f"to {entries:,} entries; the limits are {_MAX_CELLS:,} and {_MAX_ENTRIES:,}. Give "
+            "fewer steps, or use the solver 'eda'."
+        )
+    return steps
+
+
+def solve(
+    game: Game, *, seed: int = 0, steps: int | None = None, bandwidth: float | None = None
+) -> Solution:
+    """With no `bandwidth`, it searches for the one nearest phi on a third of the benign rows."""
+    steps = checked_steps(game, steps)
+    if bandwidth is not None and not bandwidth > 0:
+        raise GameError("bandwidth must be above 0.")
+    random, rows = np.random.default_rng(seed), game.benign.rows
+    training, validation = (game, game) if bandwidth else game.split(random)
+    grid = _Grid(np.minimum(game.lower, rows.min(0)), np.maximum(game.upper, rows.max(0)), steps)
+    passing = _passing_matrix(game, grid, game.draw_cover(_COVERS, random))
+    active = np.full(passing.shape[0], game.is_exact)
+
+    def at(width: float) -> Solution:
+        chances, value = _program(passing, _densities(training, grid, width), game.phi, active)
+        table = np.append(chances, 1)
+        details = {"value": value, "bandwidth": width, "steps": steps}
+        return Solution(lambda observations: table[grid.cells(observations)], details)
+
+    if bandwidth:
+        return at(bandwidth)
+    (low, high), tried = _BANDWIDTHS, []
+    for _ in range(_SEARCH_STEPS):
+        solution = at(middle := (low * high) ** 0.5)
+        rate = validation.false_positive_rate(solution)
+        tried.append((abs(rate - game.phi), -middle, solution))
+        low, high = (middle, high) if rate > game.phi else (low, middle)
+    return min(tried, key=lambda trial: trial[:2])[2]
