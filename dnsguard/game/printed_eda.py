@@ -71,7 +71,7 @@ def _descend(
             for parameter, slope in zip(
                 parameters, torch.autograd.grad(lagrangian, parameters), strict=True
             ):
-                parameter -= rates * _NET_RATE * slowing**-_NET_DECAY * slope  # Line 7
+                parameter.sub_(rates * _NET_RATE * slowing**-_NET_DECAY * slope)  # Line 7
         step = rates * _MULTIPLIER_RATE * slowing**-_MULTIPLIER_DECAY
         multiplier = max(0.0, multiplier + step * (rate - game.phi))  # Line 8
     if (best := frontier.best_within(game.phi)) is None:

@@ -73,7 +73,8 @@ def test_climbing_finds_what_sampling_misses():
         )
 
     game = Game([0] * 20, [10] * 20, lambda x: x.sum(axis=1), np.full((1, 20), 5), 0.05)
-    assert best_response(game, classifier).utility == pytest.approx(100 * 0.5, rel=0.001)
+    # With the first ten at 10 and the others summing to s, he gets (100 + s)(0.5 - 0.004 s).
+    assert best_response(game, classifier).utility == pytest.approx(112.5 * 0.45, rel=0.001)
     assert sampled_best_response(game, classifier).utility < 35
 
 
