@@ -1,12 +1,17 @@
 import os
 import sqlite3
+import subprocess
 from contextlib import closing
 
 import pytest
 
-from dnsguard.records import Health
+from dnsguard.bounds import bounds_of
+from dnsguard.config import Config
+from dnsguard.features.tables import Tables
+from dnsguard.records import QUERIES, Health
+from dnsguard.retrain.learn import learn
 from dnsguard.store import Store
-from tests.support import ROOT, refusal, run
+from tests.support import ROOT, json_lines, refusal, run
 
 SAMPLE = ROOT / "pcaps" / "iodine.pcap"
 
@@ -42,6 +47,24 @@ def test_one_writer_at_a_time_beside_readers(trained_state):
         store.add_health(2_000_000_000, Health(lost_packets=7))
         assert "Another dnsguard" in refusal("train", SAMPLE, "--state", trained_state)
         assert "DEGRADED: 7 packets" in run("model", "show", "--state", trained_state).stdout
+
+
+@pytest.mark.parametrize(
+    "archive", sorted(ROOT.glob("tests/states/*.tar.xz")), ids=lambda p: p.name
+)
+def test_a_released_state_opens_whole(archive, tmp_path):
+    """Each was trained by its release on `site(hours=18)`, and holds one incident."""
+    subprocess.run(["tar", "-xf", archive, "-C", tmp_path], check=True)
+    (facts,) = json_lines("model", "show", "--state", tmp_path)
+    assert (facts["generation"], facts["widest_covers"][0]["domain"]) == (1, "antivirus.net")
+    with closing(Store(tmp_path, writable=True)) as store:
+        assert [found for found, _ in store.incidents_since(0).values()] == ["kept"]
+        tables = Tables(store.secret)
+        assert tables.resume(store.checkpoint(), 2**62)
+        assert tables.totals("domain", 86400).rows["features"][:, QUERIES].max() > 1000
+        assert bounds_of(learn(store, Config())).leak == pytest.approx(
+            facts["leak_bound_bytes_per_day"], rel=0.2
+        )
 
 
 def test_a_newer_state_is_refused(trained_state):

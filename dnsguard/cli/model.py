@@ -33,6 +33,10 @@ def show(state: Path | None, as_json: bool, config_file: Path | None) -> None:
     if folder := state or config.state_folder:
         with closing(Store(folder)) as store:
             model, health, spans = store.model(), store.health(), store.spans()
+    else:
+        click.echo(
+            "No --state was given, so this is the starter that ships with dnsguard.", err=True
+        )
     if not model.generation:  # The shipped file knows nothing of this site.
         so_far = learning_state(Timeline(spans, config))
         waiting = learning_state(Timeline([], config)).waiting

@@ -6,7 +6,6 @@ import logging
 import mmap
 import socket
 import struct
-import threading
 import time
 from collections.abc import Iterator, Sequence
 
@@ -67,7 +66,7 @@ def check_interface(interface: str) -> None:
 class Ring:
     def __init__(self, interface: str, ports: Sequence[int], size_mib: int) -> None:
         self.interface, self.tally, self.dropped = interface, Tally(), 0
-        self._ports, self._stopping = port_table(ports), threading.Event()
+        self._ports, self._is_stopping = port_table(ports), False
 
         # Bound to one interface, it takes no protocol until the filter and the ring are ready.
         self._socket = _packet_socket(_ALL_PROTOCOLS if interface == EVERY_INTERFACE else 0)
@@ -87,13 +86,14 @@ class Ring:
             self._socket.setsockopt(_SOL_PACKET, _ADD_MEMBERSHIP, membership)
 
     def stop(self) -> None:
-        """End the batches, once all that was captured until now is read."""
-        self._stopping.set()
+        """End the batches once all that was captured is read. A signal handler may call it."""
+        self._is_stopping = True
 
     def __iter__(self) -> Iterator[Batch]:
         """A batch about 20 times a second, even an empty one, so that time moves on."""
         with self._socket:
-            while not self._stopping.wait(_PAUSE_SECONDS):
+            while not self._is_stopping:
+                time.sleep(_PAUSE_SECONDS)  # Larger batches cost less than waking for each block.
                 yield from self._drain()
                 self._check_link()
             time.sleep(3 * _BLOCK_TIMEOUT_MS / 1000)
