@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
+from typing import BinaryIO
 
 import click
 
@@ -14,6 +15,11 @@ from dnsguard.errors import InputError
 log = logging.getLogger(__name__)
 
 DEMO_CAPTURE = Path(__file__).parents[1] / "data" / "demo.pcap.xz"
+
+
+def _binary_output() -> BinaryIO:
+    """Buffered even under PYTHONUNBUFFERED, where a write may stop short."""
+    return open(sys.stdout.fileno(), "wb", closefd=False)
 
 
 @click.command()
@@ -115,7 +121,7 @@ def queries(names: list[str], config_file: Path | None) -> None:
     from dnsguard.pipeline import ahead
 
     inputs = Inputs(names, load_config(config_file).ports)
-    with open(sys.stdout.fileno(), "wb", closefd=False) as out:
+    with _binary_output() as out:
         out.writelines(map(query_lines, ahead(with_progress(inputs, prints_data=True))))
     log.info("%s.", inputs.tally)
 
@@ -146,10 +152,10 @@ def windows(
     if (view := views.get(view_name or config.views[0].name)) is None:
         raise InputError(f"There is no view {view_name!r}. Give one of: {', '.join(views)}.")
     run = Replay(Inputs(names, config.ports), config, state or config.state_folder, seed)
-    printer = WindowPrinter(run.pipeline, view, sys.stdout, as_json)
-    run.pipeline.on_closed = printer.add
-    for _ in run.alerts(prints_data=True):
-        pass
-    printer.flush()
-    sys.stdout.flush()
+    with _binary_output() as out:
+        printer = WindowPrinter(run.pipeline, view, out, as_json)
+        run.pipeline.on_closed = printer.add
+        for _ in run.alerts(prints_data=True):
+            pass
+        printer.flush()
     log_counts(run.inputs, run.pipeline)

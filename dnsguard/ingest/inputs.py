@@ -28,6 +28,7 @@ _HINTS = {
     "cut_short": "The packets are cut short: capture with a snap length of 0.",
     "no_time": "The records have no usable time: dnsguard needs epoch seconds.",
     "dns_over_tcp": "DNS over TCP is charged to the client, but its names are not read.",
+    "later_fragment": "Fragments are not joined: only a question in the first one is read.",
     "response": "It holds only responses: capture the traffic towards the server too.",
     "other_traffic": "If DNS runs on another port here, set `ports` in the configuration.",
 }
@@ -130,7 +131,10 @@ class Inputs:
 
     def _why_empty(self) -> str:
         skipped = self.tally.skipped()
-        reason = max(skipped, key=skipped.__getitem__)
+        # Responses outnumber most causes, but are the cause only when there is nothing else.
+        reason = max(
+            skipped, key=lambda why: min(skipped[why], 0.5) if why == "response" else skipped[why]
+        )
         hint = _HINTS.get(reason, _GIVE) if self.tally.read else "Check that the capture ran."
         if reason == "unknown_link_type":
             hint = f"Link type {self._link_list()} is not supported. {hint}"

@@ -5,11 +5,13 @@ and high bytes, quotes, a backslash, a dot inside a label, and a first character
 a formula in a spreadsheet.
 """
 
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from typing import NamedTuple
 
 import numpy as np
 
-from dnsguard.kernels import Bytes, Ints, helper, kernel
+from dnsguard.kernels import Bytes, Floats, Ints, helper, kernel
 from dnsguard.kernels.primitives import byte, copy_bytes, store, wide
 from dnsguard.records import (
     CLIENT,
@@ -30,6 +32,26 @@ _ESCAPED = np.array(
     ]
 )
 _LONGEST_FIXED_PART = 72  # A time, an address, a type and the separators.
+
+
+PIECE = -1  # In place of a column's decimals: its numbers stand for pieces of text.
+
+
+class _Pieces(NamedTuple):
+    text: Bytes
+    ends: Ints  # After a first 0.
+
+    @staticmethod
+    def of(texts: Sequence[str]) -> "_Pieces":
+        packed = np.frombuffer("".join(texts).encode("ascii"), np.uint8)
+        return _Pieces(packed, np.cumsum([0, *map(len, texts)]))
+
+
+@helper
+def _write_piece(pieces: _Pieces, number: int, out: np.ndarray, at: int) -> int:
+    size = pieces.ends[number + 1] - pieces.ends[number]
+    copy_bytes(pieces.text, pieces.ends[number], size, out, at)
+    return int(at + size)
 
 
 @helper
@@ -70,20 +92,44 @@ def _name(name: Bytes, out: Bytes) -> int:
 
 
 @kernel
-def _lines(
-    rows: Queries, text: Bytes, clients: Ints, ends: Ints, addresses: Bytes, out: Bytes
-) -> int:
+def _lines(rows: Queries, text: Bytes, clients: Ints, addresses: _Pieces, out: Bytes) -> int:
     at = 0
     for index in range(len(rows)):
-        row, start = rows[index], ends[clients[index]]
+        row = rows[index]
         at = _write_byte(_DOT, out, _write_digits(row["time"] // SECOND, 1, out, at))
         at = _write_byte(_TAB, out, _write_digits(row["time"] % SECOND // 1000, 6, out, at))
-        size = ends[clients[index] + 1] - start
-        copy_bytes(addresses, start, size, out, at)
-        at = _write_byte(_TAB, out, at + size)
+        at = _write_byte(_TAB, out, _write_piece(addresses, clients[index], out, at))
         at = _write_byte(_TAB, out, _write_name(text, row["start"], row["name_length"], out, at))
         at = _write_byte(_NEWLINE, out, _write_digits(wide(row["type"]), 1, out, at))
     return at
+
+
+@kernel
+def _table(cells: Floats, decimals: Ints, separators: _Pieces, pieces: _Pieces, out: Bytes) -> int:
+    at = 0
+    for first in range(0, len(cells), len(decimals)):
+        for column in range(len(decimals)):
+            at = _write_piece(separators, column, out, at)
+            cell, places = cells[first + column], decimals[column]
+            if places == PIECE:
+                at = _write_piece(pieces, int(cell), out, at)
+                continue
+            whole, part = divmod(int(cell * 10**places + 0.5), 10**places)
+            at = _write_digits(whole, 1, out, at)
+            if part:
+                at = _write_digits(part, places, out, _write_byte(_DOT, out, at))
+        at = _write_piece(separators, len(decimals), out, at)
+    return at
+
+
+def table_lines(
+    cells: np.ndarray, decimals: Sequence[int], separators: Sequence[str], pieces: Sequence[str]
+) -> memoryview:
+    """Rows of numbers, none negative. A separator comes before each, and one more ends the row."""
+    longest = max(map(len, pieces)) * decimals.count(PIECE) + sum(map(len, separators))
+    out = np.empty(len(cells) * (longest + 21 * len(decimals)), np.uint8)
+    texts = _Pieces.of(separators), _Pieces.of(pieces)
+    return out[: _table(cells.ravel(), np.array(decimals), *texts, out)].data
 
 
 def name_text(name: bytes) -> str:
@@ -105,10 +151,8 @@ def query_lines(batch: Batch) -> memoryview:
         address_text(address_from_words(heads[pair // len(tails)], tails[pair % len(tails)]))
         for pair in pairs.tolist()
     ]
-    ends = np.cumsum([0, *map(len, addresses)])
     out = np.empty(4 * int(rows["name_length"].sum()) + _LONGEST_FIXED_PART * len(rows), np.uint8)
-    packed = np.frombuffer("".join(addresses).encode(), np.uint8)
-    return out[: _lines(rows, batch.text, clients, ends, packed, out)].data
+    return out[: _lines(rows, batch.text, clients, _Pieces.of(addresses), out)].data
 
 
 def time_text(nanoseconds: int, timespec: str = "milliseconds") -> str:

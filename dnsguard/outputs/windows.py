@@ -1,79 +1,93 @@
 """One view's finished windows, with their features and verdicts, as lines of TSV or JSON."""
 
+import functools
 import json
-from typing import TextIO
+from typing import BinaryIO
 
 import numpy as np
 
 from dnsguard.features.totals import Totals
 from dnsguard.model import View
-from dnsguard.outputs.text import key_text
+from dnsguard.outputs.text import PIECE, key_text, table_lines
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import FEATURES, KEY_KINDS, WINDOW_SECONDS, Windows
 
-_MOST_REMEMBERED_KEYS = 2**18
+_DECIMALS = (0, PIECE, 0, 0, 6, 0, 3, 3, 9, PIECE)
+_ROW = np.dtype(
+    [
+        ("start", "i8"),
+        ("hash", "i8"),
+        ("key", "O"),
+        ("features", "f8", len(FEATURES)),
+        ("probability", "f8"),
+    ]
+)
 
 
 class WindowPrinter:
     """Give `add` the pipeline's closed windows, and call `flush` at the end."""
 
-    def __init__(self, pipeline: Pipeline, view: View, out: TextIO, as_json: bool) -> None:
-        self._pipeline, self._view, self._out, self._as_json = pipeline, view, out, as_json
+    def __init__(self, pipeline: Pipeline, view: View, out: BinaryIO, as_json: bool) -> None:
+        self._pipeline, self._view, self._out = pipeline, view, out
         slots = len(pipeline.tables.meter.keys.rows)
         self._totals = Totals(KEY_KINDS.index(view.key), view.seconds, slots)
         self._lines = np.full(len(pipeline.model.keys) + 1, -1.0)  # Every total is worth a look.
         spans = [(rule.view.key, rule.view.seconds) for rule in pipeline.model.rules]
         self._rule = spans.index(span) if (span := (view.key, view.seconds)) in spans else None
-        self._columns = ["start", view.key, *FEATURES, "probability", "flagged"]
-        self._keys: dict[int, tuple[bytes, str]] = {}  # By hash: each key, and its text.
-        self._start, self._latest = -1, dict[int, tuple[int, int, list[float], float]]()
-        self._header = "" if as_json else "\t".join(self._columns) + "\n"
+        self._growing = [np.empty(0, _ROW)]
+
+        columns = ["start", view.key, *FEATURES, "probability", "flagged"]
+        self._header = "" if as_json else "\t".join(columns) + "\n"
+        self._separators = ["", *"\t" * (len(columns) - 1), "\n"]
+        if as_json:
+            self._separators = ['{"start":', *(f',"{name}":' for name in columns[1:]), "}\n"]
+        self._verdicts = ["false", "true"] if as_json else ["0", "1"]
+        quote = json.dumps if as_json else str
+        self._label = functools.lru_cache(2**18)(lambda key: quote(key_text(key)))
 
     def add(self, closed: Windows) -> None:
         looks = self._totals.add(closed, self._lines)
-        hashes = looks.rows["key_hash"].tolist()
-        if len(self._keys) > _MOST_REMEMBERED_KEYS:
-            self._keys = {key_hash: self._keys[key_hash] for key_hash in self._latest}
-        new = looks[np.array([key_hash not in self._keys for key_hash in hashes], bool)]
-        for key_hash, key in dict(
-            zip(new.rows["key_hash"].tolist(), new.keys(), strict=True)
-        ).items():
-            self._keys[key_hash] = key, key_text(key)
-        starts = looks.seconds() // self._view.seconds * self._view.seconds
-        chances = np.zeros(len(looks))
+        rows = np.zeros(len(looks), _ROW)
+        rows["start"] = looks.seconds() // self._view.seconds * self._view.seconds
+        rows["hash"], rows["features"] = looks.rows["key_hash"], looks.rows["features"]
+        _, firsts, numbers = np.unique(rows["hash"], True, True)
+        rows["key"] = np.array(looks[firsts].keys(), object)[numbers]
         if self._rule is not None:
-            chances = self._pipeline.score(self._rule, looks).probabilities
-        features = looks.rows["features"].tolist()
-        for look in zip(starts.tolist(), hashes, features, chances.tolist(), strict=True):
-            if look[0] != self._start or (
-                self._view.seconds == WINDOW_SECONDS and look[1] in self._latest
-            ):
+            rows["probability"] = self._pipeline.score(self._rule, looks).probabilities
+        if self._view.seconds == WINDOW_SECONDS:
+            self._print(rows)
+            return
+        for start in np.unique(rows["start"]):
+            if len(self._growing[-1]) and start > self._growing[-1]["start"][0]:
                 self.flush()
-                self._start = look[0]
-            self._latest[look[1]] = look
+            self._growing.append(rows[rows["start"] == start])
+            if sum(map(len, self._growing[1:])) > len(self._growing[0]):
+                self._growing = [self._latest_looks()]
+
+    def _latest_looks(self) -> np.ndarray:
+        backwards = np.concatenate(self._growing)[::-1]
+        return backwards[np.sort(np.unique(backwards["hash"], return_index=True)[1])[::-1]]
 
     def flush(self) -> None:
+        self._print(self._latest_looks())
+        self._growing = [np.empty(0, _ROW)]
+
+    def _print(self, rows: np.ndarray) -> None:
         detector, model = self._pipeline.detector, self._pipeline.model
-        period = detector.period(model, self._view.seconds, self._start)
-        lines = [self._header]
-        for start, key_hash, (
-            queries,
-            length,
-            entropy,
-            special,
-            charged,
-            burst,
-        ), chance in self._latest.values():
-            key, text = self._keys[key_hash]
-            is_flagged = chance > 0 and detector.draws.draw(key, period) < chance
-            if self._as_json:
-                counts = int(queries), int(length), entropy, int(special)
-                values = (start, text, *counts, charged, burst, chance, is_flagged)
-                lines.append(json.dumps(dict(zip(self._columns, values, strict=True))) + "\n")
-            else:
-                lines.append(
-                    f"{start}\t{text}\t{queries:.0f}\t{length:.0f}\t{entropy:.6f}\t{special:.0f}\t"
-                    f"{charged:.3f}\t{burst:.3f}\t{chance:.6g}\t{is_flagged:d}\n"
-                )
-        self._out.write("".join(lines))
-        self._header, self._latest = "", {}
+        is_flagged = np.zeros(len(rows))
+        for index in np.flatnonzero(rows["probability"]).tolist():
+            start, _, key, _, probability = rows[index].item()
+            period = detector.period(model, self._view.seconds, start)
+            is_flagged[index] = detector.draws.draw(key, period) < probability
+        _, firsts, numbers = np.unique(rows["hash"], True, True)
+        pieces = [*self._verdicts, *map(self._label, rows["key"][firsts])]
+        cells = (
+            rows["start"],
+            numbers + len(self._verdicts),
+            rows["features"],
+            rows["probability"],
+            is_flagged,
+        )
+        self._out.write(self._header.encode())
+        self._out.write(table_lines(np.column_stack(cells), _DECIMALS, self._separators, pieces))
+        self._header = ""
