@@ -31,9 +31,9 @@ def test_table_1_as_text(tmp_path):
 
 
 def test_table_2(experiment):
-    (row,) = experiment("table2", "--dims", 10)
-    assert [row["identity_eda"], row["additive_eda"]] == pytest.approx([5, 5], abs=1)
-    assert (row["identity_lp"], row["additive_eda_paper"]) == (None, 5.09)
+    identity, additive = experiment("table2", "--dims", 10)
+    assert [identity["eda"], additive["eda"]] == pytest.approx([5, 5], abs=1)
+    assert (identity["lp"], additive["eda_paper"]) == (None, 5.09)
 
 
 def test_figure_2(experiment):

@@ -1,6 +1,7 @@
 """Section 6.1 of Petrova et al.: normal benign data, and the sum of the features as reward."""
 
 import functools
+import itertools
 import logging
 import time
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 PHI, BOUNDS = 0.05, (0.0, 10.0)  # The paper gives no bounds.
 Observed = Literal["identity", "additive"]
+_OBSERVATIONS: tuple[Observed, ...] = ("identity", "additive")
 
 _PAPER_SECONDS = {
     "lp": {1: 0.1, 2: 5.6, 3: 247.8, 4: 424.3, 5: 1885.7},
@@ -128,22 +130,20 @@ def table_1(plan: Plan) -> Result:
 
 def table_2(plan: Plan) -> Result:
     rows = []
-    for n in plan.dims:
-        row: dict[str, Any] = {"n": n}
-        for observation in ("identity", "additive"):
-            for kind in ("lp", "eda"):
-                rates = [100 * run.rate for run in plan.runs(n, kind, observation)]
-                row[f"{observation}_{kind}"] = _mean(rates)
-                row[f"{observation}_{kind}_paper"] = _PAPER_RATES[observation, kind].get(n)
+    for observation, n in itertools.product(_OBSERVATIONS, plan.dims):
+        row: dict[str, Any] = {"observation": observation, "n": n}
+        for kind in ("lp", "eda"):
+            row[kind] = _mean([100 * run.rate for run in plan.runs(n, kind, observation)])
+            row[f"{kind}_paper"] = _PAPER_RATES[observation, kind].get(n)
         rows.append(row)
 
     def draw(figure: Any) -> None:
-        columns = list(rows[0])[1:]
-        for axes, half in zip(
-            figure.subplots(1, 2, sharey=True), (columns[:4], columns[4:]), strict=True
+        for axes, observation in zip(
+            figure.subplots(1, 2, sharey=True), _OBSERVATIONS, strict=True
         ):
-            draw_lines(axes, rows, "n", half)
-            axes.set_ylabel("percent")
+            own = [row for row in rows if row["observation"] == observation]
+            draw_lines(axes, own, "n", list(rows[0])[2:])
+            axes.set(title=observation, ylabel="percent")
 
     note = f"The budget is 5%, and the solver is {plan.solver}."
     return Result("Table 2: false positives on test data, in percent", rows, note, draw)
