@@ -25,7 +25,7 @@ from dnsguard.store import Recorder, Store
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_SECONDS = 600  # Each is some 60 MB, so more would wear a disk.
+CHECKPOINT_SECONDS = 600  # Each is some 70 MB, so more would wear a disk.
 _HEALTH_SECONDS = 5
 _QUEUED_BATCHES = 32  # With the ring, this rides out a slow disk or a change of model.
 _NEED_RESTART = ("interface", "ports", "ring_mib", "state", "metrics")

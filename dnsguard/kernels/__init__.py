@@ -52,11 +52,10 @@ def kernel(function: Callable[_Arguments, int]) -> Callable[_Arguments, int]:
     KERNELS.append(function)
     if INTERPRETED:
         return function
-    kinds = parameter_kinds(function)
 
     @functools.wraps(function)
     def call(*arguments: _Arguments.args, **_: _Arguments.kwargs) -> int:
-        words = list(_words(kinds, arguments))
+        words = list(_words(parameter_kinds(function), arguments))
         with _loading:
             entry = _entry_point(function.__module__, function.__name__, len(words))
         result, error = ctypes.c_int64(), ctypes.c_void_p()
