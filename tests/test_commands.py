@@ -121,6 +121,7 @@ def test_a_terminal_gets_a_progress_bar_and_data_stays_clean():
 
 
 def test_a_closed_pipe_ends_quietly(site_day):
+    run("queries", IODINE)  # So that nothing is left to compile, with its message.
     with subprocess.Popen(
         [*DNSGUARD, "queries", site_day], stdout=subprocess.PIPE, stderr=subprocess.PIPE
     ) as process:

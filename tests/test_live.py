@@ -221,5 +221,5 @@ def test_what_stops_it_from_starting_gets_one_line(lab, before, options, cause):
         *before, *DNSGUARD, "run", "--state", lab.folder / "state", *options, check=False
     )
     assert (done.returncode, done.stdout) == (2, b"")
-    (line,) = done.stderr.decode().splitlines()
+    (line,) = (x for x in done.stderr.decode().splitlines() if not x.startswith("Compiling"))
     assert cause in line

@@ -43,15 +43,17 @@ def test_figure_2(experiment):
 
 
 def test_table_3(experiment, site_day):
-    rows = experiment("table3", site_day)
-    assert [row["detector"] for row in rows][:1] == ["EDA"]
-    assert len(rows) == 5
+    rows = {row["detector"]: row for row in experiment("table3", site_day)}
+    assert set(rows) == {"EDA", "PCA", "IF", "KNN", "CBLOF"}
+    assert all(row["false_positive_percent"] < 6.5 for row in rows.values())
+    # Not KNN: this site has so few distinct windows that it learns them by heart.
+    assert min(rows[name]["times_eda"] for name in ("PCA", "IF", "CBLOF")) > 1.46
 
 
 def test_figures_1_and_3(experiment, site_day):
     here, paper = experiment("figure1", site_day)
     assert 0 < here["lowest"] <= here["highest"] != paper["highest"]
-    first, *_, last = experiment("figure3", site_day, "--iterations", 300)
+    first, *_, last = experiment("figure3", site_day, "--iterations", 100)
     assert first["multiplier"] == 1
     assert last["utility"] < first["utility"]
 

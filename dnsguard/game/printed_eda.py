@@ -11,7 +11,7 @@ from torch.nn import functional
 from dnsguard.game.game import Game, GameError, Solution
 from dnsguard.game.network import Network
 from dnsguard.game.pareto import Candidate, Frontier
-from dnsguard.game.responses import utilities
+from dnsguard.game.responses import best_response, utilities
 from dnsguard.game.space import Space
 
 PATIENCE, STUCK_ITERATIONS, STUCK_DISTANCE = 50, 500, 0.01  # K, L, and how near to 0 or 1.
@@ -20,6 +20,10 @@ _MULTIPLIER_RATE, _MULTIPLIER_DECAY = 1.0, 0.6
 _DECAY_ITERATIONS = 200
 _CLIMBS, _COVERS = 6, 32
 _MOST_RESTARTS = 10
+
+
+def _nothing(observations: np.ndarray) -> np.ndarray:
+    return np.zeros(len(observations))
 
 
 def _climbed_best_response(
@@ -74,8 +78,10 @@ def _descend(
                 parameter.sub_(rates * _NET_RATE * slowing**-_NET_DECAY * slope)  # Line 7
         step = rates * _MULTIPLIER_RATE * slowing**-_MULTIPLIER_DECAY
         multiplier = max(0.0, multiplier + step * (rate - game.phi))  # Line 8
-    if (best := frontier.best_within(game.phi)) is None:
-        raise GameError(f"No classifier kept phi in {most_iterations:,} iterations. Allow more.")
+    if not frontier.best_within(game.phi):  # Cut off over budget: mix with inspecting nothing.
+        frontier.add(Candidate(_nothing, 0.0, best_response(game, _nothing, covers=1).utility))
+    best = frontier.best_within(game.phi)
+    assert best
     details = {"trace": np.array(trace), "has_converged": len(trace) < most_iterations}
     return Solution(best.classifier, details | {"value": best.utility, "iterations": len(trace)})
 

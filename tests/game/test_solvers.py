@@ -118,6 +118,12 @@ def test_the_printed_eda_stops_by_its_rule(monkeypatch):
     assert details["trace"][0, 0] == 1
 
 
+def test_the_printed_eda_keeps_phi_even_if_it_is_cut_off():
+    solution = solve(UNIFORM, "printed-eda", most_iterations=2)
+    assert not solution.details["has_converged"]
+    assert UNIFORM.false_positive_rate(solution) == pytest.approx(UNIFORM.phi, rel=1e-4)
+
+
 def test_the_printed_eda_restarts_when_it_is_stuck(monkeypatch):
     monkeypatch.setattr(printed_eda, "_NET_RATE", 1e4)
     monkeypatch.setattr(printed_eda, "STUCK_ITERATIONS", 5)
