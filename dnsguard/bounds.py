@@ -76,15 +76,22 @@ def daily_bounds(model: Model, kind: KeyKind, rows: np.ndarray) -> np.ndarray:
     return least
 
 
+def widest_first(model: Model, kind: KeyKind) -> tuple[np.ndarray, np.ndarray]:
+    """The baseline rows of this kind of key, and their daily bounds."""
+    rows = np.flatnonzero([key[0] == KEY_KINDS.index(kind) for key in model.keys])
+    daily = daily_bounds(model, kind, rows)
+    order = np.argsort(-daily, kind="stable")
+    return rows[order], daily[order]
+
+
 def _familiar(
     model: Model, kind: KeyKind, quantile: float
 ) -> tuple[float | None, tuple[tuple[bytes, float], ...]]:
     """The bound at a quantile of the keys with a baseline, and the widest of them."""
-    rows = np.flatnonzero([key[0] == KEY_KINDS.index(kind) for key in model.keys])
+    rows, daily = widest_first(model, kind)
     if not len(rows) or not _bounding_rules(model, kind):
         return None, ()
-    daily = daily_bounds(model, kind, rows)
-    widest = tuple((model.keys[rows[i]], float(daily[i])) for i in np.argsort(-daily)[:_LISTED])
+    widest = tuple((model.keys[row], float(daily[i])) for i, row in enumerate(rows[:_LISTED]))
     return float(np.quantile(daily, quantile, method="inverted_cdf")), widest
 
 

@@ -21,6 +21,7 @@ from dnsguard.records import (
     SECOND,
     WINDOW_SECONDS,
     Alert,
+    Checkpoint,
     Health,
     Windows,
     pack_keys,
@@ -30,6 +31,7 @@ from dnsguard.records import (
 SCHEMA_VERSION = 1
 SECRET_BYTES = 32
 KEPT_MODELS = 10
+_CHUNK_ROWS = 2**17
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE history (first INTEGER NOT NULL, last INTEGER NOT NULL, keys BLOB, windows BLOB);
@@ -64,8 +66,8 @@ class Chunk:
 class Recorder:
     """Gathers closed windows into chunks."""
 
-    def __init__(self, save: Callable[[Chunk], None], most_rows: int = 2**17) -> None:
-        self._save, self._most_rows = save, most_rows
+    def __init__(self, save: Callable[[Chunk], None]) -> None:
+        self._save = save
         self._start(-1)
 
     def _start(self, hour: int) -> None:
@@ -77,7 +79,7 @@ class Recorder:
     def add(self, windows: Windows) -> None:
         hours = windows.seconds() // HOUR_SECONDS
         for hour in np.unique(hours):
-            if hour != self._hour or self._size >= self._most_rows:
+            if hour != self._hour or self._size >= _CHUNK_ROWS:
                 self.flush()
                 self._hour = hour
             self._add_within_hour(windows[hours == hour])
@@ -252,7 +254,7 @@ class Store:
             self._model_path(model.generation - KEPT_MODELS).unlink(missing_ok=True)
         return model
 
-    def checkpoint(self) -> dict[str, np.ndarray] | None:
+    def checkpoint(self) -> Checkpoint | None:
         if not self.checkpoint_path.exists():
             return None
         try:
@@ -263,7 +265,7 @@ class Store:
                 f"Cannot read {self.checkpoint_path}: {error}. Move it away to restart the totals."
             ) from None
 
-    def save_checkpoint(self, arrays: dict[str, np.ndarray]) -> None:
+    def save_checkpoint(self, arrays: Checkpoint) -> None:
         write_whole(self.checkpoint_path, lambda file: np.savez(file, allow_pickle=False, **arrays))
 
 

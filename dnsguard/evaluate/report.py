@@ -12,15 +12,11 @@ from dnsguard.outputs.text import bytes_text
 
 
 def attacker_rows(comparison: Comparison) -> list[dict[str, Any]]:
-    rows = []
+    rows, plain_bound = [], (bounds_of(comparison.model).leak or 0) / comparison.spans_a_day
     for outcome in comparison.outcomes:
         attack, moved = outcome.attack, outcome.moved
         # He can ramp up only once a day; in its other windows he can expect the plain bound.
-        in_others = (
-            (bounds_of(comparison.model).leak or 0) / comparison.spans_a_day
-            if attack.pace == "ramp"
-            else moved
-        )
+        in_others = plain_bound if attack.pace == "ramp" else moved
         rows.append(
             {
                 "cover": attack.cover.name,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dnsguard.bounds import bounds_of, daily_bounds
+from dnsguard.bounds import bounds_of, widest_first
 from dnsguard.evaluate.attacks import Attack, Cover, Pace, Span
 from dnsguard.evaluate.encodings import (
     BASE32,
@@ -17,7 +17,7 @@ from dnsguard.evaluate.encodings import (
     Encoding,
 )
 from dnsguard.model import Model
-from dnsguard.records import CLIENT, DOMAIN, KEY_KINDS, SECOND, wire_name
+from dnsguard.records import SECOND, KeyKind, wire_name
 
 OWN_DOMAIN = "own domain"
 _DOCUMENTATION_PREFIX = bytes.fromhex("20010db8 0000000000000000")
@@ -78,18 +78,16 @@ class Team:
             *self._as_new_clients(),
         ]
 
-    def _widest_first(self, kind: int) -> list[tuple[bytes, float]]:
-        keys = self._model.keys
-        rows = np.flatnonzero([key[0] == kind for key in keys])
-        bounds = daily_bounds(self._model, KEY_KINDS[kind], rows)
-        return [(keys[rows[i]][1:], float(bounds[i])) for i in np.argsort(-bounds, kind="stable")]
+    def _widest_first(self, kind: KeyKind) -> list[tuple[bytes, float]]:
+        pairs = zip(*widest_first(self._model, kind), strict=True)
+        return [(self._model.keys[row][1:], float(bound)) for row, bound in pairs]
 
     def _usable_domains(self) -> list[tuple[bytes, float]]:
         """Those short enough to leave room for data, and that own every name below them."""
         suffixes = (b"\x03com", b"\x03net", b"\x03org")
         return [
             (name, bound)
-            for name, bound in self._widest_first(DOMAIN)
+            for name, bound in self._widest_first("domain")
             if 0 < len(name) <= 60 and name[1 + name[0] :] in suffixes
         ]
 
@@ -109,7 +107,7 @@ class Team:
 
     def _over_many_domains(self) -> Iterator[Attack]:
         ordinary = self._bounds.ordinary_client or 0
-        clients = [pair for pair in self._widest_first(CLIENT) if pair[1] <= ordinary]
+        clients = [pair for pair in self._widest_first("client") if pair[1] <= ordinary]
         plans = itertools.product(((SHORT_BASE32, 1024), (REPEATS, 8192)), _SPREADS)
         for ((encoding, count), spread), known in zip(
             plans, itertools.chain(clients, itertools.repeat(None)), strict=False

@@ -12,7 +12,7 @@ from dnsguard.features.meter import Meter
 from dnsguard.features.spelling import SPELLER
 from dnsguard.features.totals import Totals
 from dnsguard.features.tree import Tree
-from dnsguard.records import KEY_KINDS, METER_VERSION, SECOND, Health, KeyKind
+from dnsguard.records import KEY_KINDS, METER_VERSION, SECOND, Checkpoint, Health, KeyKind
 
 KEY_SLOTS, NODE_SLOTS = 2**18, 2**20
 _OVERLAP = 120 * SECOND  # One log may start a little before the last one ended.
@@ -50,11 +50,11 @@ class Tables:
         evicted, keys.counters[LARGEST_EVICTED] = float(keys.counters[LARGEST_EVICTED]), 0
         return Health(lost_packets, evicted, count_randomisers(keys.rows[: self.key_count + 1]))
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> Checkpoint:
         """Views of the parts in use, by name."""
         return self._arrays(self.key_count + 1) | {"meter_version": np.array([METER_VERSION])}
 
-    def _arrays(self, slots: int) -> dict[str, np.ndarray]:
+    def _arrays(self, slots: int) -> Checkpoint:
         keys, tree = self.meter.keys, self.meter.tree
         return {
             "clock": self.clock,
@@ -66,7 +66,7 @@ class Tables:
             "serial": tree.serial,
         } | {name: totals.rows[:slots] for name, totals in self._totals.items()}
 
-    def resume(self, checkpoint: dict[str, np.ndarray], time: int) -> bool:
+    def resume(self, checkpoint: Checkpoint, time: int) -> bool:
         """Take up a checkpoint if traffic from `time` follows it.
 
         Earlier traffic starts afresh: a meter that has seen a tunnel's names would let them by.

@@ -121,12 +121,8 @@ def solve(
         descent.step()
         net.constrain()
 
-        low, high = space.ends
-        slopes[((attacks >= high) & (slopes > 0)) | ((attacks <= low) & (slopes < 0))] = 0
-        slopes /= np.abs(slopes).max(axis=1, keepdims=True) + 1e-30
-        attacks = np.clip(
-            attacks + attack_rate * random.exponential(size=(count, 1)) * slopes, low, high
-        )
+        strides = attack_rate * random.exponential(size=(count, 1))
+        attacks = np.clip(attacks + strides * space.uphill(attacks, slopes), *space.ends)
         if step % 4 == 0:
             attacks[to_array(gains).argsort()[: count // 4]] = space.scatter(count // 4, random)
 

@@ -1,4 +1,4 @@
-"""What both forms of EDA train: `Net` in torch, and the attacker's log utility against it."""
+"""What both forms of EDA train: `Net`, in torch."""
 
 import itertools
 import math

@@ -93,9 +93,8 @@ def best_response(
     for size in np.geomspace(0.2, 0.001, steps):
         stride = size * (high - low)
         nudges = np.diag(1e-4 * (high - low))
-        slopes = gains(points[:, None] + nudges) - gains(points[:, None] - nudges)
-        slopes[((points >= high) & (slopes > 0)) | ((points <= low) & (slopes < 0))] = 0
-        slopes /= np.abs(slopes).max(axis=1, keepdims=True) + 1e-300
+        rises = gains(points[:, None] + nudges) - gains(points[:, None] - nudges)
+        slopes = space.uphill(points, rises)
         shape = len(points), _RANDOM_MOVES, game.dimensions
         jumps = random.normal(size=shape) * (random.random(shape) < random.uniform(0.1, 1.5))
         moves = np.concatenate([jumps, slopes[:, None] * _SLOPE_MOVES[:, None]], axis=1)

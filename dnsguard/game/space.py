@@ -7,9 +7,8 @@ import numpy as np
 from dnsguard.game import cfs
 from dnsguard.game.game import Game
 
-_HEAVY_TAIL = (
-    8  # A feature that reaches this many times its size at the value is read on a log scale.
-)
+# A feature that reaches this many times its size at the value is read on a log scale.
+_HEAVY_TAIL = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +47,13 @@ class Space:
     @property
     def ends(self) -> tuple[np.ndarray, np.ndarray]:
         return self.points(self.lower), self.points(self.upper)
+
+    def uphill(self, points: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+        """Each point's slope, less what leads out of bounds, with its largest part scaled to 1."""
+        low, high = self.ends
+        is_blocked = ((points >= high) & (slopes > 0)) | ((points <= low) & (slopes < 0))
+        slopes = np.where(is_blocked, 0, slopes)
+        return slopes / (np.abs(slopes).max(axis=1, keepdims=True) + 1e-300)
 
     def scatter(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Points at every level and in corners; in many dimensions uniform ones are all alike."""

@@ -92,7 +92,7 @@ class Pcap:
     lateness = 0
 
     def __init__(self, stream: Stream) -> None:
-        self.stream, self.unknown_links = stream, set[int]()
+        self.stream = stream
         header = stream.need(24)
         if len(header) < 24:
             raise DamagedError("it ends inside the file header")

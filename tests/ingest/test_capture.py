@@ -10,19 +10,10 @@ from scapy.layers.l2 import ARP, CookedLinux, CookedLinuxV2, Dot1AD, Dot1Q
 from dnsguard.records import GARBAGE, QUESTION, SECOND, UNREAD, labels_of
 from tests import naive
 from tests.ingest.frames import ETHER, GOOD, IPV4, ask, block, interface, packet, pcap, section
-from tests.support import ROOT, read, real_files, run
+from tests.support import ROOT, real_files, run
 from tests.traffic import name
 
 IPV6 = IPv6(src="2001:db8::c8", dst="2001:db8::53")
-
-
-@pytest.fixture
-def parse(tmp_path):
-    def parse(content):
-        (tmp_path / "capture").write_bytes(content)
-        return read(tmp_path / "capture")
-
-    return parse
 
 
 @pytest.mark.parametrize(

@@ -22,15 +22,6 @@ def log(rows=ROWS, fields=FIELDS):
     return "".join(line + "\n" for line in [*lines, *map("\t".join, rows)]).encode()
 
 
-@pytest.fixture
-def parse(tmp_path):
-    def parse(content):
-        (tmp_path / "dns.log").write_bytes(content)
-        return read(tmp_path / "dns.log")
-
-    return parse
-
-
 def summary(batch):
     columns = batch.rows[["time", "client_head", "client_tail", "port", "type"]].tolist()
     return [
