@@ -34,6 +34,9 @@ retrain_timeout_seconds: 1800
 # Calibration uses this many recent days. Older history is deleted, bar the learning period.
 history_days: 7
 
+# What keeps an attacker from teaching the model. docs/learning.md lists the keys below this one.
+defences: {}
+
 # A view totals features for a key (domain or client) over windows that divide a day.
 # Features: queries, length, entropy, special, bytes, burst. The default is [bytes].
 # The reward is the product of the features that it lists; only [bytes], the default, gives a bound.

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dnsguard.errors import InputError
-from dnsguard.model import Draw, View
+from dnsguard.model import Defences, Draw, View
 from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, KEY_KINDS, WINDOW_SECONDS
 
 DEFAULT_VIEWS = (
@@ -51,6 +51,7 @@ class Config:
     retrain_seconds: float = DAY_SECONDS
     retrain_timeout_seconds: float = 1800
     history_days: float = 7
+    defences: Defences = Defences()  # noqa: RUF009
 
     __pydantic_config__ = View.__pydantic_config__
 
@@ -125,7 +126,8 @@ def parse_config(text: str, origin: str) -> Config:
 def _explain(fault: Any) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "unexpected_keyword_argument":
-        known = [field.name for field in fields(View if len(fault["loc"]) > 1 else Config)]
+        part: Any = {"views": View, "defences": Defences}.get(fault["loc"][0], Config)
+        known = [field.name for field in fields(part)]
         nearest = difflib.get_close_matches(fault["loc"][-1].lower(), known, n=1, cutoff=0)[0]
         return f"unknown key {key!r}. The nearest valid one is {nearest!r}"
     if fault["type"] == "value_error":

@@ -105,6 +105,15 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Defences:
+    """What keeps an attacker from teaching the model. docs/learning.md explains each."""
+
+    fixed_baselines: bool = True
+
+    __pydantic_config__ = View.__pydantic_config__
+
+
+@dataclass(frozen=True)
 class Learning:
     """What the model was learned from, and what it still waits for."""
 

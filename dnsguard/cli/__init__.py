@@ -3,7 +3,7 @@
 import click
 
 from dnsguard import __version__
-from dnsguard.cli import evaluate, files, model, paper, run
+from dnsguard.cli import evaluate, files, model, paper, run, train
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -12,7 +12,7 @@ def app() -> None:
     """Catch data leaving through DNS, and state how much can still leak."""
 
 
-for command in (files.demo, files.replay, files.train, files.queries, files.windows):
+for command in (files.demo, files.replay, train.train, files.queries, files.windows):
     app.add_command(command)
 app.add_command(run.run)
 app.add_command(evaluate.evaluate)

@@ -2,8 +2,6 @@
 
 import logging
 import sys
-import time
-from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
 
@@ -72,41 +70,6 @@ def replay(
         f"Windows: {run.pipeline.window_count:,}. Alerts: {count:,}. Incidents: {len(opening):,}.",
     )
     log_counts(run.inputs, run.pipeline)
-
-
-@click.command()
-@options.inputs
-@options.state
-@options.config
-def train(names: list[str], state: Path | None, config_file: Path | None) -> None:
-    """Learn from files, and put the best model that the history supports in force."""
-    from dnsguard.cli.reading import log_counts, with_progress
-    from dnsguard.config import load_config
-    from dnsguard.ingest.inputs import Inputs
-    from dnsguard.outputs.summary import summary_text
-    from dnsguard.outputs.text import key_text
-    from dnsguard.records import SECOND
-    from dnsguard.retrain.history import forget_unused
-    from dnsguard.retrain.learn import learn, record_history
-    from dnsguard.store import Store
-
-    config = load_config(config_file)
-    if (folder := state or config.state_folder) is None:
-        raise InputError("train needs somewhere to keep what it learns. Give --state DIR.")
-    inputs = Inputs(names, config.ports)
-    with closing(Store(folder, writable=True)) as store:
-        pipeline, incidents = record_history(with_progress(inputs), store, config)
-        store.add_health(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
-        if incidents:
-            log.warning(
-                "The starter's rules opened incidents on %s. If one is an attack, it is now "
-                "learned as normal: train a new state without it.",
-                ", ".join(map(key_text, incidents[:5])) + (", and more" if incidents[5:] else ""),
-            )
-        log.info("Solving the game.")
-        model = store.promote(learn(store, config), int(time.time()))
-        forget_unused(store, config)
-        print(summary_text(model, store.health()))
 
 
 @click.command()
