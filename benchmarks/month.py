@@ -1,14 +1,10 @@
-"""`python -m benchmarks.month LOGS`: thirty synthetic days made from one real one.
+"""`python -m benchmarks.month LOGS`: thirty synthetic days, as the daemon would live them.
 
-They go through one pipeline, with a retrain each midnight, as in the daemon. Each day:
-- a domain's traffic is scaled by its own log-normal factor, and moved by up to a few hours;
-- a weekend has 40% of a weekday's traffic;
-- a name that the real day had once or twice is spelled anew;
-- half of the domains seen in only one quarter of the real day are new ones;
-- one in a thousand of the others is replaced for good by a new one, as chatty as the old.
+They go through one pipeline, and the worker process retrains each midnight. On day 10 a chatty
+antivirus arrives, and gets one benign verdict after an hour. From day 17 the traffic is doubled.
 """
 
-import string
+import resource
 import sys
 import tempfile
 import time
@@ -21,107 +17,109 @@ from benchmarks.twin import DAY, Targets
 from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector
-from dnsguard.features.hashing import HashKey
-from dnsguard.features.names import NameReader
+from dnsguard.evaluate.poisoning.attackers import Stream, as_queries
+from dnsguard.evaluate.poisoning.days import Days
+from dnsguard.evaluate.trial import Observer
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import HOUR_SECONDS, SECOND, Batch
-from dnsguard.retrain.history import forget_unused
-from dnsguard.retrain.learn import learn
-from dnsguard.store import Recorder, Store
+from dnsguard.records import (
+    HOUR_SECONDS,
+    SECOND,
+    Batch,
+    address_from_words,
+    client_key,
+    domain_key,
+    wire_name,
+)
+from dnsguard.retrain.lessons import vouch
+from dnsguard.retrain.schedule import Retrainer
+from dnsguard.store import Store
+from dnsguard.store.history import Recorder
 
-DAYS, BUDGET = 30, 2.5
+DAYS, BUDGET, ANTIVIRUS_DAY, DOUBLING_DAY = 30, 2.5, 9, 16
+ANTIVIRUS = domain_key(wire_name([b"chatty-antivirus", b"com"]))
 
 
-class Generator:
-    def __init__(self, real: Batch, seed: int):
-        self.random = np.random.default_rng(seed)
-        self.real, self.midnight = real, int(np.median(real.rows["time"])) // DAY * DAY
-        facts = NameReader(HashKey.from_secret(b"month")).describe(real).rows
-        _, firsts, self.name_of, counts = np.unique(facts["hash"], True, True, True)
-        self.names, facts = Batch.join([real[firsts]]), facts[firsts]
-        self.domain_of_name = np.unique(facts["key_hash"], return_inverse=True)[1]
-        self.domain_of = self.domain_of_name[self.name_of]
-        self.is_one_off = (counts <= 2) & (facts["depth"] > 0)
-        quarters = np.unique(self.domain_of * 4 + real.rows["time"] % DAY // (DAY // 4))
-        self.is_passing = np.bincount(quarters // 4) == 1
-        self.first_label = self.names.rows["start"]
-        self.owner_label = self.first_label + self.names.rows["name_length"] - facts["key_length"]
-        self.can_rename = facts["key_length"] > 0
-
-    def respelled(self, text, starts):
-        """With the labels at `starts` put through a fresh cipher that keeps their shape."""
-        cipher = np.arange(256, dtype=np.uint8)
-        for symbols in (string.ascii_lowercase, string.digits):
-            codes = np.frombuffer(symbols.encode(), np.uint8)
-            cipher[codes] = self.random.permutation(codes)
-        lengths = text[starts].astype(int)
-        places = np.repeat(starts + 1 - np.cumsum(lengths) + lengths, lengths) + np.arange(
-            lengths.sum()
-        )
-        text = text.copy()
-        text[places] = cipher[text[places]]
-        return text
-
-    def renamed(self, text, is_chosen):
-        return self.respelled(
-            text, self.owner_label[is_chosen[self.domain_of_name] & self.can_rename]
-        )
+class Site:
+    def __init__(self, real):
+        self.days, self.more_days = Days(real, 1), None
+        self.real, self.random = real, np.random.default_rng(1)
+        words = np.unique(real.rows[["client_head", "client_tail"]][::1000]).tolist()
+        self.clients = [client_key(address_from_words(*pair)) for pair in words[:40]]
 
     def day(self, number):
-        chances = self.random.random(len(self.is_passing))
-        lasting = self.renamed(self.names.text, ~self.is_passing & (chances < 0.001))
-        self.names = Batch(self.names.rows, lasting)
-        text = self.renamed(lasting, self.is_passing & (chances < 0.5))
-        text = self.respelled(text, self.first_label[self.is_one_off])
-
-        volumes = self.random.lognormal(0, 0.3, len(chances)) * (0.4 if number % 7 >= 5 else 1)
-        copies = (volumes[self.domain_of] + self.random.random(len(self.real))).astype(int)
-        chosen = np.repeat(np.arange(len(copies)), copies)
-        rows = self.real[chosen].rows
-        shifts = self.random.normal(0, HOUR_SECONDS * SECOND, len(chances)).astype(np.int64)
-        # A second copy comes some minutes later, so that it is not a mere repeat.
-        again = (np.diff(chosen, prepend=-1) == 0) * self.random.integers(
-            600 * SECOND, size=len(rows)
-        )
-        time_of_day = (rows["time"] + shifts[self.domain_of[chosen]] + again) % DAY
-        rows["time"] = self.midnight + number * DAY + time_of_day
-        rows["start"] = self.names.rows["start"][self.name_of[chosen]]
-        return Batch(rows, text).by_time()
+        parts = [self.days.day(number)]
+        if number >= DOUBLING_DAY:  # With new domains and new names of its own.
+            self.more_days = self.more_days or Days(self.real, 2)
+            parts.append(self.more_days.day(number))
+        if number >= ANTIVIRUS_DAY:
+            streams = [Stream(client, ANTIVIRUS, 10_000) for client in self.clients]
+            parts.append(as_queries(streams, 1, self.days.midnight + number * DAY, self.random)[0])
+        return Batch.join(parts).by_time() if parts[1:] else parts[0]
 
 
-def main(logs, seed=1):
-    generator = Generator(Batch.join(list(Inputs([logs]))), int(seed))
-    config, expected, opened = Config(incidents_per_day=BUDGET), [], []
-    print("day  queries  expected  alerts  bound that day  views  retrain")
+def retrain(retrainer, config, seconds):
+    """The model that the worker leaves in force, if it is another, and the seconds that it took."""
+    start, ended, model = time.perf_counter(), retrainer.outcomes.total(), None
+    while retrainer.outcomes.total() == ended:
+        model = retrainer.poll(config, seconds) or model
+        time.sleep(0.05)
+    return model, time.perf_counter() - start
+
+
+def main(logs):
+    site, config = Site(Batch.join(list(Inputs([logs])))), Config(incidents_per_day=BUDGET)
+    opened, durations, yesterday = [], [], {}
+    print("day  queries  incidents  bound that day  retrain")
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(Store(Path(folder), writable=True)) as store,
     ):
-        recorder, detector = Recorder(store.add_history), Detector(store.secret, {})
-        pipeline = Pipeline(config, store.model(), store.secret, detector, recorder.add)
+        recorder, start = Recorder(store.history.add), site.days.midnight // SECOND
+        pipeline = Pipeline(config, store.model(), store.secret, Detector(b"", {}), recorder.add)
+        retrainer = Retrainer(store, recorder.flush, start)
         for number in range(DAYS):
-            day, model = generator.day(number), pipeline.model
-            opened.append(len(list(pipeline.run(day.pieces(BATCH_ROWS)))))
-            expected.append(detector.expected_alerts - sum(expected))
-            recorder.flush()
-            start = time.perf_counter()
-            pipeline.use(config, store.promote(learn(store, config), 0))
-            forget_unused(store, config)
+            day, bound = site.day(number), bounds_of(pipeline.model).leak
+            pipeline.detector = observer = Observer()
+            midnight = start + number * DAY // SECOND
+            if number == ANTIVIRUS_DAY:
+                is_early = day.rows["time"] < (midnight + HOUR_SECONDS) * SECOND
+                list(pipeline.run(day[is_early].pieces(BATCH_ROWS)))
+                recorder.flush()
+                vouch(store, ANTIVIRUS, midnight, midnight + HOUR_SECONDS)
+                pipeline.use(config, store.model())
+                day = day[~is_early]
+            list(pipeline.run(day.pieces(BATCH_ROWS)))
+            today = {key: rises[-1][1] for (key, _), rises in observer.rises.items()}
+            opened.append(sum(p * (1 - yesterday.get(key, 0)) for key, p in today.items()))
+            if number > ANTIVIRUS_DAY and ANTIVIRUS in today:
+                print(f"The antivirus is flagged again, with a chance of {today[ANTIVIRUS]:.2f}.")
+            yesterday = today
+            model, seconds = retrain(retrainer, config, midnight + DAY // SECOND)
+            pipeline.use(config, model or pipeline.model)
+            durations.append(seconds)
             print(
-                f"{number + 1:3} {len(day) / 1e6:6.1f} M {expected[-1]:9.2f} {opened[-1]:7} "
-                f"{bounds_of(model).leak:13,.0f} B {len(model.rules):6} "
-                f"{time.perf_counter() - start:6.0f} s",
+                f"{number + 1:3} {len(day) / 1e6:6.1f} M {opened[-1]:10.2f} {bound:13,.0f} B "
+                f"{seconds:6.0f} s  {store.models.last_retrain().action}",
                 flush=True,
             )
-    targets, allowed = Targets(), BUDGET * DAYS
-    figure = f"{np.mean(expected):.2f} false alerts a day expected, and {np.mean(opened):.2f} drawn"
-    targets.check(figure, BUDGET, sum(expected) <= allowed)
-    view = bounds_of(pipeline.model).view
+        view = bounds_of(pipeline.model).view
+    targets = Targets()
+    for what, days in (
+        ("before any change", slice(1, ANTIVIRUS_DAY)),
+        ("from 2 days after the antivirus", slice(ANTIVIRUS_DAY + 2, DOUBLING_DAY)),
+        ("in the week from 2 days after the doubling", slice(DOUBLING_DAY + 2, DOUBLING_DAY + 9)),
+        ("from then on", slice(DOUBLING_DAY + 9, None)),
+    ):
+        rate = np.mean(opened[days])
+        targets.check(f"{rate:.2f} false incidents a day {what}", BUDGET, rate <= BUDGET)
     targets.check(f"{view} gives the bound", "domain-24h", view == "domain-24h")
+    gigabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+    figure = f"a retrain takes at most {max(durations):.0f} s and {gigabytes:.2f} GB"
+    targets.check(figure, "120 s and 2 GB", max(durations) < 120 and gigabytes < 2)
     targets.exit()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])

@@ -4,7 +4,9 @@ The file is a zip of numpy arrays with a JSON header. Nothing in it is pickled.
 """
 
 import json
+import struct
 import zipfile
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -25,9 +27,11 @@ from dnsguard.records import (
     unpack_keys,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CERTAIN_MULTIPLE = 8  # An incident is certain at this many times the game's value.
 STARTER_PATH = Path(__file__).parent / "data" / "starter.npz"
+
+_DAMAGE = OSError, EOFError, ValueError, KeyError, TypeError, struct.error, zipfile.BadZipFile
 
 Draw = Literal["day", "window"]
 
@@ -109,8 +113,15 @@ class Defences:
     """What keeps an attacker from teaching the model. docs/learning.md explains each."""
 
     fixed_baselines: bool = True
+    client_share: float | None = 0.1
+    promotion_test: bool = True
+    screen: bool = False
 
     __pydantic_config__ = View.__pydantic_config__
+
+    def __post_init__(self) -> None:
+        if self.client_share is not None and not 0 < self.client_share <= 1:
+            raise ValueError("client_share must be above 0 and at most 1, or null")
 
 
 @dataclass(frozen=True)
@@ -126,6 +137,11 @@ class Learning:
     expected_incidents_per_day: float | None = None  # On traffic held out from the baselines.
     is_starter: bool = True
     is_learning: bool = True  # Whether its rules are the starter's, or its baselines may grow.
+    basis: str = ""  # A digest of the settings and exclusions that it was learned under.
+    # Keys are in hex. False incidents a day beyond their share, by client.
+    capped_clients: dict[str, float] = field(default_factory=dict)
+    # The domains whose baselines rest on one or two clients, widest first, with those clients.
+    to_review: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -138,6 +154,17 @@ class Model:
     baselines: np.ndarray = field(default_factory=lambda: np.zeros((0, 0, 0), np.float32))
     learning: Learning = field(default_factory=Learning)
     generation: int = 0
+
+    def check(self) -> "Model":
+        """Raise ValueError unless the parts fit, as those of an imported file may not."""
+        shape = len(self.keys), len(self.rules), len(FEATURES)
+        if not self.rules or (self.keys and self.baselines.shape != shape):
+            raise ValueError("its rules and baselines do not match")
+        values = [v for rule in self.rules for v in (rule.value, rule.cover_value) if v is not None]
+        numbers = np.append(self.baselines, [*values, self.baseline_multiple])
+        if not (np.isfinite(numbers).all() and (numbers >= 0).all() and all(self.keys)):
+            raise ValueError("it holds a number or a key that cannot be")
+        return self
 
     def baselines_at(self, rule: int, rows: np.ndarray) -> np.ndarray:
         """The baselines in these rows, with zeros where a row is -1."""
@@ -153,6 +180,29 @@ class Model:
 
     def stretched(self, factor: float) -> "Model":
         return replace(self, rules=tuple(rule.stretched(factor) for rule in self.rules))
+
+    def rows_of(self, keys: Sequence[bytes]) -> np.ndarray:
+        """Where their baselines are; -1 for a key with none."""
+        rows = dict(zip(self.keys, range(len(self.keys)), strict=True))
+        return np.array([rows.get(key, -1) for key in keys], np.int64)
+
+    def without(self, keys: Collection[bytes]) -> "Model":
+        if not keys:
+            return self
+        kept = [row for row, key in enumerate(self.keys) if key not in keys]
+        return replace(self, keys=[self.keys[row] for row in kept], baselines=self.baselines[kept])
+
+    def raised(self, floors: Sequence[tuple[bytes, np.ndarray]]) -> "Model":
+        """With these keys' baselines, by rules and features, at least this high."""
+        if not floors:
+            return self
+        keys, heights = zip(*floors, strict=True)
+        model = replace(self, keys=list(dict.fromkeys([*self.keys, *keys])))
+        baselines = np.zeros((len(model.keys), len(self.rules), len(FEATURES)), np.float32)
+        if self.keys:
+            baselines[: len(self.keys)] = self.baselines
+        np.maximum.at(baselines, model.rows_of(keys), np.array(heights, np.float32))
+        return replace(model, baselines=baselines)
 
     def save(self, file: IO[bytes]) -> None:
         header = {
@@ -187,9 +237,10 @@ class Model:
                     file["baselines"],
                     Learning(**header["learning"]),
                     header["generation"],
-                )
-        except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
-            raise InputError(f"Cannot read the model {path}: {error}. Restore it.") from None
+                ).check()
+        except _DAMAGE as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged, or no model"
+            raise InputError(f"Cannot read the model {path}: {cause}.") from None
 
 
 def _rule(saved: dict[str, Any]) -> Rule:

@@ -69,3 +69,15 @@ def test_no_attacker_beats_his_bound_and_the_best_come_close(site_day, tmp_path)
 def test_too_little_traffic_is_refused(tmp_path):
     assert "a day or more" in run("evaluate", ROOT / "pcaps", status=2, cwd=tmp_path).stderr
     assert "--plot" in refusal("evaluate", ROOT / "pcaps", "--plot", tmp_path / "no" / "plot.png")
+
+
+def test_poisoning_pays_only_without_the_defences(site_day, tmp_path):
+    (tmp_path / "config").write_text("learning_hours: 72\nhistory_days: 3\nincidents_per_day: 10")
+    arguments = "evaluate", site_day, "--poisoning", "--config", tmp_path / "config"
+    assert "--days 6" in run(*arguments, "--days", 5, status=2).stderr
+    results = {(r["defences"], r["attacker"]): r for r in json_lines(*arguments, "--days", 7)}
+    for attacker in ("grooms one domain", "grooms 100 domains", "junk domains", "burns the budget"):
+        defended, undefended = (results[name, attacker] for name in ("as configured", "none"))
+        assert max(defended["bound_times_clean"], defended["moved_times_clean"]) <= 2
+        assert max(undefended["bound_times_clean"], undefended["moved_times_clean"]) > 2
+    assert results["as configured", "there from the start"]["moved_times_clean"] > 100

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -15,9 +16,22 @@ log = logging.getLogger(__name__)
 @click.command()
 @options.inputs
 @options.plot("evaluation.png")
+@click.option("--poisoning", is_flag=True, help="Attack the learning, over synthetic days.")
+@click.option("--ablation", is_flag=True, help="The same, with each defence changed in turn.")
+@click.option(
+    "--days", type=click.IntRange(max=90), default=30, show_default=True, help="Of poisoning."
+)
 @options.as_json
 @options.config
-def evaluate(names: list[str], plot: Path, as_json: bool, config_file: Path | None) -> None:
+def evaluate(
+    names: list[str],
+    plot: Path,
+    poisoning: bool,
+    ablation: bool,
+    days: int,
+    as_json: bool,
+    config_file: Path | None,
+) -> None:
     """Set attackers on dnsguard and its rivals, in your own traffic.
 
     It learns on the earlier three quarters of a day or more, and tests on the rest. It works on
@@ -27,11 +41,14 @@ def evaluate(names: list[str], plot: Path, as_json: bool, config_file: Path | No
     from dnsguard.config import load_config
     from dnsguard.evaluate import report
     from dnsguard.evaluate.comparison import MAX_QUERIES, compare
+    from dnsguard.evaluate.poisoning.study import print_results, study
     from dnsguard.ingest.inputs import Inputs
     from dnsguard.records import Batch
 
     options.check_plotting(plot, "sklearn")
     config = load_config(config_file)
+    if config.incidents_per_day is None or config.baseline_multiple is None or config.draw != "day":
+        raise InputError("evaluate needs a budget, baselines and daily draws. Leave out --config.")
     inputs, batches = Inputs(names, config.ports), []
     for batch in with_progress(inputs):
         if inputs.tally.used > MAX_QUERIES:
@@ -40,10 +57,18 @@ def evaluate(names: list[str], plot: Path, as_json: bool, config_file: Path | No
     log.info("%s.", inputs.tally)
     traffic = Batch.join(batches).by_time()
     batches.clear()
+    if poisoning or ablation:
+        results = study(traffic, config, days, ablation)
+        if as_json:
+            for result in results:
+                print(json.dumps(asdict(result)), flush=True)
+        else:
+            print_results(list(results))
+        return
     comparison = compare(traffic, config)
     if as_json:
         print(json.dumps(report.as_json(comparison)))
     else:
         report.print_tables(comparison)
     report.save_plot(comparison, plot)
-    log.info("The plot is in %s.", plot)
+    log.info("The plot is in %s. To attack the learning too, add --poisoning.", plot)

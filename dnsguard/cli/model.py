@@ -1,18 +1,32 @@
-"""`dnsguard model`."""
+"""`dnsguard model`. All of it works while the daemon runs, which follows within a second."""
 
 import json
-from contextlib import closing
+import logging
+import time
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from dnsguard.cli import options
+from dnsguard.cli import options, values
+from dnsguard.errors import InputError
+
+if TYPE_CHECKING:
+    from dnsguard.config import Config
+    from dnsguard.store import Store
+    from dnsguard.store.models import Action
+
+log = logging.getLogger(__name__)
+
+_generation = click.argument("generation", type=int, required=False)
+_reason = click.option("--reason", default="", metavar="TEXT", help="Why, for the record.")
+_UNTIL_UNPINNED = "No retrain replaces it until `dnsguard model unpin`."
 
 
 @click.group()
 def model() -> None:
-    """Look at the model."""
+    """Look at the model, choose another, or say what it must not learn."""
 
 
 @model.command()
@@ -21,26 +35,183 @@ def model() -> None:
 @options.config
 def show(state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show the model in force, its budget and its bounds. With no state, show the starter."""
+    from dnsguard.cli.states import opened
     from dnsguard.config import load_config
-    from dnsguard.model import STARTER_PATH, Model
     from dnsguard.outputs.summary import summary, summary_text
-    from dnsguard.records import Health
-    from dnsguard.retrain.history import Timeline, learning_state
-    from dnsguard.store import Store
 
-    config = load_config(config_file)
-    model, health, spans = Model.load(STARTER_PATH), Health(), []
-    if folder := state or config.state_folder:
-        with closing(Store(folder)) as store:
-            model, health, spans = store.model(), store.health(), store.spans()
+    if state or load_config(config_file).state_folder:
+        with opened(state, config_file) as (store, config):
+            facts = summary(store, config)
     else:
-        click.echo(
-            "No --state was given, so this is the starter that ships with dnsguard.", err=True
-        )
-    if not model.generation:  # The shipped file knows nothing of this site.
-        so_far = learning_state(Timeline(spans, config))
-        waiting = learning_state(Timeline([], config)).waiting
-        model = replace(
-            model, learning=replace(so_far, waiting=waiting, is_starter=True, is_learning=True)
-        )
-    print(json.dumps(summary(model, health)) if as_json else summary_text(model, health))
+        log.info("No --state was given, so this is the starter that ships with dnsguard.")
+        facts = summary(None, load_config(config_file))
+    print(json.dumps(facts) if as_json else summary_text(facts))
+
+
+@model.command("list")
+@options.state
+@options.as_json
+@options.config
+def list_(state: Path | None, as_json: bool, config_file: Path | None) -> None:
+    """List the models that are kept, with each decision about them and its reason."""
+    from dnsguard.cli.states import opened
+    from dnsguard.outputs.decisions import decision_facts, print_decisions
+
+    with opened(state, config_file) as (store, _):
+        facts = decision_facts(store.models)
+    if as_json:
+        print("".join(json.dumps(row) + "\n" for row in facts), end="")
+    else:
+        print_decisions(facts)
+
+
+def _choose(store: "Store", generation: int, action: "Action", reason: str) -> None:
+    chosen = store.models.load(generation)
+    store.models.decide(chosen, action, reason or "By command.", int(time.time()))
+    if action == "unpinned":
+        log.info("Model %d stays in force until a retrain promotes another.", generation)
+    else:
+        log.info("Model %d is in force. %s", generation, _UNTIL_UNPINNED)
+
+
+@model.command()
+@_generation
+@_reason
+@options.state
+@options.config
+def rollback(
+    generation: int | None, reason: str, state: Path | None, config_file: Path | None
+) -> None:
+    """Go back to the model before this one, or to GENERATION, and pin it."""
+    from dnsguard.cli.states import opened
+
+    with opened(state, config_file, editable=True) as (store, _):
+        if generation is None and (generation := store.models.in_force_before()) is None:
+            raise InputError("No older model is kept. `dnsguard model rollback 0` is the starter.")
+        _choose(store, generation, "rolled-back", reason)
+
+
+@model.command()
+@_generation
+@_reason
+@options.state
+@options.config
+def pin(generation: int | None, reason: str, state: Path | None, config_file: Path | None) -> None:
+    """Hold the model in force, or GENERATION, against every retrain."""
+    from dnsguard.cli.states import opened
+
+    with opened(state, config_file, editable=True) as (store, _):
+        chosen = store.models.standing().generation if generation is None else generation
+        _choose(store, chosen, "pinned", reason)
+
+
+@model.command()
+@_reason
+@options.state
+@options.config
+def unpin(reason: str, state: Path | None, config_file: Path | None) -> None:
+    """Let retrains replace the model again."""
+    from dnsguard.cli.states import opened
+
+    with opened(state, config_file, editable=True) as (store, _):
+        if store.models.is_pinned:
+            _choose(store, store.models.standing().generation, "unpinned", reason)
+        else:
+            log.info("No model was pinned.")
+
+
+@model.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@options.state
+@options.config
+def export(file: Path, state: Path | None, config_file: Path | None) -> None:
+    """Write the model in force to FILE. It names the site's domains and clients."""
+    from dnsguard.cli.states import opened
+    from dnsguard.store.files import write_whole
+
+    with opened(state, config_file) as (store, _):
+        in_force = store.model()
+    try:
+        write_whole(file, in_force.save)
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}.") from None
+    log.info("Model %d is in %s.", in_force.generation, file)
+
+
+@model.command("import")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@_reason
+@options.state
+@options.config
+def import_(file: Path, reason: str, state: Path | None, config_file: Path | None) -> None:
+    """Put an exported model in force, and pin it."""
+    from dnsguard.cli.states import opened
+    from dnsguard.model import Model
+
+    found = Model.load(file)
+    found = replace(found, learning=replace(found.learning, basis=""))  # Another history's.
+    with opened(state, config_file, editable=True, may_create=True) as (store, _):
+        reason = reason or f"From {file.name!a}."
+        decision = store.models.add(found, "imported", reason, int(time.time()))
+    log.info("It is in force as model %d. %s", decision.generation, _UNTIL_UNPINNED)
+
+
+def relearn(store: "Store", config: "Config") -> None:
+    """After a change of what is excluded."""
+    from dnsguard.outputs.decisions import decision_message
+
+    if store.has_writer():
+        log.info("The running dnsguard now learns the model again.")
+        return
+    from dnsguard.retrain.promotion import retrain
+
+    log.info("Learning the model again.")
+    log.info("%s", decision_message(retrain(store, config, int(time.time()))))
+
+
+@model.command()
+@click.argument("key", type=values.Key(), metavar="[DOMAIN|CLIENT]", required=False)
+@click.option("--since", type=values.Time(), help="By default, from the start.")
+@click.option("--until", type=values.Time(), help="By default, for ever.")
+@_reason
+@options.state
+@options.config
+def exclude(
+    key: bytes | None,
+    since: int | None,
+    until: int | None,
+    reason: str,
+    state: Path | None,
+    config_file: Path | None,
+) -> None:
+    """Leave a domain, a client or a span of time out of learning, and learn again.
+
+    It is still watched. Times are ISO 8601, in UTC unless they name a zone.
+    """
+    from dnsguard.cli.states import opened
+    from dnsguard.outputs.summary import exclusion_text
+    from dnsguard.store.guidance import FOREVER
+
+    if key is None and until is None:
+        raise InputError("Give a domain or a client, or a span of time that ends: --until TIME.")
+    first, last = since or 0, FOREVER if until is None else until
+    if first >= last:
+        raise InputError("--since must come before --until.")
+    with opened(state, config_file, editable=True) as (store, config):
+        store.guidance.exclude(key, first, last, reason)
+        log.info("%s", exclusion_text(store.guidance.exclusions()[-1]))
+        relearn(store, config)
+
+
+@model.command()
+@click.argument("number", type=int)
+@options.state
+@options.config
+def include(number: int, state: Path | None, config_file: Path | None) -> None:
+    """Undo the exclusion that `model show` lists under NUMBER, and learn again."""
+    from dnsguard.cli.states import opened
+
+    with opened(state, config_file, editable=True) as (store, config):
+        if not store.guidance.include(number):
+            raise InputError(f"There is no exclusion {number}. `dnsguard model show` lists them.")
+        relearn(store, config)

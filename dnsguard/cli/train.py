@@ -22,11 +22,13 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     from dnsguard.cli.reading import log_counts, with_progress
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
-    from dnsguard.outputs.summary import summary_text
+    from dnsguard.outputs.decisions import decision_message
+    from dnsguard.outputs.summary import summary, summary_text
     from dnsguard.outputs.text import key_text
     from dnsguard.records import SECOND
-    from dnsguard.retrain.history import forget_unused
-    from dnsguard.retrain.learn import learn, record_history
+    from dnsguard.retrain.learn import record_history
+    from dnsguard.retrain.promotion import retrain
+    from dnsguard.retrain.timeline import forget_unused
     from dnsguard.store import Store
 
     config = load_config(config_file)
@@ -38,11 +40,13 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
         store.add_health(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
         if incidents:
             log.warning(
-                "The starter's rules opened incidents on %s. If one is an attack, it is now "
-                "learned as normal: train a new state without it.",
+                "The starter's rules opened incidents on %s. If one is an attack, keep it out of "
+                "the model with `dnsguard model exclude`.",
                 ", ".join(map(key_text, incidents[:5])) + (", and more" if incidents[5:] else ""),
             )
         log.info("Solving the game.")
-        model = store.promote(learn(store, config), int(time.time()))
+        decision = retrain(store, config, int(time.time()), is_asked=True)
+        if decision.action == "refused":
+            log.warning("%s", decision_message(decision))
         forget_unused(store, config)
-        print(summary_text(model, store.health()))
+        print(summary_text(summary(store, config)))

@@ -20,8 +20,8 @@ from dnsguard.evaluate.trial import Outcome, Trial
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model import Model, View
 from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, SECOND, WINDOW_SECONDS, Batch
-from dnsguard.retrain.history import SHORT_BLOCK, hours_needed
 from dnsguard.retrain.learn import learn, record_history
+from dnsguard.retrain.timeline import SHORT_BLOCK, hours_needed
 from dnsguard.store import Store
 
 log = logging.getLogger(__name__)
@@ -65,8 +65,7 @@ class Comparison:
 
 
 def compare(traffic: Batch, config: Config) -> Comparison:
-    if config.incidents_per_day is None or config.baseline_multiple is None or config.draw != "day":
-        raise InputError("evaluate needs a budget, baselines and daily draws. Leave out --config.")
+    assert config.incidents_per_day is not None
     times = traffic.rows["time"]
     cut = _cut(int(times[0]), int(times[-1]), config)
     learned = int(np.searchsorted(times, cut))

@@ -19,7 +19,7 @@ from dnsguard.pipeline import Pipeline
 from dnsguard.records import DAY_SECONDS, SECOND, WINDOW_SECONDS, Alert, Batch, Checkpoint
 
 
-class _Observer(Detector):
+class Observer(Detector):
     """Notes each rise of each key's probability, in place of drawing."""
 
     def __init__(self) -> None:
@@ -56,8 +56,8 @@ class Trial:
     checkpoint: Checkpoint | None
     benign: Batch
 
-    def _observe(self, model: Model, attacks: Batch | None = None) -> _Observer:
-        observer = _Observer()
+    def _observe(self, model: Model, attacks: Batch | None = None) -> Observer:
+        observer = Observer()
         traffic = Batch.join([self.benign, attacks]).by_time() if attacks else self.benign
         pipeline = Pipeline(self.config, model, self.secret, observer, is_lasting=False)
         list(pipeline.run(traffic.pieces(BATCH_ROWS), self.checkpoint))
@@ -99,7 +99,7 @@ def _best_stop(attack: Attack, passing: np.ndarray) -> Outcome:
     return Outcome(attack.stopped_after(counts[expected.argmax()]), expected.max())
 
 
-def _moved(attack: Attack, observer: _Observer) -> float:
+def _moved(attack: Attack, observer: Observer) -> float:
     if attack.pace == "ramp":  # He keeps all that went before the window that gave him away.
         return float(attack.bytes_per_query * observer.passing(attack, attack.times).sum())
     in_the_end = observer.passing(attack, np.array([2**62]))[0]

@@ -4,9 +4,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from dnsguard.outputs.decisions import decision_message
 from dnsguard.outputs.tables import print_table
 from dnsguard.outputs.text import bytes_text, duration_text, key_text, name_text, time_text
 from dnsguard.records import CLIENT, KEY_KINDS, SECOND, Alert, address_text
+from dnsguard.store.models import Decision
 
 ECS_VERSION = "8.11.0"
 
@@ -58,6 +60,29 @@ def event(alert: Alert) -> dict[str, Any]:
             "baseline": {name: round(value, 3) for name, value in alert.baseline.items()},
             "probability": round(alert.probability, 6),
             "model": {"generation": alert.generation},
+        },
+    }
+
+
+def decision_event(decision: Decision, event_id: str) -> dict[str, Any]:
+    return {
+        "@timestamp": time_text(decision.seconds * SECOND),
+        "ecs": {"version": ECS_VERSION},
+        "event": {
+            "kind": "event",
+            "id": event_id,
+            "category": ["configuration"],
+            "type": ["info" if decision.action == "refused" else "change"],
+            "action": f"model-{decision.action}",
+            "reason": decision.reason,
+            "module": "dnsguard",
+        },
+        "message": decision_message(decision),
+        "dnsguard": {
+            "model": {
+                "generation": decision.generation,
+                "leak_bound_bytes_per_day": decision.leak_bound,
+            }
         },
     }
 

@@ -1,19 +1,67 @@
 """The model in force, its budget and its bounds: as JSON, and in plain words."""
 
 import textwrap
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
-from dnsguard.bounds import bounds_of
-from dnsguard.model import Model
+import numpy as np
+
+from dnsguard.bounds import bounds_of, daily_bounds
+from dnsguard.config import Config
+from dnsguard.model import STARTER_PATH, Learning, Model
 from dnsguard.outputs.text import bytes_text, duration_text, key_text, time_text
-from dnsguard.records import HOUR_SECONDS, SECOND, Health
+from dnsguard.records import DOMAIN, HOUR_SECONDS, SECOND, Health
+from dnsguard.retrain.timeline import Timeline, learning_state
+from dnsguard.store import Store
+from dnsguard.store.guidance import FOREVER, Exclusion, Lesson
+
+_LISTED_FOR_REVIEW = 10
 
 
-def summary(model: Model, health: Health) -> dict[str, Any]:
-    bounds, learning = bounds_of(model), model.learning
+def _learning(model: Model, timeline: Timeline) -> Learning:
+    if model.generation:
+        return model.learning
+    waiting = learning_state(Timeline([], timeline.config)).waiting  # The starter knows no site.
+    return replace(learning_state(timeline), waiting=waiting, is_starter=True, is_learning=True)
+
+
+def _to_review(model: Model, lessons: Sequence[Lesson]) -> list[dict[str, Any]]:
+    """Baselines that an attacker could have earned: from one or two clients, or by a verdict."""
+    sources = {bytes.fromhex(key): clients for key, clients in model.learning.to_review.items()}
+    vouched = {lesson.key for lesson in lessons if lesson.key[0] == DOMAIN}
+    rows = model.rows_of(keys := list(dict.fromkeys([*sources, *sorted(vouched)])))
+    sizes = daily_bounds(model, "domain", rows)
+    return [
+        {
+            "domain": key_text(keys[index]),
+            "bytes_per_day": float(sizes[index]),
+            "clients": [key_text(bytes.fromhex(key)) for key in sources.get(keys[index], [])],
+            "by_verdict": keys[index] in vouched,
+        }
+        for index in np.argsort(-sizes, kind="stable")
+        if rows[index] >= 0 and np.isfinite(sizes[index])
+    ]
+
+
+def exclusion_text(exclusion: Exclusion) -> str:
+    parts = [
+        f"Exclusion {exclusion.id}: {key_text(exclusion.key) if exclusion.key else 'all traffic'}",
+        exclusion.first and f"from {time_text(exclusion.first * SECOND, 'seconds')}",
+        exclusion.last < FOREVER and f"until {time_text(exclusion.last * SECOND, 'seconds')}",
+        exclusion.reason and f"({exclusion.reason})",
+    ]
+    return " ".join(map(str, filter(None, parts))) + "."
+
+
+def summary(store: Store | None, config: Config) -> dict[str, Any]:
+    """Of the starter, if there is no state."""
+    model = store.model() if store else Model.load(STARTER_PATH)
+    learning = _learning(model, Timeline.of(store, config) if store else Timeline([], config))
+    bounds, health = bounds_of(model), store.health() if store else Health()
     return {
         "generation": model.generation,
+        "pinned": bool(store and store.models.is_pinned),
         "starter": learning.is_starter,
         "learning": learning.is_learning,
         "learning_hours": learning.learning_hours,
@@ -56,22 +104,29 @@ def summary(model: Model, health: Health) -> dict[str, Any]:
         "widest_covers": [
             {"domain": key_text(key), "bytes_per_day": size} for key, size in bounds.widest_covers
         ],
+        "baselines_to_review": _to_review(model, store.guidance.lessons() if store else []),
+        "capped_clients": [
+            {"client": key_text(bytes.fromhex(key)), "incidents_per_day_beyond_cap": beyond}
+            for key, beyond in learning.capped_clients.items()
+        ],
+        "exclusions": list(map(exclusion_text, store.guidance.exclusions() if store else [])),
         "degraded": bounds.is_degraded(health),
         "health": asdict(health),
     }
 
 
-def summary_text(model: Model, health: Health) -> str:
-    facts = summary(model, health)
+def summary_text(facts: dict[str, Any]) -> str:
     sections = {
-        f"Model {facts['generation']}": _about_model(facts),
+        f"Model {facts['generation']}{', pinned' * facts['pinned']}": _about_model(facts),
         "Views": _about_views(facts),
         "What can leak": _about_bounds(facts),
+        "Baselines to review": _about_review(facts["baselines_to_review"]),
+        "Left out of learning": facts["exclusions"] + _about_caps(facts["capped_clients"]),
         "Health over the last day on record": _about_health(facts),
     }
     wrapper = textwrap.TextWrapper(79, "  ", "    ", break_long_words=False, break_on_hyphens=False)
     return "\n\n".join(
-        "\n".join([title, *map(wrapper.fill, lines)]) for title, lines in sections.items()
+        "\n".join([title, *map(wrapper.fill, lines)]) for title, lines in sections.items() if lines
     )
 
 
@@ -99,13 +154,13 @@ def _about_model(facts: dict[str, Any]) -> list[str]:
         lines.append(
             f"Still learning: its {count} may grow until there is {period} of history."
             if facts["learning"]
-            else f"The learning period of {period} is over, and its {count} are fixed."
+            else f"The learning period of {period} is over, and its {count} grow only by a verdict."
         )
     budget = f"at most {facts['phi'] * 100:g}% of windows flagged"
     if facts["incidents_per_day"] is not None:
         budget = f"{facts['incidents_per_day']:g} false incidents a day, and {budget}"
     expected = facts["expected_incidents_per_day"]
-    return [*lines, f"Budget: {budget}. Its history gives {expected:,.1f} false alerts a day."]
+    return [*lines, f"Budget: {budget}. Its history gives {expected:,.1f} a day."]
 
 
 def _about_views(facts: dict[str, Any]) -> list[str]:
@@ -154,6 +209,28 @@ def _about_bounds(facts: dict[str, Any]) -> list[str]:
             f"Under the widest covers, a day: {listed('widest_covers', 'domain')}.",
         ]
     return [*lines, "Not covered: timing, ports, ids, answers and encrypted DNS."]
+
+
+def _about_review(rows: Sequence[dict[str, Any]]) -> list[str]:
+    lines = [
+        f"{row['domain']}: {bytes_text(row['bytes_per_day'])} a day, "
+        + ("by a verdict." if row["by_verdict"] else f"from {' and '.join(row['clients'])}.")
+        for row in rows[:_LISTED_FOR_REVIEW]
+    ]
+    more = f" --json lists {len(rows)}." if len(rows) > len(lines) else ""
+    return lines and [
+        "These rest on one or two clients, as a tunnel's would, or on a verdict. Remove one with "
+        f"`dnsguard model exclude DOMAIN`.{more}",
+        *lines,
+    ]
+
+
+def _about_caps(rows: Sequence[dict[str, Any]]) -> list[str]:
+    return [
+        f"{row['client']} is past its share of the budget, by "
+        f"{row['incidents_per_day_beyond_cap']:.1f} incidents a day. Expect those on top."
+        for row in rows
+    ]
 
 
 def _about_health(facts: dict[str, Any]) -> list[str]:

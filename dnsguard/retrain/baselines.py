@@ -1,46 +1,112 @@
-"""Baselines, and benign traffic as baselines that never saw it would have met it."""
+"""Baselines: each key's largest window in the blocks that may teach."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
-from dnsguard.model import Rule, View
-from dnsguard.records import FEATURES
-from dnsguard.retrain.history import Block, Rows
+from dnsguard.config import Config
+from dnsguard.model import View
+from dnsguard.records import BYTES, DOMAIN, FEATURES, KeyKind
+from dnsguard.retrain import fading
+from dnsguard.retrain.blocks import Block, Reader, Rows
+from dnsguard.retrain.lessons import settled
+from dnsguard.retrain.screen import screened
+from dnsguard.store import Store
+from dnsguard.store.history import UNKNOWN
+
+# A quiet site could afford less, but an incident over a few names would tell an analyst nothing.
+LEAST_VALUES: dict[KeyKind, float] = {"domain": 100.0, "client": 1000.0}
+_REVIEWED, _RESTING_SHARE = 100, 0.9
 
 
-def largest_windows(blocks: Sequence[Block], view: View, key_count: int) -> np.ndarray:
-    """Each key's largest value of each feature; zeros if it was never seen."""
-    largest = np.zeros((key_count, len(FEATURES)), np.float32)
-    for block in blocks:
-        peaks = block.peaks[view.name]
-        largest[peaks.keys] = np.maximum(largest[peaks.keys], peaks.features)
-    return largest
+class Baselines:
+    def __init__(
+        self, store: Store, config: Config, reader: Reader, taught: Sequence[Block], end: int
+    ) -> None:
+        """This also brings the state's record of absences, and its lessons, up to `end`."""
+        self._reader, self._taught = reader, taught
+        lessons = [settled(store, lesson, end) for lesson in store.guidance.lessons()]
+        self._vouched = reader.keys.of([lesson.key for lesson in lessons])
+        self._keys = list(reader.keys)
+        self._peaks = {v.name: [block.peaks[v.name] for block in taught] for v in config.views}
+        if config.defences.screen and taught:
+            self._peaks = {
+                view.name: screened(self._peaks[view.name], store.secret, LEAST_VALUES[view.key])
+                for view in config.views
+            }
+        self._strengths = np.zeros(len(self._keys), np.float32)
+        for block in taught:
+            self._strengths[block.parties.keys] = 1
+        known = np.flatnonzero(self._strengths)
+        left = fading.strengths(
+            store,
+            [self._keys[number] for number in (*known.tolist(), *self._vouched)],
+            np.array([0] * len(known) + [lesson.id for lesson in lessons], np.int64),
+            end,
+        )
+        self._strengths[known] = left[: len(known)]
+        self.lessons = [
+            replace(lesson, strength=strength)
+            for lesson, strength in zip(lessons, left[len(known) :].tolist(), strict=True)
+        ]
+        for lesson in self.lessons:
+            store.guidance.revise(lesson)
+        self._last: tuple[str, list[int], np.ndarray] = "", [], np.empty(0)
 
+    def _learned(self, view: View, blocks: list[int]) -> np.ndarray:
+        """Each key's largest of each feature, in the taught blocks of these numbers."""
+        name, done, largest = self._last  # Held-out days ask for ever more blocks.
+        if name != view.name or blocks[: len(done)] != done:
+            done, largest = [], np.zeros((len(self._keys), len(FEATURES)), np.float32)
+        for number in blocks[len(done) :]:
+            peaks = self._peaks[view.name][number]
+            largest[peaks.keys] = np.maximum(largest[peaks.keys], peaks.features)
+        self._last = view.name, blocks, largest
+        return largest
 
-@dataclass(frozen=True)
-class HeldOut:
-    features: np.ndarray
-    allowances: np.ndarray
-    is_familiar: np.ndarray
-    weights: np.ndarray
+    def met_by(self, rows: Rows, view: View, blocks: list[int]) -> np.ndarray:
+        """The baselines of these rows' keys from only some of the taught blocks, and lessons."""
+        own = self._learned(view, blocks)[rows.keys] * self._strengths[rows.keys, None]
+        for row in np.flatnonzero(np.isin(self._vouched, rows.keys)):
+            is_its = rows.keys == self._vouched[row]
+            own[is_its] = np.maximum(own[is_its], self.lessons[row].baseline(view))
+        return own
 
-    @staticmethod
-    def of(rows: Rows, baselines: np.ndarray, multiple: float) -> "HeldOut":
-        own = baselines[rows.keys].astype(np.float64)
-        return HeldOut(rows.features, multiple * own, own.any(axis=1), rows.weights)
+    def for_model(self, views: Sequence[View]) -> tuple[list[bytes], np.ndarray]:
+        """Without the lessons, which are laid over whichever model is in force."""
+        known, every = np.flatnonzero(self._strengths), list(range(len(self._taught)))
+        baselines = np.stack([self._learned(view, every)[known] for view in views], axis=1)
+        baselines *= self._strengths[known, None, None]
+        has_any = baselines.any(axis=(1, 2))
+        return [self._keys[number] for number in known[has_any].tolist()], baselines[has_any]
 
-    @staticmethod
-    def join(parts: Sequence["HeldOut"]) -> "HeldOut":
-        return HeldOut(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
-
-    def __getitem__(self, which: np.ndarray) -> "HeldOut":
-        return HeldOut(*(column[which] for column in vars(self).values()))
-
-    @property
-    def excess(self) -> np.ndarray:
-        return np.maximum(self.features - self.allowances, 0)
-
-    def probability(self, rule: Rule) -> np.ndarray:
-        return rule.probability(self.features, self.allowances, self.is_familiar)
+    def to_review(self, views: Sequence[View]) -> dict[str, list[str]]:
+        """The widest domains whose bytes came almost wholly from one or two clients."""
+        longest = max(
+            (v for v in views if v.key == "domain"), key=lambda v: v.seconds, default=None
+        )
+        if not longest or not self._taught:
+            return {}
+        every = list(range(len(self._taught)))
+        sizes = self._learned(longest, every)[:, BYTES] * self._strengths
+        widest = np.argsort(-sizes, kind="stable")[: 50 * _REVIEWED]
+        widest = widest[sizes[widest] > LEAST_VALUES["domain"]]
+        totals = dict.fromkeys(widest.tolist(), 0.0)
+        amounts: dict[int, dict[int, float]] = {key: {} for key in totals}
+        for parties in (block.parties for block in self._taught):
+            rows = np.flatnonzero(np.isin(parties.keys, widest))
+            columns = (column[rows].tolist() for column in vars(parties).values())
+            for key, total, clients, shares in zip(*columns, strict=True):
+                totals[key] += total
+                for client, share in zip(clients, shares, strict=True):
+                    if client != UNKNOWN:
+                        amounts[key][client] = amounts[key].get(client, 0) + share
+        clients, found = list(self._reader.clients), {}
+        for key, led in amounts.items():
+            two = sorted(led, key=led.__getitem__, reverse=True)[:2]
+            if self._keys[key][0] == DOMAIN and (
+                sum(led[client] for client in two) >= _RESTING_SHARE * totals[key]
+            ):
+                found[self._keys[key].hex()] = [clients[client].hex() for client in two]
+        return dict(list(found.items())[:_REVIEWED])

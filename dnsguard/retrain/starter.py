@@ -1,6 +1,6 @@
 """The rules of a new install. `python -m dnsguard.retrain.starter` rebuilds the shipped file."""
 
-from dnsguard.config import DEFAULT_VIEWS
+from dnsguard.config import DEFAULT_VIEWS, Config
 from dnsguard.model import STARTER_PATH, Model, Rule
 
 # With no baselines, a campus's busiest domains are charged about this much in a day.
@@ -10,7 +10,8 @@ DAY_VALUE = 150_000.0
 def starter_model() -> Model:
     bursts = [Rule(view) for view in DEFAULT_VIEWS if view.certain_burst]
     (day,) = (view for view in DEFAULT_VIEWS if view.name == "domain-24h")
-    return Model((*bursts, Rule(day, DAY_VALUE, DAY_VALUE)))
+    rules = *bursts, Rule(day, DAY_VALUE, DAY_VALUE)
+    return Model(rules, baseline_multiple=Config.baseline_multiple or 0)  # Verdicts give some.
 
 
 if __name__ == "__main__":

@@ -1,32 +1,16 @@
-from contextlib import closing
-
 import pytest
 
 from dnsguard.bounds import bounds_of
 from dnsguard.config import Config, load_config
 from dnsguard.model import Model
-from dnsguard.records import BYTES, domain_key
-from dnsguard.retrain.history import Timeline, forget_unused
 from dnsguard.retrain.learn import learn, record_history
-from dnsguard.store import Store
 from tests.support import ROOT, batch_of, pipeline
-from tests.traffic import MIDNIGHT, name, site, tunnel
-
-
-@pytest.fixture
-def store(tmp_path):
-    with closing(Store(tmp_path, writable=True)) as store:
-        yield store
+from tests.traffic import site, tunnel
 
 
 def taught(store, packets, config):
     record_history([batch_of(packets).by_time()], store, config)
     return learn(store, config)
-
-
-def baseline(model, domain):
-    key = domain_key(name(domain))
-    return model.baselines[model.keys.index(key), -4, BYTES] if key in model.keys else None
 
 
 def false_alerts(store, model, config, packets):
@@ -81,22 +65,6 @@ def test_the_same_hours_twice_are_learned_once(store):
     once, twice = (taught(store, site(18), Config()) for _ in range(2))
     assert (twice.keys, twice.baselines.tolist()) == (once.keys, once.baselines.tolist())
     assert bounds_of(twice).leak == pytest.approx(bounds_of(once).leak)
-
-
-def test_baselines_are_fixed_after_the_learning_period(store):
-    config = Config(learning_hours=48, history_days=3)
-    before = taught(store, site(72), config)
-    grooming = [
-        *tunnel("antivirus.net", 3000, 80 * 3600, gap=60),
-        *tunnel("late.com", 3000, 80 * 3600, gap=60),
-    ]
-    taught(store, [*site(8 * 24, 72, seed=1), *grooming], config)
-    forget_unused(store, config)
-    after = learn(store, config)
-    assert baseline(after, "antivirus.net") == baseline(before, "antivirus.net") > 20_000
-    assert baseline(after, "late.com") is None
-    assert not after.learning.is_learning
-    assert Timeline(store.spans(), config).seconds(MIDNIGHT + 72 * 3600, MIDNIGHT + 96 * 3600) == 0
 
 
 def test_a_burst_line_rises_if_it_alone_would_break_the_budget(store):

@@ -4,10 +4,12 @@ from contextlib import closing
 import pytest
 
 from dnsguard.config import Config
+from dnsguard.records import domain_key
 from dnsguard.retrain import schedule
 from dnsguard.store import Store
 from tests.lab import wait_for
-from tests.traffic import MIDNIGHT
+from tests.support import run
+from tests.traffic import MIDNIGHT, name
 
 NOON, NEXT_DAY = MIDNIGHT + 43_200, MIDNIGHT + 86_400
 
@@ -15,7 +17,7 @@ NOON, NEXT_DAY = MIDNIGHT + 43_200, MIDNIGHT + 86_400
 @pytest.fixture
 def store(trained_state):
     with closing(Store(trained_state, writable=True)) as store:
-        store.promote(store.model(), NOON)
+        store.models.add(store.model(), "promoted", "At noon.", NOON)
         yield store
 
 
@@ -27,7 +29,21 @@ def test_the_worker_runs_at_midnight_and_its_model_takes_over(store):
     model = wait_for(lambda: retrainer.poll(config, NEXT_DAY), 120)
     assert (model.generation, model.learning.incidents_per_day, flushes) == (3, 1, [1])
     assert store.model().rules[0].value == model.rules[0].value
-    assert retrainer.outcomes == {"promoted": 1, "failed": 0, "timed_out": 0}
+    wait_for(lambda: retrainer.poll(config, NEXT_DAY) or retrainer.outcomes.total())
+    assert retrainer.outcomes == {"promoted": 1, "refused": 0, "failed": 0, "timed_out": 0}
+
+
+def test_it_follows_commands_from_another_process(store):
+    flushes, config = [], Config()
+    retrainer = schedule.Retrainer(store, lambda: flushes.append(1), NOON)
+    run("model", "rollback", "--state", store.folder)
+    assert retrainer.poll(config, NOON).generation == 1
+    assert retrainer.poll(config, NOON) is None
+
+    run("model", "exclude", "antivirus.net", "--state", store.folder)
+    assert domain_key(name("antivirus.net")) not in retrainer.poll(config, NOON).keys
+    wait_for(lambda: retrainer.poll(config, NOON) or retrainer.outcomes.total(), 120)
+    assert (retrainer.outcomes["refused"], store.model().generation) == (1, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,84 @@
+"""Synthetic days made from one real one. On each:
+
+- a domain's traffic is scaled by its own log-normal factor, and moved by up to a few hours;
+- a weekend has 40% of a weekday's traffic;
+- a name that the real day had once or twice is spelled anew;
+- half of the domains seen in only one quarter of the real day are new ones;
+- one in a thousand of the others is replaced for good by a new one, as chatty as the old.
+"""
+
+import string
+
+import numpy as np
+
+from dnsguard.errors import InputError
+from dnsguard.features.hashing import HashKey
+from dnsguard.features.names import NameReader
+from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, QUESTION, SECOND, Batch
+
+DAY = DAY_SECONDS * SECOND
+_HOUR = HOUR_SECONDS * SECOND
+
+
+class Days:
+    def __init__(self, traffic: Batch, seed: int) -> None:
+        """They are made from the last 24 hours of `traffic`."""
+        times = traffic.rows["time"]
+        real = traffic[(times > times.max() - DAY) & (traffic.rows["content"] == QUESTION)]
+        if (hours := len(np.unique(real.rows["time"] % DAY // _HOUR))) < 23:
+            raise InputError(
+                f"This needs a whole day, but the last 24 hours have {hours} with traffic."
+            )
+        self._random, self._real = np.random.default_rng(seed), real
+        self.midnight = int(np.median(real.rows["time"])) // DAY * DAY
+        facts = NameReader(HashKey.from_secret(b"days")).describe(real).rows
+        _, firsts, self._name_of, counts = np.unique(facts["hash"], True, True, True)
+        self._names, facts = Batch.join([real[firsts]]), facts[firsts]
+        self._domain_of_name = np.unique(facts["key_hash"], return_inverse=True)[1]
+        self._domain_of = self._domain_of_name[self._name_of]
+        self._is_one_off = (counts <= 2) & (facts["depth"] > 0)
+        quarters = np.unique(self._domain_of * 4 + real.rows["time"] % DAY // (DAY // 4))
+        self._is_passing = np.bincount(quarters // 4) == 1
+        self._first_label = self._names.rows["start"]
+        self._owner_label = (
+            self._first_label + self._names.rows["name_length"] - facts["key_length"]
+        )
+        self._can_rename = facts["key_length"] > 0
+
+    def _respelled(self, text: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """With the labels at `starts` put through a fresh cipher that keeps their shape."""
+        cipher = np.arange(256, dtype=np.uint8)
+        for symbols in (string.ascii_lowercase, string.digits):
+            codes = np.frombuffer(symbols.encode(), np.uint8)
+            cipher[codes] = self._random.permutation(codes)
+        lengths = text[starts].astype(int)
+        offsets = starts + 1 - np.cumsum(lengths) + lengths
+        places, text = np.repeat(offsets, lengths) + np.arange(lengths.sum()), text.copy()
+        text[places] = cipher[text[places]]
+        return text
+
+    def _renamed(self, text: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
+        chosen = is_chosen[self._domain_of_name] & self._can_rename
+        return self._respelled(text, self._owner_label[chosen])
+
+    def day(self, number: int) -> Batch:
+        """The first is a Monday."""
+        random, chances = self._random, self._random.random(len(self._is_passing))
+        lasting = self._renamed(self._names.text, ~self._is_passing & (chances < 0.001))
+        self._names = Batch(self._names.rows, lasting)
+        text = self._renamed(lasting, self._is_passing & (chances < 0.5))
+        text = self._respelled(text, self._first_label[self._is_one_off])
+
+        volumes = random.lognormal(0, 0.3, len(chances)) * (0.4 if number % 7 >= 5 else 1)
+        copies = (volumes[self._domain_of] + random.random(len(self._real))).astype(int)
+        chosen = np.repeat(np.arange(len(copies)), copies)
+        shifts = random.normal(0, _HOUR, len(chances)).astype(np.int64)
+        # A second copy comes some minutes later, so that it is not a mere repeat.
+        again = (np.diff(chosen, prepend=-1) == 0) * random.integers(600 * SECOND, size=len(chosen))
+        times = (self._real.rows["time"][chosen] + shifts[self._domain_of[chosen]] + again) % DAY
+        order = np.argsort(times)
+        rows = self._real[chosen := chosen[order]].rows
+        rows["time"] = self.midnight + number * DAY + times[order]
+        for field in ("start", "envelope_length"):
+            rows[field] = np.ascontiguousarray(self._names.rows[field])[self._name_of[chosen]]
+        return Batch(rows, text)

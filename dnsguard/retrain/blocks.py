@@ -1,0 +1,175 @@
+"""The stored windows, cut into blocks of time and reduced to what learning needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from dnsguard.game.sample import thin
+from dnsguard.model import View
+from dnsguard.records import BURST, BYTES, CLIENT, KEY_KINDS, QUERIES, WINDOW_SECONDS
+from dnsguard.store import Store
+from dnsguard.store.history import PAST_WINDOW, UNKNOWN, Chunk
+
+# A client is party to a key's block if it led more than a fifth of the bytes. To push a familiar
+# domain past three times its baseline, one of three hostile clients has to.
+MOST_PARTIES = 4
+_SAMPLED_WINDOWS = 2**16
+
+
+@dataclass(frozen=True)
+class Rows:
+    keys: np.ndarray  # Numbers in `Reader.keys`.
+    features: np.ndarray
+    weights: np.ndarray
+
+    def __getitem__(self, which: np.ndarray) -> "Rows":
+        return Rows(self.keys[which], self.features[which], self.weights[which])
+
+
+@dataclass(frozen=True)
+class Parties:
+    keys: np.ndarray  # In order.
+    totals: np.ndarray  # Each key's bytes.
+    clients: np.ndarray  # For each key, numbers in `Reader.clients`, filled up with UNKNOWN.
+    amounts: np.ndarray  # The bytes that each of those led.
+
+    def of(self, keys: np.ndarray) -> np.ndarray:
+        return self.clients[np.searchsorted(self.keys, keys)]
+
+
+@dataclass(frozen=True)
+class Block:
+    start: int
+    end: int
+    peaks: dict[str, Rows]  # By view: for each key, in order, the largest of each feature.
+    samples: dict[str, Rows]  # By view: windows, thinned.
+    parties: Parties
+    queries: np.ndarray  # By client.
+
+
+class _Numbers(dict[bytes, int]):
+    def __missing__(self, key: bytes) -> int:
+        self[key] = number = len(self)
+        return number
+
+    def of(self, keys: Sequence[bytes]) -> np.ndarray:
+        return np.fromiter(map(self.__getitem__, keys), np.int32, len(keys))
+
+
+class Reader:
+    """It leaves out what is excluded, and remembers blocks: the past must not change under it."""
+
+    def __init__(self, store: Store, views: Sequence[View]) -> None:
+        self._history, self._views = store.history, views
+        self.exclusions = store.guidance.exclusions()
+        self.keys, self.clients = _Numbers(), _Numbers()
+        self._blocks: dict[tuple[int, int, int], Block] = {}
+
+    def block(self, start: int, end: int, clients_from: int = 0) -> Block:
+        place = start, end, max(clients_from, start)
+        if place not in self._blocks:
+            self._blocks[place] = self._read(*place)
+        return self._blocks[place]
+
+    def keep_only(self, blocks: Sequence[Block]) -> None:
+        spans = {(block.start, block.end) for block in blocks}
+        self._blocks = {place: b for place, b in self._blocks.items() if place[:2] in spans}
+
+    def _read(self, start: int, end: int, clients_from: int) -> Block:
+        windows, leaders, kinds = self._windows(start, end)
+        kinds[(kinds == CLIENT) & (windows["seconds"] < clients_from)] = len(KEY_KINDS)
+        random, peaks, samples = np.random.default_rng(0), {}, {}
+        for kind, name in enumerate(KEY_KINDS):
+            own = _take(windows, np.flatnonzero(kinds == kind))
+            all_features = np.ascontiguousarray(own["features"].T)
+            for view in (view for view in self._views if view.key == name):
+                periods = (own["seconds"].astype(np.int64) - end) // view.seconds
+                keys, features = roll_up(own["key"], periods, all_features)
+                firsts = _run_starts(keys)
+                peak = np.maximum.reduceat(features, firsts, 1) if len(keys) else features
+                peaks[view.name] = Rows(keys[firsts], peak.T.copy(), np.ones(len(firsts)))
+                kept, weights = thin(
+                    view.reward_of(features.T), np.ones(len(keys)), _SAMPLED_WINDOWS, random
+                )
+                samples[view.name] = Rows(keys[kept], features.T[kept], weights)
+        is_led = (kinds == KEY_KINDS.index("domain")) & (leaders != UNKNOWN)
+        queries = np.bincount(leaders[is_led], windows["features"][:, QUERIES][is_led])
+        return Block(start, end, peaks, samples, _parties(windows, leaders), queries)
+
+    def _windows(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """In order of key and time. A window that was stored twice counts once, at its largest."""
+        parts = [(np.empty(0, PAST_WINDOW), np.empty(0, np.int32), np.empty(0, np.uint8))]
+        parts += map(self._numbered, self._history.chunks(start, end))
+        windows, leaders, kinds = map(np.concatenate, zip(*parts, strict=True))
+        places = windows["key"].astype(np.int64) << 32 | windows["seconds"] // WINDOW_SECONDS
+        order = np.argsort(places)
+        firsts = _run_starts(places[order])
+        unique = _take(windows, order[firsts])
+        if len(unique) < len(windows):
+            unique["features"] = np.maximum.reduceat(windows["features"][order], firsts)
+            return unique, np.maximum.reduceat(leaders[order], firsts), kinds[order[firsts]]
+        return unique, leaders[order], kinds[order]
+
+    def _numbered(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        rows = np.flatnonzero(~self._is_excluded(chunk))
+        windows = _take(chunk.windows, rows)
+        kinds = np.array([key[0] for key in chunk.keys], np.uint8)[windows["key"]]
+        windows["key"] = self.keys.of(chunk.keys)[windows["key"]]
+        leaders = np.append(self.clients.of(chunk.clients), np.int32(UNKNOWN))
+        return windows, leaders[chunk.leaders[rows]], kinds
+
+    def _is_excluded(self, chunk: Chunk) -> np.ndarray:
+        """A client takes along the windows that it led, and a domain its leaders' own."""
+        seconds, excluded = chunk.windows["seconds"], np.zeros(len(chunk.windows), bool)
+        present = {*chunk.keys, *chunk.clients} if self.exclusions else set()
+        for exclusion in self.exclusions:
+            if (key := exclusion.key) is not None and key not in present:
+                continue
+            chosen = (exclusion.first - WINDOW_SECONDS < seconds) & (seconds < exclusion.last)
+            if key is not None:
+                is_own = np.array([other == key for other in chunk.keys])[chunk.windows["key"]]
+                is_led = np.array([*(other == key for other in chunk.clients), False])
+                chosen &= is_own | is_led[chunk.leaders]
+                moments = chunk.leaders.astype(np.int64) << 32 | seconds
+                is_client = np.array([k[0] == CLIENT for k in chunk.keys])[chunk.windows["key"]]
+                chosen |= is_client & np.isin(moments, moments[chosen & (chunk.leaders != UNKNOWN)])
+            excluded |= chosen
+        return excluded
+
+
+def _take(windows: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """numpy copies opaque rows several times faster than rows with fields."""
+    return windows.view(f"V{PAST_WINDOW.itemsize}").take(rows).view(PAST_WINDOW)
+
+
+def _run_starts(ordered: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))
+
+
+def roll_up(
+    keys: np.ndarray, periods: np.ndarray, features: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add up ordered windows by key and period. `features` has a column for each window."""
+    firsts = _run_starts((keys.astype(np.int64) << 32) + periods)
+    if len(firsts) == len(keys):
+        return keys, features
+    totals = np.add.reduceat(features, firsts, 1, np.float64).astype(np.float32)
+    totals[BURST] = np.maximum.reduceat(features[BURST], firsts)
+    return keys[firsts], totals
+
+
+def _parties(windows: np.ndarray, leaders: np.ndarray) -> Parties:
+    firsts, amounts = _run_starts(windows["key"]), windows["features"][:, BYTES].astype(float)
+    shape = len(firsts), leaders.max(initial=0) + 2
+    led = sparse.csr_array((amounts, leaders - UNKNOWN, np.append(firsts, len(windows))), shape)
+    led.sum_duplicates()
+    pairs, totals = led.tocoo(), led.sum(axis=1)
+    is_party = pairs.data > totals[pairs.row] * 1.000001 / (MOST_PARTIES + 1)
+    rows = pairs.row[is_party]
+    places = rows, np.arange(len(rows)) - np.searchsorted(rows, rows)
+    clients = np.full((len(firsts), MOST_PARTIES), UNKNOWN, np.int32)
+    shares = np.zeros(clients.shape, np.float32)
+    clients[places], shares[places] = pairs.col[is_party] + UNKNOWN, pairs.data[is_party]
+    return Parties(windows["key"][firsts], totals, clients, shares)

@@ -1,0 +1,25 @@
+"""Writing the state's files."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+
+def open_private(path: Path) -> IO[bytes]:
+    """For writing. It belongs to its folder's owner, so that root can train a service's state."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+    if os.geteuid() == 0:
+        folder = path.parent.stat()
+        os.fchown(descriptor, folder.st_uid, folder.st_gid)
+    return os.fdopen(descriptor, "wb")
+
+
+def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
+    """Write a file that only its owner can read, and that is never seen half written."""
+    draft = path.with_name(f"{path.name}.draft")
+    with open_private(draft) as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

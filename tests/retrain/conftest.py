@@ -1,0 +1,11 @@
+from contextlib import closing
+
+import pytest
+
+from dnsguard.store import Store
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store(tmp_path, writable=True)) as store:
+        yield store
