@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -147,7 +148,7 @@ class Study:
             ]
             peaks.append(HeldOut.join(parts[::2]))
             windows.append((rows := HeldOut.join(parts[1::2]))[may_pass(view, rows.excess, least)])
-        matters = np.logical_or.reduce(
+        matters: Any = np.logical_or.reduce(
             [may_pass(v, rows.excess, least) for v, rows in zip(views, peaks, strict=True)]
         )
         usable_from, starts = self._timeline.usable_from(kind), [block.start for block in held]
