@@ -5,6 +5,7 @@ import ipaddress
 import json
 import re
 from dataclasses import dataclass, fields
+from datetime import tzinfo
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -27,6 +28,7 @@ DEFAULT_VIEWS = (
     View("client-6h", "client", 6 * HOUR_SECONDS),
     View("client-24h", "client", DAY_SECONDS),
 )
+EVERY_INTERFACE = "any"
 _PRIVATE_NETWORKS = (
     *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
     *("127.0.0.0/8", "169.254.0.0/16", "::1/128", "fc00::/7", "fe80::/10"),
@@ -44,7 +46,10 @@ class Config:
     views: tuple[View, ...] = DEFAULT_VIEWS
     ports: tuple[int, ...] = (53,)
     resolvers: tuple[str, ...] = _PRIVATE_NETWORKS
-    interface: str = "any"
+    timezone: str | None = None
+    interface: str | tuple[str, ...] | None = None
+    follow: str | tuple[str, ...] | None = None
+    dnstap: str | tuple[str, ...] | None = None
     ring_mib: int = 64
     state: str | None = None
     metrics: str | None = "127.0.0.1:9853"
@@ -79,6 +84,8 @@ class Config:
         except ValueError as error:
             raise ValueError(f"resolvers must list addresses or networks: {error}") from None
         self.metrics_address()
+        self.dnstap_addresses()
+        self.zone()
 
     def _check_views(self) -> None:
         names, spans = {v.name for v in self.views}, {(v.key, v.seconds) for v in self.views}
@@ -94,16 +101,54 @@ class Config:
     def resolver_networks(self) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
         return [ipaddress.ip_network(network) for network in self.resolvers]
 
+    def zone(self) -> tzinfo | None:
+        if self.timezone is None:
+            return None
+        from zoneinfo import ZoneInfo
+
+        try:
+            return ZoneInfo(self.timezone)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(
+                f"timezone must be a name such as Europe/Prague or UTC, not {self.timezone!r}"
+            ) from None
+
+    def interfaces(self) -> list[str]:
+        """With no source at all, every interface."""
+        return _listed(self.interface or (None if self.follow or self.dnstap else EVERY_INTERFACE))
+
+    def followed_logs(self) -> list[Path]:
+        return list(
+            dict.fromkeys(Path(log).expanduser().absolute() for log in _listed(self.follow))
+        )
+
+    def dnstap_addresses(self) -> list[Path | tuple[str, int]]:
+        return [_socket_address(text) for text in _listed(self.dnstap)]
+
     def metrics_address(self) -> tuple[str, int] | None:
         if self.metrics is None:
             return None
-        try:
-            address = urlsplit(f"//{self.metrics}")
-            if address.hostname and address.port:
-                return address.hostname, address.port
-        except ValueError:
-            pass
-        raise ValueError(f"metrics must be HOST:PORT, such as 127.0.0.1:9853, not {self.metrics!r}")
+        return _host_and_port(self.metrics, "metrics must be HOST:PORT, such as 127.0.0.1:9853")
+
+
+def _listed(value: str | tuple[str, ...] | None) -> list[str]:
+    return [value] if isinstance(value, str) else list(dict.fromkeys(value or ()))
+
+
+def _socket_address(text: str) -> Path | tuple[str, int]:
+    if "://" not in text and ("/" in text or not (":" in text or text.isdigit())):
+        return Path(text).expanduser()
+    return _host_and_port(text, "dnstap must be a socket's path, or HOST:PORT")
+
+
+def _host_and_port(text: str, rule: str) -> tuple[str, int]:
+    try:
+        address = urlsplit(f"//{text}")
+        if address.hostname and address.port:
+            return address.hostname, address.port
+    except ValueError:
+        pass
+    raise ValueError(f"{rule}, not {text!r}")
 
 
 def load_config(path: Path | None) -> Config:
@@ -124,7 +169,8 @@ def parse_config(text: str, origin: str) -> Config:
 
 
 def _explain(fault: Any) -> str:
-    key = ".".join(map(str, fault["loc"]))
+    is_source = fault["loc"][:1] in (("interface",), ("follow",), ("dnstap",))
+    key = ".".join(map(str, fault["loc"][: 1 if is_source else None]))  # Then comes a type's name.
     if fault["type"] == "unexpected_keyword_argument":
         part: Any = {"views": View, "defences": Defences}.get(fault["loc"][0], Config)
         known = [field.name for field in fields(part)]

@@ -1,4 +1,4 @@
-"""`dnsguard run`: the ring into the pipeline, with retrains, checkpoints, signals and systemd."""
+"""`dnsguard run`: live sources into the pipeline, with retrains, checkpoints and signals."""
 
 import logging
 import signal
@@ -11,15 +11,15 @@ from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector
 from dnsguard.errors import InputError
-from dnsguard.ingest.ring import Ring
-from dnsguard.kernels import load_all
+from dnsguard.ingest.live import Feed
+from dnsguard.ingest.sources import open_sources
 from dnsguard.model import Model
 from dnsguard.outputs.events import event_line
 from dnsguard.outputs.metrics import Metrics
 from dnsguard.outputs.summary import status_line
 from dnsguard.outputs.systemd import notify
 from dnsguard.pipeline import Pipeline, ahead
-from dnsguard.records import DAY_SECONDS, SECOND, Alert
+from dnsguard.records import DAY_SECONDS, SECOND, Alert, Checkpoint
 from dnsguard.retrain.schedule import Retrainer
 from dnsguard.store import Recorder, Store
 
@@ -27,8 +27,17 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 600  # Each is some 70 MB, so more would wear a disk.
 _HEALTH_SECONDS = 5
-_QUEUED_BATCHES = 32  # With the ring, this rides out a slow disk or a change of model.
-_NEED_RESTART = ("interface", "ports", "ring_mib", "state", "metrics")
+_QUEUED_BATCHES = 32  # With a ring, this rides out a slow disk or a change of model.
+_NEED_RESTART = (
+    "interface",
+    "follow",
+    "dnstap",
+    "ports",
+    "timezone",
+    "ring_mib",
+    "state",
+    "metrics",
+)
 
 
 class Daemon:
@@ -39,33 +48,36 @@ class Daemon:
         incidents = store.incidents_since(int(now - now % DAY_SECONDS) - DAY_SECONDS)
         model, detector = store.model(), Detector(store.secret, incidents)
         self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
-        self._pipeline.resume(store.checkpoint(), time.time_ns())
-        load_all()  # Before the ring opens, so that no packet waits for a compiler.
+        self._pipeline.resume(checkpoint := store.checkpoint(), time.time_ns())
         self._retrainer = Retrainer(store, self._recorder.flush, now)
-        self._ring, self._noted_drops = Ring(config.interface, config.ports, config.ring_mib), 0
+        self._feed, self._noted_losses = Feed(open_sources(config, checkpoint or {})), 0
+        # Where followed logs resume, if the totals are saved as they now stand; None if unknown.
+        self._positions: Checkpoint | None = self._feed.positions()
+        if self._positions:  # Or a crash in the first minutes would skip to the logs' ends.
+            self._checkpoint()
         self._metrics = Metrics(
-            self._ring, self._pipeline, self._retrainer, bounds_of(model), store.health()
+            self._feed, self._pipeline, self._retrainer, bounds_of(model), store.health()
         )
 
     def run(self) -> None:
         if address := self._config.metrics_address():
             self._metrics.serve(*address)
         for stop in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(stop, lambda *_: self._ring.stop())
+            signal.signal(stop, lambda *_: self._feed.stop())
         signal.signal(signal.SIGHUP, self._on_hangup)
-        log.info("Watching %s. %s", self._config.interface, status_line(self._pipeline.model))
+        log.info("Watching %s. %s", self._feed.names(), status_line(self._pipeline.model))
         notify("READY=1")
         try:
             self._watch()
         finally:
             notify("STOPPING=1")
-            self._ring.stop()
+            self._feed.stop()
             self._retrainer.stop()
             alerts = self._pipeline.finish()
             self._note_health()
             self._checkpoint()
             self._report(alerts)
-            log.info("%s; %d packets lost.", self._ring.tally, self._ring.dropped)
+            log.info("%s; %d lost.", self._feed.tally, self._feed.tally.lost)
 
     def _on_hangup(self, *_: object) -> None:
         self._wants_reload = True
@@ -74,11 +86,17 @@ class Daemon:
         chores = {
             0.25: self._tend,
             _HEALTH_SECONDS: self._note_health,
-            CHECKPOINT_SECONDS: self._checkpoint,
+            CHECKPOINT_SECONDS: self._feed.ask_for_positions,
         }
         done_at = dict.fromkeys(chores, time.monotonic())
-        for batch, names in ahead(map(self._pipeline.describe, self._ring), _QUEUED_BATCHES):
+        for batch, names in ahead(map(self._pipeline.describe, self._feed), _QUEUED_BATCHES):
+            if len(batch) and self._positions:
+                self._positions = None
             self._report(self._pipeline.feed(batch, names))
+            if batch.positions is not None:
+                self._positions = batch.positions
+                if not self._feed.has_ended:
+                    self._checkpoint()
             self._metrics.fed_until = max(batch.until, self._pipeline.tables.now) / SECOND
             for period, chore in chores.items():
                 if time.monotonic() - done_at[period] >= period:
@@ -127,13 +145,15 @@ class Daemon:
         notify("READY=1")
 
     def _note_health(self) -> None:
-        lost = self._ring.dropped - self._noted_drops
-        self._noted_drops += lost
+        lost = self._feed.tally.lost - self._noted_losses
+        self._noted_losses += lost
         if lost:
-            log.warning("%d packets were lost, so the leak bound is degraded.", lost)
+            log.warning("%d packets or lines were lost, so the leak bound is degraded.", lost)
         self._store.add_health(int(time.time()), self._pipeline.tables.take_health(lost))
         self._metrics.health = self._store.health()
 
     def _checkpoint(self) -> None:
-        self._recorder.flush()
-        self._store.save_checkpoint(self._pipeline.tables.arrays())
+        """After a fault in mid-log the last one stays, so that the lines since are read again."""
+        if self._positions is not None:
+            self._recorder.flush()
+            self._store.save_checkpoint(self._pipeline.tables.arrays() | self._positions)

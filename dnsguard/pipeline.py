@@ -50,6 +50,8 @@ class Pipeline:
         """
         self._is_lasting = is_lasting
         self.tables, self.detector, self.on_closed = Tables(secret), detector, on_closed
+        # Gets each batch before its windows: every row, responses too, with its name and charges.
+        self.on_charged: Callable[[Charged], None] | None = None
         self.window_count = 0  # Of domains.
         self._reader = NameReader(self.tables.meter.hash_key)
         self.windower = Windower(len(self.tables.meter.keys.rows))
@@ -116,6 +118,8 @@ class Pipeline:
         return Charged(batch, names, charge(batch, names, tables.meter, self._site, tables.clock))
 
     def _add(self, charged: Charged) -> list[Alert]:
+        if self.on_charged:
+            self.on_charged(charged)
         return [alert for step in self.windower.add(charged) for alert in self._judge(step)]
 
     def finish(self) -> list[Alert]:

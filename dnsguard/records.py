@@ -13,16 +13,23 @@ from typing import Annotated, Literal, get_args
 
 import numpy as np
 
-from dnsguard.kernels import Bytes, kernel
-from dnsguard.kernels.primitives import copy_bytes
+from dnsguard.kernels import Bytes, helper, kernel
+from dnsguard.kernels.primitives import copy_bytes, wide
 
 SECOND = 10**9  # Times are nanoseconds since the epoch, unless their name says otherwise.
+NEVER = 2**63 - 1
 WINDOW_SECONDS, HOUR_SECONDS, DAY_SECONDS = 20, 3600, 86400
 MAX_NAME, MAX_LABEL = 254, 63
 IPV4_MAPPED = 0xFFFF0000  # The second word of an address, below its IPv4 part.
 
-# What a row of a batch holds: a question, or bytes for port 53 that gave none.
-QUESTION, UNREAD, GARBAGE = range(3)
+# What a row of a batch holds: a question; bytes for a DNS port that gave none; a resolver's copy
+# of a client's question; or a response, which is never charged, and whose client is who asked.
+QUESTION, UNREAD, GARBAGE, FORWARDED, ANSWER = range(5)
+
+# A row's flags: whether `id` and `rcode` are known, whether the server is sure to be one of the
+# site's resolvers, whether a forwarded copy has capitals of its own, and whether TCP has shown
+# the row to be no mirror's copy.
+HAS_ID, HAS_RCODE, TO_RESOLVER, RECASED, SEQUENCED = (1 << bit for bit in range(5))
 
 QUERY = np.dtype(
     [
@@ -31,14 +38,19 @@ QUERY = np.dtype(
         ("client_tail", "i8"),
         ("server_head", "i8"),
         ("server_tail", "i8"),
-        ("start", "i8"),  # In the batch's text: the name, then the envelope.
+        ("start", "i8"),  # In the batch's text: the name, the envelope, then the cookie.
         ("envelope_length", "i4"),  # The rest of the message; 0 if it is the plainest possible.
         ("unread_bytes", "i4"),  # Sent, but not captured or not understood.
         ("port", "u2"),
         ("type", "u2"),
+        ("id", "u2"),
+        ("rcode", "u2"),
+        ("answer_bytes", "u2"),  # The response's size; from Zeek and EVE, that of its data as text.
         ("name_length", "u1"),
         ("cookie_bytes", "u1"),
+        ("unknown_bytes", "u1"),  # Of the question: the log shows that they were there, no more.
         ("content", "u1"),
+        ("flags", "u1"),
     ],
     align=True,
 )
@@ -78,12 +90,17 @@ WindowRows = Annotated[np.ndarray, WINDOW]
 Checkpoint = dict[str, np.ndarray]
 
 
+@helper
+def text_size(row: np.void) -> int:
+    return wide(row["name_length"]) + wide(row["envelope_length"]) + wide(row["cookie_bytes"])
+
+
 @kernel
 def _pack_text(rows: Queries, text: Bytes, packed: Bytes) -> int:
     at = 0
     for index in range(len(rows)):
         row = rows[index]
-        size = row["envelope_length"] + row["name_length"]
+        size = text_size(row)
         copy_bytes(text, row["start"], size, packed, at)
         row["start"] = at
         at += size
@@ -97,6 +114,7 @@ class Batch:
     rows: np.ndarray
     text: np.ndarray
     until: int = 0  # A live source's promise that nothing earlier is still to come.
+    positions: Checkpoint | None = None  # Where live sources resume, if stopped just after this.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -111,9 +129,8 @@ class Batch:
     def join(batches: Sequence["Batch"]) -> "Batch":
         """The batches end to end, with only the text that their rows use."""
         rows = np.empty(sum(map(len, batches)), QUERY)
-        size = sum(
-            int(b.rows["name_length"].sum() + b.rows["envelope_length"].sum()) for b in batches
-        )
+        parts = ("name_length", "envelope_length", "cookie_bytes")
+        size = sum(int(batch.rows[part].sum()) for batch in batches for part in parts)
         text, row, at = np.empty(size, np.uint8), 0, 0
         for batch in batches:
             part = rows[row : row + len(batch)]
@@ -131,6 +148,10 @@ class Batch:
 
     def names(self) -> list[bytes]:
         return _slices(self.text, self.rows["start"], self.rows["name_length"])
+
+    def answered(self) -> np.ndarray:
+        """Which rows tell of a response: its own, or a query's that was logged with it."""
+        return self.rows["flags"] & HAS_RCODE != 0
 
 
 @dataclass(frozen=True)

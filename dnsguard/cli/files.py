@@ -44,7 +44,7 @@ def replay(
 ) -> None:
     """Detect in files, with a state's model or the starter.
 
-    An INPUT is a capture or a Zeek log: a file, a folder, a pipe or -. The state never changes.
+    An INPUT is a capture, a log or dnstap: a file, a folder, a pipe or -. The state never changes.
     """
     from dnsguard.cli.reading import Replay, log_counts
     from dnsguard.config import load_config
@@ -53,7 +53,7 @@ def replay(
     from dnsguard.outputs.summary import status_line
 
     config = load_config(config_file)
-    run = Replay(Inputs(names, config.ports), config, state or config.state_folder, seed)
+    run = Replay(Inputs.of(names, config), config, state or config.state_folder, seed)
     opening, count = [], 0
     for alert in run.alerts(prints_data=as_json):
         count += 1
@@ -74,19 +74,20 @@ def replay(
 
 @click.command()
 @options.inputs
+@click.option("--keep-copies", is_flag=True, help="Print mirrored and forwarded copies too.")
 @options.config
-def queries(names: list[str], config_file: Path | None) -> None:
+def queries(names: list[str], keep_copies: bool, config_file: Path | None) -> None:
     """Print each question as TSV: epoch seconds, client, name and type."""
-    from dnsguard.cli.reading import with_progress
+    from dnsguard.cli.reading import log_tally, with_progress
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
     from dnsguard.outputs.text import query_lines
     from dnsguard.pipeline import ahead
 
-    inputs = Inputs(names, load_config(config_file).ports)
+    inputs = Inputs.of(names, load_config(config_file), keeps_copies=keep_copies)
     with _binary_output() as out:
         out.writelines(map(query_lines, ahead(with_progress(inputs, prints_data=True))))
-    log.info("%s.", inputs.tally)
+    log_tally(inputs)
 
 
 @click.command()
@@ -114,7 +115,7 @@ def windows(
     views = {view.name: view for view in config.views}
     if (view := views.get(view_name or config.views[0].name)) is None:
         raise InputError(f"There is no view {view_name!r}. Give one of: {', '.join(views)}.")
-    run = Replay(Inputs(names, config.ports), config, state or config.state_folder, seed)
+    run = Replay(Inputs.of(names, config), config, state or config.state_folder, seed)
     with _binary_output() as out:
         printer = WindowPrinter(run.pipeline, view, out, as_json)
         run.pipeline.on_closed = printer.add

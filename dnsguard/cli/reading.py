@@ -62,9 +62,17 @@ class Replay:
         )
 
 
-def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
-    health = pipeline.tables.take_health()
+def log_tally(inputs: Inputs) -> None:
+    for note in inputs.notes:
+        log.info("%s", note)
+    if lost := inputs.tally.lost:
+        log.warning("The log says that it lost %s lines, so the bound is degraded.", f"{lost:,}")
     log.info("%s.", inputs.tally)
+
+
+def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
+    health = pipeline.tables.take_health(inputs.tally.lost)
+    log_tally(inputs)
     if late := pipeline.windower.late_queries:
         log.info("%s queries were out of order, and counted in a later window.", f"{late:,}")
     if health.case_randomisers:

@@ -33,9 +33,9 @@ def option_of(envelope: bytes) -> bytes:
     return envelope[12 + _OPT_BEFORE_VALUE - 2 :]
 
 
-def _frame(packet: Packet) -> bytes:
+def _frame(packet: Packet, transaction: int) -> bytes:
     name, query_type, option = packet.question
-    message = struct.pack(">6H", packet.port, 0x0100, 1, 0, 0, bool(option))
+    message = struct.pack(">6H", transaction, 0x0100, 1, 0, 0, bool(option))
     message += name + struct.pack(">BHH", 0, query_type, 1)
     if option:
         record = 0, 41, 1232, 0, 4 + len(option), _LOCAL_OPTION, len(option)
@@ -51,6 +51,6 @@ def _frame(packet: Packet) -> bytes:
 def write_capture(path: Path, packets: Iterable[Packet]) -> None:
     with path.open("wb") as file:
         file.write(_FILE_HEADER)
-        for packet in packets:
-            frame, (seconds, rest) = _frame(packet), divmod(packet.time, SECOND)
+        for number, packet in enumerate(packets):  # Equal ids would make repeats look mirrored.
+            frame, (seconds, rest) = _frame(packet, number % 2**16), divmod(packet.time, SECOND)
             file.write(struct.pack("<4I", seconds, rest // 1000, len(frame), len(frame)) + frame)

@@ -23,14 +23,18 @@ from dnsguard.features.names import Names
 from dnsguard.features.tree import expect
 from dnsguard.kernels import Bytes, Floats, helper, kernel
 from dnsguard.records import (
+    ANSWER,
     CLIENT,
     DAY_SECONDS,
     DOMAIN,
+    FORWARDED,
     GARBAGE,
     HOUR_SECONDS,
     KEY_KINDS,
     QUESTION,
+    RECASED,
     SECOND,
+    TO_RESOLVER,
     Batch,
     Queries,
     address_words,
@@ -83,7 +87,7 @@ def _is_resolver(site: Site, query: np.void) -> bool:
         head = query["server_head"] & network["head_mask"] ^ network["head"]
         if not head | query["server_tail"] & network["tail_mask"] ^ network["tail"]:
             return True
-    return False
+    return bool(query["flags"] & TO_RESOLVER)
 
 
 @helper
@@ -145,36 +149,46 @@ def _charge(
         expect(meter.tree, coming["key_hash"])
         expect(meter.tree, coming["hash"])
         query, name = rows[index], names.rows[index]
-        now = clock["now"] = max(clock["now"], query["time"])
         to_domain, to_client = charges[2 * index + DOMAIN], charges[2 * index + CLIENT]
         client_hash = hash_client(meter.hash_key, query["client_head"], query["client_tail"])
         to_domain["slot"], to_client["slot"], to_client["key_hash"] = 0, 0, client_hash
+        if query["content"] == ANSWER:
+            continue
+        now = clock["now"] = max(clock["now"], query["time"])
+        if not clock["started"]:
+            clock["started"] = now
         client_slot = _slot(meter, site, client_hash, CLIENT, now, 0)
         client = keys.rows[client_slot]
 
         client_bits = 8.0 * query["unread_bytes"]
         new_bits = client_bits if query["content"] == GARBAGE else 0.0
-        if query["content"] == QUESTION:
-            slot = _slot(meter, site, name["key_hash"], DOMAIN, now, client_slot)
-            key = keys.rows[slot]
+        is_direct = not _is_resolver(site, query)
+        if query["content"] == QUESTION or query["content"] == FORWARDED:
             observe_case(client, name)
-            is_random = randomises_case(client)
-            bits, is_new = charge_domain(meter, slot, query, text, name, names.paths, not is_random)
-            _post(to_domain, key, slot, now, bits, is_new * bits)
-
             envelope_bits, is_new_envelope = charge_envelope(meter, client_slot, query, text)
-            # Uncharged case would be a free channel for whoever poses as such a source.
-            client_bits += envelope_bits + is_random * name["letters"]
+            client_bits += envelope_bits
             if is_new_envelope:
                 new_bits += 8 * max(query["envelope_length"] - _ORDINARY_ENVELOPE, 0)
-            is_direct = not _is_resolver(site, query)
             if is_direct:  # A cookie ends at the server, so it can leak only if that is outside.
                 client_bits += 8 * query["cookie_bytes"]
+            if query["flags"] & RECASED:  # A forwarder pays for all that it adds to a question.
+                client_bits += name["letters"]
+        if query["content"] == QUESTION:
+            slot = _slot(meter, site, name["key_hash"], DOMAIN, now, client_slot)
+            key, is_random = keys.rows[slot], randomises_case(client)
+            bits, is_new = charge_domain(meter, slot, query, text, name, names.paths, not is_random)
+            unknown_bits = 8.0 * query["unknown_bytes"]  # They may be new even in a repeat.
+            bits += unknown_bits
+            new_name_bits = bits if is_new else unknown_bits
+            _post(to_domain, key, slot, now, bits, new_name_bits)
+
+            # Uncharged case would be a free channel for whoever poses as such a source.
+            client_bits += is_random * name["letters"]
             if is_direct or not name["has_suffix"] or not _is_familiar(site, key, clock):
                 choice, is_new_key = charge_choice_of_domain(meter, client_slot, query, text, name)
                 client_bits += bits + choice
                 if not name["has_suffix"] and key["burst"] < _HANDED_TO_DOMAIN:
-                    new_bits += is_new * bits + is_new_key * choice
+                    new_bits += new_name_bits + is_new_key * choice
         # Even a client that costs nothing gets a window now and then, so that history knows it.
         if client_bits or client["last_time"] < now - HOUR_SECONDS * SECOND:
             _post(to_client, client, client_slot, now, client_bits, new_bits)
@@ -190,8 +204,6 @@ def look_up_baselines(meter: Meter, site: Site) -> int:
 
 
 def charge(batch: Batch, names: Names, meter: Meter, site: Site, clock: np.ndarray) -> np.ndarray:
-    if len(batch) and not clock["started"][0]:
-        clock["started"] = batch.rows["time"][0]
     charges = np.empty(2 * len(batch), CHARGE)
     _charge(batch.rows, batch.text, names, meter, site, clock, charges)
     return charges

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dnsguard.kernels import helper
-from dnsguard.kernels.primitives import fold, load
+from dnsguard.kernels.primitives import fold, load, load_part
 
 # Where each family of hashes starts, so that no two families share a value.
 NAME_SEED, CLIENT_SEED, POOL_SEED, TYPE_SEED, CASE_SEED, ENVELOPE_SEED = (
@@ -36,13 +36,7 @@ def hash_bytes(key: HashKey, state: int, data: np.ndarray, at: int, size: int) -
     state ^= size
     while end - at >= 8:
         state, at = mix(key, state, load(data, at, 8)), at + 8
-    word = 0
-    if at + 8 <= len(data):
-        word = load(data, at, 8) & (1 << 8 * (end - at)) - 1
-    else:
-        for place in range(at, end):
-            word |= load(data, place, 1) << 8 * (place - at)
-    return mix(key, state, word)
+    return mix(key, state, load_part(data, at, end - at))
 
 
 @helper

@@ -13,6 +13,7 @@ from dnsguard.features.names import NameRows, Names
 from dnsguard.kernels import Bytes, Floats, helper, kernel
 from dnsguard.kernels.primitives import copy_bytes, wide
 from dnsguard.records import (
+    ANSWER,
     BURST,
     BYTES,
     CLIENT,
@@ -136,6 +137,8 @@ def _add_all(
             or place["text"] + 2 * MAX_NAME > len(buffers.text)
         ):
             return index
+        if rows[index]["content"] == ANSWER:
+            continue
         _tick(place, rows[index]["time"])
         if place["windows"] - place["first_open"] >= MAX_OPEN_WINDOWS:
             place["first_open"] = place["windows"]

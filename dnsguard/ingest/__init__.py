@@ -1,1 +1,1 @@
-"""Bytes to query batches: captures, logs and the live ring."""
+"""Bytes to query batches: captures, logs and dnstap, from files and live."""

@@ -2,23 +2,71 @@
 
 import numpy as np
 
-from dnsguard.ingest.packet import mapped_ipv4
-from dnsguard.kernels import helper
+from dnsguard.ingest.protocols import mapped_ipv4
+from dnsguard.ingest.sink import MALFORMED, RESPONSE, USED, Sink, keep_row, keep_unread
+from dnsguard.kernels import helper, routine
 from dnsguard.kernels.primitives import byte, load, store
-from dnsguard.records import MAX_LABEL, MAX_NAME, SECOND
+from dnsguard.records import ANSWER, GARBAGE, MAX_LABEL, MAX_NAME, SECOND
 
-_DOT, _COLON, _BACKSLASH, _X, _ZERO = b".:\\x0"
-_HEX = np.array([int(chr(c), 16) if c in b"0123456789abcdefABCDEF" else -1 for c in range(256)])
+# How a log writes a name's odd bytes: as they are; `\xNN`, with a real backslash unmarked;
+# `\xNN` and `\\`; or as in a zone file, `\DDD` and a backslash before any other character.
+NO_ESCAPES, BARE_HEX_ESCAPES, HEX_ESCAPES, ZONE_ESCAPES = range(4)
+
+NEWLINE, SPACE, DOT, COLON, BACKSLASH, QUOTE, ZERO = b'\n .:\\"0'
+_X, _PERCENT = b"x%"
+HEX = np.array([int(chr(c), 16) if c in b"0123456789abcdefABCDEF" else -1 for c in range(256)])
+_ONES = 0x0001010101010101  # Seven bytes at a time, so that no sum passes the sign bit.
+
+
+@helper
+def peek(data: np.ndarray, at: int, end: int) -> int:
+    """The byte at `at`, or 0 if that is past the end."""
+    return byte(data, at) if at < end else 0
+
+
+@helper
+def is_digit(value: int) -> bool:
+    return 0 <= value - ZERO <= 9
+
+
+@helper
+def find_either(data: np.ndarray, at: int, end: int, one: int, other: int) -> int:
+    """The first place of either byte, or `end`."""
+    while at < end and at + 8 <= len(data):
+        word = load(data, at, 8) & 0xFF * _ONES
+        ones, others = word ^ one * _ONES, word ^ other * _ONES
+        zeros = ((ones - _ONES) & ~ones | (others - _ONES) & ~others) & 128 * _ONES
+        if zeros:  # The lowest flag is exact: count the bytes below it.
+            below = ((zeros & -zeros) >> 7) - 1 & _ONES
+            below += below >> 32
+            below += below >> 16
+            return min(at + (below + (below >> 8) & 7), end)
+        at += 7
+    while at < end and byte(data, at) != one and byte(data, at) != other:
+        at += 1
+    return min(at, end)
+
+
+@helper
+def find(data: np.ndarray, at: int, end: int, value: int) -> int:
+    return find_either(data, at, end, value, value)
+
+
+@helper
+def trim_end(data: np.ndarray, at: int, end: int) -> int:
+    while end > at and byte(data, end - 1) <= SPACE:
+        end -= 1
+    return end
 
 
 @helper
 def read_number(data: np.ndarray, at: int, end: int) -> int:
-    """A whole number of up to 10 digits, or -1."""
-    if not 0 < end - at <= 10:
+    """A whole number of up to 18 digits, or -1."""
+    if not 0 < end - at <= 18:
         return -1
     number = 0
     for place in range(at, end):
-        digit = byte(data, place) - _ZERO
+        digit = byte(data, place) - ZERO
         if not 0 <= digit <= 9:
             return -1
         number = 10 * number + digit
@@ -26,18 +74,23 @@ def read_number(data: np.ndarray, at: int, end: int) -> int:
 
 
 @helper
+def read_fraction(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
+    """The digits after a point as nanoseconds, and where they end."""
+    fraction, scale = 0, SECOND
+    while is_digit(peek(data, at, end)):
+        if scale > 1:
+            fraction, scale = 10 * fraction + byte(data, at) - ZERO, scale // 10
+        at += 1
+    return fraction * scale, at
+
+
+@helper
 def read_time(data: np.ndarray, at: int, end: int) -> int:
     """Epoch seconds with an optional fraction, as nanoseconds, or -1."""
-    point = at
-    while point < end and byte(data, point) != _DOT:
-        point += 1
-    seconds, stop = read_number(data, at, point), min(end, point + 10)
-    fraction = read_number(data, point + 1, stop) if point + 1 < end else 0
-    if not 0 <= seconds < 2**32 or fraction < 0:
-        return -1
-    for _ in range(stop, point + 10):
-        fraction *= 10
-    return seconds * SECOND + fraction
+    point = find(data, at, end, DOT)
+    seconds = read_number(data, at, point)
+    fraction, stop = read_fraction(data, point + 1, end)
+    return seconds * SECOND + fraction if 0 <= seconds < 2**32 and stop >= end else -1
 
 
 @helper
@@ -45,10 +98,10 @@ def _read_ipv4(data: np.ndarray, at: int, end: int) -> int:
     """The four bytes as `load` would give them, or -1."""
     address, shift, part, digits = 0, 0, 0, 0
     for place in range(at, end):
-        digit = byte(data, place) - _ZERO
+        digit = byte(data, place) - ZERO
         if 0 <= digit <= 9 and digits < 3:
             part, digits = 10 * part + digit, digits + 1
-        elif digit == _DOT - _ZERO and digits and part < 256 and shift < 24:
+        elif digit == DOT - ZERO and digits and part < 256 and shift < 24:
             address, shift, part, digits = address | part << shift, shift + 8, 0, 0
         else:
             return -1
@@ -61,29 +114,30 @@ def read_address(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tu
     ipv4 = _read_ipv4(data, at, end)
     if ipv4 >= 0:
         return True, 0, mapped_ipv4(ipv4)
-    filled, gap = 0, -1
-    if end - at >= 2 and byte(data, at) == _COLON and byte(data, at + 1) == _COLON:
+    return _read_ipv6(data, at, end, scratch)
+
+
+@routine
+def _read_ipv6(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tuple[bool, int, int]:
+    filled, gap, end = 0, -1, find(data, at, end, _PERCENT)  # A zone may follow.
+    if end - at >= 2 and byte(data, at) == COLON and byte(data, at + 1) == COLON:
         gap, at = 0, at + 2
     while at < end:
         first, group = at, 0
-        while at < min(end, first + 4) and _HEX[byte(data, at)] >= 0:
-            group, at = 16 * group + _HEX[byte(data, at)], at + 1
-        if at < end and byte(data, at) == _DOT:
+        while at < min(end, first + 4) and HEX[byte(data, at)] >= 0:
+            group, at = 16 * group + HEX[byte(data, at)], at + 1
+        if at < end and byte(data, at) == DOT:
             ipv4 = _read_ipv4(data, first, end)
             if ipv4 < 0 or filled > 12:
                 return False, 0, 0
             store(scratch, filled, 4, ipv4)
             filled += 4
             break
-        if (
-            at == first
-            or filled == 16
-            or (at < end and (byte(data, at) != _COLON or at + 1 == end))
-        ):
+        if at == first or filled == 16 or (at < end and (byte(data, at) != COLON or at + 1 == end)):
             return False, 0, 0
         store(scratch, filled, 2, group >> 8 | group << 8)
         filled, at = filled + 2, at + 1
-        if at < end and byte(data, at) == _COLON and gap < 0:
+        if at < end and byte(data, at) == COLON and gap < 0:
             gap, at = filled, at + 1
     if (gap < 0) != (filled == 16):
         return False, 0, 0
@@ -94,33 +148,59 @@ def read_address(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tu
 
 
 @helper
-def read_name(data: np.ndarray, at: int, end: int, text: np.ndarray, out: int) -> int:
-    """Write a name with `\\xNN` and `\\\\` escapes in wire form; return its length, or -1.
+def _unescape(data: np.ndarray, at: int, end: int, escapes: int) -> tuple[int, int]:
+    """What the backslash before `at` stands for, and where the name goes on."""
+    first = byte(data, at)
+    if escapes == ZONE_ESCAPES:
+        value = read_number(data, at, at + 3) if at + 3 <= end else -1
+        return (value, at + 3) if 0 <= value < 256 else (first, at + 1)
+    if first == _X and at + 3 <= end:
+        high, low = HEX[byte(data, at + 1)], HEX[byte(data, at + 2)]
+        value = 16 * high + low
+        # Where a backslash is unmarked, one before a plain character's code must be real.
+        if min(high, low) >= 0 and (escapes == HEX_ESCAPES or not SPACE <= value < 127):
+            return value, at + 3
+    return BACKSLASH, at + (first == BACKSLASH and escapes == HEX_ESCAPES)
 
-    A dot inside a label looks like a separator. Where that would leave a label empty, the dot
-    must be part of one, and is kept.
+
+@helper
+def _read_name(
+    data: np.ndarray, at: int, end: int, escapes: int, text: np.ndarray, out: int
+) -> int:
+    """Write a name in wire form, and return its length, or -1.
+
+    An unmarked dot inside a label looks like a separator. Where that would leave a label empty,
+    the dot must be part of one, and is kept.
     """
-    if at < end and byte(data, end - 1) == _DOT:
-        end -= 1
-    if at == end:
-        return 0
     label, size = 0, 1  # Where the open label's length goes, and the bytes written so far.
     while at < end:
         value, at = byte(data, at), at + 1
-        if value == _DOT and size > label + 1 and at < end:
-            text[out + label] = size - label - 1
-            label, size = size, size + 1
-            continue
-        if value == _BACKSLASH and at < end:
-            if byte(data, at) == _BACKSLASH:
-                at += 1
-            elif byte(data, at) == _X and at + 3 <= end:
-                high, low = _HEX[byte(data, at + 1)], _HEX[byte(data, at + 2)]
-                if high >= 0 and low >= 0:
-                    value, at = 16 * high + low, at + 3
+        if value == DOT:
+            if at == end:
+                break
+            if size > label + 1 and (at + 1 < end or byte(data, at) != DOT):
+                store(text, out + label, 1, size - label - 1)
+                label, size = size, size + 1
+                continue
+        elif value == BACKSLASH and at < end and escapes != NO_ESCAPES:
+            value, at = _unescape(data, at, end, escapes)
         if size >= MAX_NAME or size - label > MAX_LABEL:
             return -1
         store(text, out + size, 1, value)
         size += 1
-    text[out + label] = size - label - 1
-    return size
+    store(text, out + label, 1, size - label - 1)
+    return size if size > 1 else 0
+
+
+@routine
+def keep_name(
+    data: np.ndarray, at: int, end: int, escapes: int, sink: Sink, row: np.void, content: int
+) -> int:
+    """Give a row its name, keep it as a question or an answer, and return the outcome."""
+    length = _read_name(data, at, end, escapes, sink.text, row["start"])
+    if length >= 0:
+        row["name_length"] = length
+        keep_row(sink, row, content)
+    if content == ANSWER:
+        return RESPONSE
+    return USED if length >= 0 else keep_unread(sink, row, end - at, GARBAGE, MALFORMED)

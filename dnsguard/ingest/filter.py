@@ -1,17 +1,27 @@
-"""The kernel's packet filter, in classic BPF: IP for a DNS port, under up to 3 VLAN tags."""
+"""The kernel's packet filter, in classic BPF: all that is DNS, or that may hide some."""
 
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dnsguard.ingest.packet import IPV4, IPV6, IPV6_EXTENSIONS, TCP, UDP, VLAN_TAGS
+from dnsguard.ingest.protocols import (
+    IPV4,
+    IPV6,
+    MPLS,
+    PPPOE,
+    TCP,
+    TUNNEL_PORTS,
+    UDP,
+    VLAN_TAGS,
+    WRAPPERS,
+)
 
 ETHERNET_HARDWARE, LOOPBACK_HARDWARE = 1, 772  # ARPHRD_ETHER, ARPHRD_LOOPBACK.
 _OUTGOING = 4
 
 # From linux/filter.h. A is the accumulator; X holds the offset of the header in hand.
 _LOAD_WORD, _LOAD_HALF, _LOAD_HALF_AT_X, _LOAD_BYTE_AT_X, _SET_X = 0x20, 0x28, 0x48, 0x50, 0x01
-_AND, _SHIFT_LEFT, _ADD_X, _A_TO_X = 0x54, 0x64, 0x0C, 0x07
+_AND, _SHIFT_LEFT, _ADD_X, _A_TO_X, _SET = 0x54, 0x64, 0x0C, 0x07, 0x00
 _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x15, 0x45, 0x06
 _PROTOCOL, _PACKET_TYPE, _HARDWARE_TYPE = (-0x1000 + offset for offset in (0, 4, 28))
 _NETWORK_HEADER = -0x100000
@@ -33,36 +43,40 @@ def _program(ports: Sequence[int]) -> list[_Line]:
         (_IF_EQUAL, LOOPBACK_HARDWARE, "loopback"),
         (_SET_X, _NETWORK_HEADER),
         (_LOAD_WORD, _PROTOCOL),
-        (_IF_EQUAL, IPV4, "ipv4"),
-        (_IF_EQUAL, IPV6, "ipv6", "drop"),
+        *is_ip,
+        (_RETURN, 0),
         "loopback",  # It shows each packet twice. Elsewhere the outgoing copy is the only one.
         (_LOAD_WORD, _PACKET_TYPE),
         (_IF_EQUAL, _OUTGOING, "drop"),
     ]
     for tags in range(3):  # The kernel has already moved the outermost tag of a received frame.
         lines += [f"tags {tags}", (_SET_X, 14 + 4 * tags), (_LOAD_HALF, 12 + 4 * tags), *is_ip]
-        lines += _if_in(VLAN_TAGS, f"tags {tags + 1}" if tags < 2 else "drop", "drop")
+        lines += _if_in((*MPLS, PPPOE), "keep")
+        lines += _if_in(VLAN_TAGS, f"tags {tags + 1}" if tags < 2 else "keep", "drop")
     return [
         *lines,
         "ipv6",
         (_LOAD_BYTE_AT_X, 6),
-        *_if_in(IPV6_EXTENSIONS, "keep"),
-        *_if_in((UDP, TCP), "ipv6 port", "drop"),
-        "ipv6 port",
-        (_LOAD_HALF_AT_X, 42),
-        *_if_in(ports, "keep", "drop"),
+        *_if_in(WRAPPERS, "keep"),
+        *_if_in((UDP, TCP), "past ipv6", "drop"),
         "ipv4",
         (_LOAD_BYTE_AT_X, 9),
-        *_if_in((UDP, TCP), "ipv4 port", "drop"),
-        "ipv4 port",
+        *_if_in(WRAPPERS, "keep"),
+        *_if_in((UDP, TCP), "past ipv4", "drop"),
+        "past ipv4",
         (_LOAD_HALF_AT_X, 6),
-        (_IF_ANY_BIT, 0x1FFF, "drop"),  # A later fragment has no port.
-        (_LOAD_BYTE_AT_X, 0),
-        *((_AND, 15), (_SHIFT_LEFT, 2), (_ADD_X, 0), (_A_TO_X, 0)),
+        (_IF_ANY_BIT, 0x1FFF, "keep"),  # A later fragment has no port.
+        *((_LOAD_BYTE_AT_X, 0), (_AND, 15), (_SHIFT_LEFT, 2)),
+        (_IF_EQUAL, 0, "drop", "ports"),
+        "past ipv6",
+        (_SET, 40),
+        "ports",
+        *((_ADD_X, 0), (_A_TO_X, 0), (_LOAD_HALF_AT_X, 0)),
+        *_if_in(ports, "keep"),
         (_LOAD_HALF_AT_X, 2),
-        *_if_in(ports, "keep", "drop"),
+        *_if_in((*ports, *TUNNEL_PORTS), "keep", "drop"),
         "keep",
-        (_RETURN, 2**16),
+        (_RETURN, 2**17),
         "drop",
         (_RETURN, 0),
     ]

@@ -1,37 +1,31 @@
 """Files, folders and pipes as one stream of batches. Formats are recognised by content."""
 
+import itertools
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import tzinfo
 from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
 
-import numpy as np
-
+from dnsguard.config import Config
 from dnsguard.errors import InputError
-from dnsguard.ingest.capture import Pcap, Pcapng
+from dnsguard.ingest.copies import Copies
+from dnsguard.ingest.formats import reader_for
+from dnsguard.ingest.hints import FORMATS, hint, likely_cause, unreadable
 from dnsguard.ingest.merge import Source, merge_by_time
-from dnsguard.ingest.sink import CUT_SHORT, ROWS, Sink, Tally, port_table
+from dnsguard.ingest.reader import OtherLogError, Reader
+from dnsguard.ingest.sink import CUT_SHORT, MALFORMED, Tally, port_table
 from dnsguard.ingest.stream import DamagedError, Stream
-from dnsguard.ingest.zeek import OtherLogError, ZeekLog
 from dnsguard.records import Batch
 
 log = logging.getLogger(__name__)
 
-Reader = Pcap | Pcapng | ZeekLog
-_HEAD_BYTES = 4096
-_GIVE = "Give a pcap, a pcapng or a Zeek dns.log in TSV, plain or compressed (gz, bz2, xz, zst)."
-_HINTS = {
-    "unknown_link_type": "Capture on an Ethernet, loopback, `any` or bare IP interface.",
-    "cut_short": "The packets are cut short: capture with a snap length of 0.",
-    "no_time": "The records have no usable time: dnsguard needs epoch seconds.",
-    "dns_over_tcp": "DNS over TCP is charged to the client, but its names are not read.",
-    "later_fragment": "Fragments are not joined: only a question in the first one is read.",
-    "response": "It holds only responses: capture the traffic towards the server too.",
-    "other_traffic": "If DNS runs on another port here, set `ports` in the configuration.",
-}
+MAX_SEARCH = 2**26  # In a folder, text with no DNS line in this many bytes is unrelated.
+_PEEK_BYTES = 2**16
 
 
 class _UnrelatedError(InputError):
@@ -41,20 +35,39 @@ class _UnrelatedError(InputError):
 class Inputs:
     """Iterate once for the batches, merged by time. `tally` counts what became of each record."""
 
-    def __init__(self, names: Sequence[str | Path], ports: Iterable[int] = (53,)) -> None:
-        self.tally = Tally()
+    def __init__(
+        self,
+        names: Sequence[str | Path],
+        ports: Iterable[int] = (53,),
+        zone: tzinfo | None = None,
+        *,
+        keeps_copies: bool = False,
+    ) -> None:
         self.total_bytes: int | None = 0  # None if a pipe makes it unknown.
         self.bytes_read = 0
-        self._names, self._ports = [str(name) for name in names], port_table(ports)
-        self._unknown_links: set[int] = set()
+        self.notes: list[str] = []  # What the inputs leave out, once they are read.
+        self._names, self._ports, self._zone = list(map(str, names)), port_table(ports), zone
+        self._copies, self._tallies = Copies(is_on=not keeps_copies), dict[str, Tally]()
         self._sources = list(self._find_sources())
 
+    @staticmethod
+    def of(names: Sequence[str | Path], config: Config, *, keeps_copies: bool = False) -> "Inputs":
+        return Inputs(names, config.ports, config.zone(), keeps_copies=keeps_copies)
+
+    @property
+    def tally(self) -> Tally:
+        return self._copies.recount(Tally.total(self._tallies.values()))
+
     def __iter__(self) -> Iterator[Batch]:
-        yield from merge_by_time(self._sources)
+        yield from filter(len, map(self._copies.sift, merge_by_time(self._sources)))
         if not self.tally.used:
-            raise InputError(self._why_empty())
-        if self._unknown_links and self.tally.skipped()["unknown_link_type"]:
-            log.warning("Packets of link type %s were skipped.", self._link_list())
+            notes = self.notes if likely_cause(self.tally) == "unknown_link_type" else []
+            raise InputError(_no_query(self._names, self.tally, *notes))
+        if empty := [name for name, tally in self._tallies.items() if not tally.used]:
+            log.warning("%s", _no_query(empty, Tally.total(map(self._tallies.__getitem__, empty))))
+        for name, tally in self._tallies.items():
+            if tally.used and tally.is_much_broken:
+                log.warning("Much of %r could not be read: %s.", name, tally)
 
     def _find_sources(self) -> Iterator[Source]:
         seen: set[tuple[int, int]] = set()
@@ -70,46 +83,72 @@ class Inputs:
                         continue
                     seen.add((status.st_dev, status.st_ino))
                 try:
-                    yield self._source(file)
+                    is_pipe = file == "-" or not Path(file).is_file()
+                    yield self._pipe_source(file) if is_pipe else self._file_source(file, is_folder)
                 except _UnrelatedError:
                     if not is_folder:
                         raise
                     unrelated.append(file)
             if len(unrelated) == len(files):
-                raise InputError(f"The folder {name!r} holds no DNS capture or log. {_GIVE}")
+                raise InputError(f"The folder {name!r} holds no DNS capture or log. {FORMATS}")
             if unrelated:
                 log.warning("Skipped %d unrelated files, such as %r.", len(unrelated), unrelated[0])
 
-    def _source(self, name: str) -> Source:
-        if name == "-" or not Path(name).is_file():  # A pipe can be read only once.
-            self.total_bytes = None
-            reader = _recognise(name, Stream(_open(name)))
-            return Source(self._read(name, reader), 0, reader.lateness)
+    def _pipe_source(self, name: str) -> Source:
+        """A pipe can be read only once, so its first batch is kept."""
+        self.total_bytes, self._tallies[name] = None, Tally()
+        reader = self._reader(name, Stream(_open(name)), time.time())
+        batches = self._read(name, reader)
+        first = list(itertools.islice(batches, 1))
+        if not reader.is_recognised:
+            raise _unknown(name)
+        return Source(itertools.chain(first, batches), 0, reader.lateness)
+
+    def _file_source(self, name: str, is_in_folder: bool) -> Source:
+        status, tally, first = _status(name), Tally(), None
         with _open(name) as file:
-            reader = _recognise(name, Stream(file, chunk=2**14))
+            reader = self._reader(name, Stream(file, _PEEK_BYTES), status.st_mtime)
             try:
-                first = next(_batches(reader, Tally(), self._ports, patience=16), None)
+                first = next(reader.batches(tally, self._ports, MAX_SEARCH), None)
             except OtherLogError as error:
                 raise _not_dns(name, error) from None
             except DamagedError:  # The real read reports it.
-                first = None
+                pass
+        is_all_seen = reader.stream.consumed < MAX_SEARCH
+        if not reader.is_recognised and (is_in_folder or is_all_seen):
+            raise _unknown(name)
+        if is_all_seen and not first and not is_in_folder and likely_cause(tally) == "no_time":
+            raise InputError(_no_query([name], tally))
         if self.total_bytes is not None:
-            self.total_bytes += _status(name).st_size
+            self.total_bytes += status.st_size
+        self._tallies[name] = Tally()
         return Source(self._read_file(name), first.rows["time"][0] if first else 0, reader.lateness)
+
+    def _reader(self, name: str, stream: Stream, written: float) -> Reader:
+        if not stream.need(1):
+            if stream.fault:
+                raise _UnrelatedError(f"Cannot decompress {name!r}: {stream.fault}. Copy it again.")
+            raise _UnrelatedError(f"{name!r} is empty. {FORMATS}")
+        try:
+            return reader_for(stream, self._zone, written)
+        except OtherLogError as error:
+            raise _not_dns(name, error) from None
+        except DamagedError as error:
+            raise _UnrelatedError(f"{name!r} is cut short: {error}. Copy it again.") from None
 
     def _read_file(self, name: str) -> Iterator[Batch]:
         with _open(name) as file:
-            yield from self._read(name, _recognise(name, Stream(file)))
+            yield from self._read(name, self._reader(name, Stream(file), _status(name).st_mtime))
 
     def _read(self, name: str, reader: Reader) -> Iterator[Batch]:
-        stream, position = reader.stream, 0
+        stream, tally, position = reader.stream, self._tallies[name], 0
         try:
-            for batch in _batches(reader, self.tally, self._ports):
+            for batch in reader.batches(tally, self._ports):
                 self.bytes_read += stream.file_position - position
                 position = stream.file_position
                 yield batch
             if len(stream.data):
-                self.tally.counts[CUT_SHORT] += 1
+                tally.counts[CUT_SHORT] += 1
             if stream.fault:
                 log.warning(
                     "%r is cut or damaged (%s); all before that was read.", name, stream.fault
@@ -123,74 +162,34 @@ class Inputs:
                 "%r is damaged at byte %d: %s. The rest of it was not read.",
                 *(name, stream.consumed, error),
             )
+            tally.counts[MALFORMED] += 1
+            yield from reader.leftovers(tally, self._ports)
         self.bytes_read += stream.file_position - position
-        self._unknown_links |= reader.unknown_links
-
-    def _link_list(self) -> str:
-        return ", ".join(map(str, sorted(self._unknown_links)))
-
-    def _why_empty(self) -> str:
-        skipped = self.tally.skipped()
-        # Responses outnumber most causes, but are the cause only when there is nothing else.
-        reason = max(
-            skipped, key=lambda why: min(skipped[why], 0.5) if why == "response" else skipped[why]
-        )
-        hint = _HINTS.get(reason, _GIVE) if self.tally.read else "Check that the capture ran."
-        if reason == "unknown_link_type":
-            hint = f"Link type {self._link_list()} is not supported. {hint}"
-        return f"No DNS query in {', '.join(map(repr, self._names[:3]))}: {self.tally}. {hint}"
+        self.notes += [note for note in reader.notes() if note not in self.notes]
 
 
-def _batches(
-    reader: Reader, tally: Tally, ports: np.ndarray, patience: float = float("inf")
-) -> Iterator[Batch]:
-    """Read to the end, or until `patience` refills are spent. No batch is empty."""
-    stream, sink = reader.stream, Sink.empty(tally, ports)
-    while True:
-        taken = reader.scan(sink)
-        stream.consume(taken)
-        if sink.filled[ROWS]:
-            yield sink.batch()
-            sink = Sink.empty(tally, ports)
-        if not taken:
-            patience -= 1
-            was_last = stream.is_last
-            if patience < 0 or (not stream.refill() and was_last):
-                return
+def _no_query(names: list[str], tally: Tally, *notes: str) -> str:
+    listed = ", ".join(map(repr, names[:3])) + (" and more" if names[3:] else "")
+    return " ".join([f"No DNS query in {listed}: {tally}.", *notes, hint(tally)])
 
 
 def _status(name: str) -> os.stat_result:
     try:
         return Path(name).stat()
     except OSError as error:
-        raise _unreadable(name, error) from None
+        raise unreadable(name, error) from None
 
 
 def _open(name: str) -> BufferedIOBase:
     try:
         return cast(BufferedIOBase, sys.stdin.buffer) if name == "-" else Path(name).open("rb")
     except OSError as error:
-        raise _unreadable(name, error) from None
+        raise unreadable(name, error) from None
 
 
-def _unreadable(name: str, error: OSError) -> InputError:
-    return InputError(
-        f"Cannot read {name!r}: {error.strerror}. Check the path and its permissions."
-    )
+def _unknown(name: str) -> InputError:
+    return _not_dns(name, "is in an unknown format, or is a log with no query in it")
 
 
-def _not_dns(name: str, error: OtherLogError) -> InputError:
-    return _UnrelatedError(f"{name!r} is a Zeek log, but {error}. Give Zeek's dns.log.")
-
-
-def _recognise(name: str, stream: Stream) -> Reader:
-    head = stream.need(_HEAD_BYTES)
-    for reader in (Pcap, Pcapng, ZeekLog):
-        if reader.recognises(head):
-            try:
-                return reader(stream)
-            except DamagedError as error:
-                raise _UnrelatedError(f"{name!r} is cut short: {error}. Copy it again.") from None
-    if stream.fault:
-        raise _UnrelatedError(f"Cannot decompress {name!r}: {stream.fault}. Copy it again.")
-    raise _UnrelatedError(f"{name!r} is {'in an unknown format' if head else 'empty'}. {_GIVE}")
+def _not_dns(name: str, cause: object) -> InputError:
+    return _UnrelatedError(f"{name!r} {cause}. {FORMATS}")

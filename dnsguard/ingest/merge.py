@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dnsguard.records import Batch
+from dnsguard.records import NEVER, Batch
 
 MAX_HELD_ROWS = 2**21  # Past this, rows go out early and stragglers count as late.
-_NEVER = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -20,10 +19,40 @@ class Source:
 
 
 @dataclass
-class _Held:
+class _Part:
     source: int
     batch: Batch
     due: np.ndarray  # Ascending.
+
+
+class Held:
+    """Rows that wait for their turn."""
+
+    def __init__(self) -> None:
+        self._parts: list[_Part] = []
+
+    def add(self, source: int, batch: Batch, due: np.ndarray) -> None:
+        if np.any(due[1:] < due[:-1]):
+            order = np.argsort(due, kind="stable")
+            batch, due = batch[order], due[order]
+        self._parts.append(_Part(source, batch, due))
+
+    def release(self, before: int) -> Iterator[Batch]:
+        if sum(len(part.batch) for part in self._parts) > MAX_HELD_ROWS:
+            before = max(before, min(int(part.due[-1]) for part in self._parts) + 1)
+        batches, dues = [], []
+        for part in sorted(self._parts, key=lambda part: part.source):
+            if count := int(np.searchsorted(part.due, before)):
+                batches.append(part.batch[:count])
+                dues.append(part.due[:count])
+                part.batch, part.due = part.batch[count:], part.due[count:]
+        self._parts = [part for part in self._parts if len(part.batch)]
+        if batches:
+            due = np.concatenate(dues)
+            if np.all(due[1:] >= due[:-1]):
+                yield from batches
+            else:
+                yield Batch.join(batches)[np.argsort(due, kind="stable")]
 
 
 def merge_by_time(sources: Sequence[Source]) -> Iterator[Batch]:
@@ -34,35 +63,12 @@ def merge_by_time(sources: Sequence[Source]) -> Iterator[Batch]:
     # No source will yield a row that is due before its mark.
     marks = [(source.first_time - source.lateness, index) for index, source in enumerate(sources)]
     heapq.heapify(marks)
-    held: list[_Held] = []
+    held = Held()
     while marks:
         mark, index = heapq.heappop(marks)
         if (batch := next(sources[index].batches, None)) is not None:
             times = batch.rows["time"]
             trailing = np.maximum(np.maximum.accumulate(times) - sources[index].lateness, mark)
-            due = np.maximum(times, trailing)
-            if np.any(due[1:] < due[:-1]):
-                order = np.argsort(due, kind="stable")
-                batch, due = batch[order], due[order]
-            held.append(_Held(index, batch, due))
+            held.add(index, batch, np.maximum(times, trailing))
             heapq.heappush(marks, (int(trailing[-1]), index))
-        before = marks[0][0] if marks else _NEVER
-        if sum(len(part.batch) for part in held) > MAX_HELD_ROWS:
-            before = max(before, min(int(part.due[-1]) for part in held) + 1)
-        yield from _release(held, before)
-
-
-def _release(held: list[_Held], before: int) -> Iterator[Batch]:
-    batches, dues = [], []
-    for part in sorted(held, key=lambda part: part.source):
-        if count := int(np.searchsorted(part.due, before)):
-            batches.append(part.batch[:count])
-            dues.append(part.due[:count])
-            part.batch, part.due = part.batch[count:], part.due[count:]
-    held[:] = [part for part in held if len(part.batch)]
-    if batches:
-        due = np.concatenate(dues)
-        if np.all(due[1:] >= due[:-1]):
-            yield from batches
-        else:
-            yield Batch.join(batches)[np.argsort(due, kind="stable")]
+        yield from held.release(marks[0][0] if marks else NEVER)

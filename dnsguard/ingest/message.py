@@ -1,7 +1,7 @@
-"""A DNS message (RFC 1035) to a row: its question, and its envelope.
+"""A DNS message (RFC 1035) to rows: its questions, and its envelope.
 
 The envelope is all else that the sender chose, bar the id: flags, counts, class, and whatever
-follows the question. It leaves out the value of a well-formed cookie, and standard padding.
+follows the first question. It leaves out a well-formed cookie's value, and standard padding.
 """
 
 import numpy as np
@@ -11,15 +11,26 @@ from dnsguard.ingest.sink import (
     MALFORMED,
     NOT_A_QUERY,
     RESPONSE,
+    SPARE_QUESTIONS,
     USED,
     Sink,
     keep_row,
+    keep_unread,
+    row_like,
 )
-from dnsguard.kernels import helper
-from dnsguard.kernels.primitives import big_endian_16, byte, copy_bytes, load, store
-from dnsguard.records import GARBAGE, MAX_LABEL, MAX_NAME, QUESTION, UNREAD
+from dnsguard.kernels import helper, routine
+from dnsguard.kernels.primitives import big_endian_16, byte, copy_bytes, load, wide
+from dnsguard.records import (
+    GARBAGE,
+    HAS_ID,
+    HAS_RCODE,
+    MAX_LABEL,
+    MAX_NAME,
+    QUESTION,
+    UNREAD,
+)
 
-_HEADER = 12
+HEADER, _POINTER = 12, 0xC0
 _PLAIN_HEADER = 0x01000001  # Flags and three counts, as loaded: RD, and one question.
 _CLASS_IN, _TYPE_OPT, _OPT_FIXED = 1, 41, 11
 _COOKIE, _PADDING = 10, 12
@@ -27,43 +38,65 @@ _PADDING_BLOCK = 128  # RFC 8467.
 
 
 @helper
-def keep_unread(sink: Sink, row: np.void, size: int, content: int, outcome: int) -> int:
-    """Bytes that reach a DNS port can carry data even if they hold no question."""
-    row["unread_bytes"] = size
-    keep_row(sink, row, content)
-    return outcome
+def is_response(data: np.ndarray, start: int, end: int) -> bool:
+    return start + HEADER <= end and byte(data, start + 2) >= 0x80
 
 
 @helper
-def read_message(
+def _read_question(
     data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void
 ) -> int:
-    """Read a message of `size` bytes, captured as far as `end`, and return its outcome."""
-    at = start + _HEADER
-    if at <= end:
-        flags = byte(data, start + 2)
-        if flags & 0x80 and sink.dns_ports[row["port"]]:  # Between two servers' ports.
-            return RESPONSE
-        if flags & 0x80:
-            return keep_unread(sink, row, size, GARBAGE, RESPONSE)
-        if flags & 0x78 or big_endian_16(data, start + 4) == 0:
-            is_known = (flags >> 3) == 0 or 4 <= (flags >> 3) <= 5  # A probe, NOTIFY or UPDATE.
-            return keep_unread(sink, row, size, UNREAD if is_known else GARBAGE, NOT_A_QUERY)
-    length = 1
+    """Put the id and the first question in `row`, and return the outcome."""
+    at, length = start + HEADER, 1
     while at < end:
         length = byte(data, at)
         # The first name has nothing to point back to, so a pointer is malformed too.
         if length == 0 or length > MAX_LABEL:
             break
         at += 1 + length
-    name_length = at - start - _HEADER
+    name_length = at - start - HEADER
     if length > MAX_LABEL or name_length > MAX_NAME or at + 5 > start + size:
-        return keep_unread(sink, row, size, GARBAGE, MALFORMED)
+        return MALFORMED
     if at + 5 > end:
-        return keep_unread(sink, row, size, UNREAD, CUT_SHORT)
-
-    copy_bytes(data, start + _HEADER, name_length, sink.text, row["start"])
+        return CUT_SHORT
+    copy_bytes(data, start + HEADER, name_length, sink.text, row["start"])
     row["name_length"], row["type"] = name_length, big_endian_16(data, at + 1)
+    row["id"] = big_endian_16(data, start)
+    row["flags"] |= HAS_ID
+    return USED
+
+
+@routine
+def read_response(
+    data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void, content: int
+) -> int:
+    """Keep a response's question, code and size as a row of `content`, if it has them."""
+    if not is_response(data, start, end) or byte(data, start + 2) & 0x78:
+        return RESPONSE
+    if not big_endian_16(data, start + 4) or _read_question(data, start, size, end, sink, row):
+        return RESPONSE
+    row["rcode"], row["answer_bytes"] = byte(data, start + 3) & 15, size
+    row["flags"] |= HAS_RCODE
+    keep_row(sink, row, content)
+    return USED if content == QUESTION else RESPONSE
+
+
+@helper
+def read_query(data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void) -> int:
+    """Read a message of `size` bytes, captured as far as `end`, and return its outcome."""
+    if start + HEADER <= end:
+        flags = byte(data, start + 2)
+        if flags & 0x80:
+            return keep_unread(sink, row, size, GARBAGE, RESPONSE)
+        if flags & 0x78 or big_endian_16(data, start + 4) == 0:
+            is_known = (flags >> 3) == 0 or 4 <= (flags >> 3) <= 5  # A probe, NOTIFY or UPDATE.
+            return keep_unread(sink, row, size, UNREAD if is_known else GARBAGE, NOT_A_QUERY)
+    outcome = _read_question(data, start, size, end, sink, row)
+    if outcome != USED:
+        return keep_unread(sink, row, size, GARBAGE if outcome == MALFORMED else UNREAD, outcome)
+
+    name_length = wide(row["name_length"])
+    at = start + HEADER + name_length
     row["unread_bytes"] = start + size - end
     is_plain = (
         at + 5 == end
@@ -75,17 +108,58 @@ def read_message(
         first = row["start"] + name_length
         copy_bytes(data, start + 2, 10, sink.text, first)
         copy_bytes(data, at + 3, 2, sink.text, first + 10)
-        last = _copy_records(data, at + 5, end, size, sink.text, first + 12, row)
-        row["envelope_length"] = last - first
+        _copy_records(data, at + 5, end, size, sink.text, first + 12, row)
     keep_row(sink, row, QUESTION)
+    if not is_plain and big_endian_16(data, start + 4) > 1:
+        _read_more_questions(data, start, at + 5, end, sink, row)
     return USED
 
 
+@routine
+def _read_more_questions(
+    data: np.ndarray, start: int, at: int, end: int, sink: Sink, first: np.void
+) -> None:
+    """They stay in the first one's envelope too, since class and compression can carry data."""
+    for _ in range(min(big_endian_16(data, start + 4) - 1, sink.filled[SPARE_QUESTIONS])):
+        row = row_like(sink, first)
+        at = _expand_name(data, start, at, end, sink.text, row)
+        if at < 0 or at + 4 > end:
+            return
+        row["type"], at = big_endian_16(data, at), at + 4
+        keep_row(sink, row, QUESTION)
+        sink.counts[USED] += 1
+        sink.filled[SPARE_QUESTIONS] -= 1
+
+
 @helper
+def _expand_name(
+    data: np.ndarray, start: int, at: int, end: int, text: np.ndarray, row: np.void
+) -> int:
+    """Write a name that may hold pointers, and return where it ends in the message, or -1."""
+    size, after = 0, 0
+    for _ in range(MAX_NAME):  # So that a loop of pointers ends.
+        if at + 2 > end:
+            break
+        length = byte(data, at)
+        if length == 0:
+            row["name_length"] = size
+            return after if after else at + 1
+        if length >= _POINTER:
+            after, at = after if after else at + 2, start + (big_endian_16(data, at) & 0x3FFF)
+        elif length > MAX_LABEL or size + 1 + length > MAX_NAME or at + 1 + length > end:
+            break
+        else:
+            copy_bytes(data, at, 1 + length, text, row["start"] + size)
+            size, at = size + 1 + length, at + 1 + length
+    return -1
+
+
+@routine
 def _copy_records(
     data: np.ndarray, at: int, end: int, size: int, text: np.ndarray, out: int, row: np.void
-) -> int:
-    """Copy what follows the question, and return where the copy ends."""
+) -> None:
+    """End the envelope with what follows the question, and put the cookie after it."""
+    cookie = 0
     is_one_opt = (
         at + _OPT_FIXED <= end
         and byte(data, at) == 0
@@ -100,16 +174,17 @@ def _copy_records(
             stop, kept = at + 4 + length, 4 + length
             if stop > end:
                 break
-            if code == _COOKIE and row["cookie_bytes"] == 0 and (length == 8 or 16 <= length <= 40):
-                row["cookie_bytes"], kept = length, 4  # RFC 7873.
+            if code == _COOKIE and not cookie and (length == 8 or 16 <= length <= 40):
+                cookie, row["cookie_bytes"], kept = at + 4, length, 4  # RFC 7873.
             is_block = stop == end and length < _PADDING_BLOCK and size % _PADDING_BLOCK == 0
             if code == _PADDING and is_block and _is_zero(data, at + 4, stop):
-                store(text, out, 2, load(data, at, 2))
-                return out + 2
+                kept = 2
             copy_bytes(data, at, kept, text, out)
             at, out = stop, out + kept
     copy_bytes(data, at, end - at, text, out)
-    return out + end - at
+    out += end - at
+    row["envelope_length"] = out - row["start"] - wide(row["name_length"])
+    copy_bytes(data, cookie, wide(row["cookie_bytes"]), text, out)
 
 
 @helper

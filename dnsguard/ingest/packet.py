@@ -1,110 +1,196 @@
-"""A captured frame to a row: the link layer, IP and UDP. Checksums are never verified."""
+"""Captured frames to rows: the link layer, IP and UDP. Checksums are never verified."""
+
+from typing import Annotated
 
 import numpy as np
 
-from dnsguard.ingest.message import keep_unread, read_message
+from dnsguard.ingest.fragments import PACKET_AT, give_up_datagram, hold_fragment, pop_joined
+from dnsguard.ingest.message import is_response, read_query, read_response
+from dnsguard.ingest.pieces import JOINED, MAX_STREAMS, MAX_WAIT, NEXT_EXPIRY, Pieces
+from dnsguard.ingest.protocols import (
+    BARE_IP_LINK,
+    BARE_IP_LINKS,
+    COOKED_2_LINK,
+    COOKED_LINK,
+    ETHERNET,
+    ETHERNET_LINK,
+    IPV4,
+    IPV6,
+    IPV6_FRAGMENT,
+    LOOP_LINK,
+    NULL_LINK,
+    PPP,
+    PPP_LINK,
+    TCP,
+    UDP,
+    WRAPPERS,
+    mapped_ipv4,
+)
 from dnsguard.ingest.sink import (
     CUT_SHORT,
-    DNS_OVER_TCP,
-    LATER_FRAGMENT,
     MALFORMED,
     OTHER_TRAFFIC,
-    RESPONSE,
     UNKNOWN_LINK_TYPE,
     Sink,
+    admits_record,
     blank_row,
+    swap_ends,
 )
-from dnsguard.kernels import helper
-from dnsguard.kernels.primitives import big_endian_16, byte, load
-from dnsguard.records import IPV4_MAPPED, UNREAD
+from dnsguard.ingest.tcp import give_up_stream, read_segment
+from dnsguard.ingest.tunnels import ANY_IP, IN_IP, IN_UDP, OPAQUE, unwrap
+from dnsguard.kernels import Bytes, helper, kernel, routine
+from dnsguard.kernels.primitives import big_endian_16, big_endian_32, byte, load, wide
+from dnsguard.records import ANSWER, NEVER, SECOND
 
-ETHERNET, BARE_IP = 1, 101
-_NULL, _LOOP, _BARE_IPV4, _BARE_IPV6, _COOKED, _COOKED_2 = 0, 108, 228, 229, 113, 276
-LINK_TYPES = (_NULL, ETHERNET, BARE_IP, _LOOP, _COOKED, _BARE_IPV4, _BARE_IPV6, _COOKED_2)
+# Where each frame lies. A link below 0 is minus the outcome of a record that cannot be read.
+FRAME = np.dtype([("time", "i8"), ("start", "i4"), ("end", "i4"), ("link", "i4"), ("next", "i4")])
+Frames = Annotated[np.ndarray, FRAME]
 
-IPV4, IPV6 = 0x0800, 0x86DD
-VLAN_TAGS = (0x8100, 0x88A8, 0x9100)
-TCP, UDP = 6, 17
-_FRAGMENT = 44
-IPV6_EXTENSIONS = (0, 43, _FRAGMENT, 60)
+
+@kernel
+def read_frames(
+    data: Bytes, frames: Frames, now: int, settled: int, sink: Sink, pieces: Pieces
+) -> int:
+    """Read frames until the sink is full, and return how many.
+
+    Then, at time `now`, give up on the pieces that have waited too long by `settled`.
+    """
+    done = 0
+    while admits_record(sink):
+        if pieces.marks[JOINED]:
+            end, time = pop_joined(pieces)
+            source, start, link = pieces.packet, PACKET_AT, BARE_IP_LINK
+        elif done < len(frames) and frames[done]["time"] <= pieces.marks[NEXT_EXPIRY]:
+            frame, source, done = frames[done], data, done + 1
+            start, end, link, time = (
+                wide(frame["start"]),
+                wide(frame["end"]),
+                wide(frame["link"]),
+                wide(frame["time"]),
+            )
+        else:
+            is_last = done == len(frames)
+            if is_last and settled <= pieces.marks[NEXT_EXPIRY]:
+                break
+            time = now if is_last else frames[done]["time"]
+            _expire(time, settled if is_last else time, sink, pieces)
+            continue
+        outcome = _read_frame(source, start, end, link, time, sink, pieces)
+        sink.counts[outcome] += 1
+    return done
+
+
+@routine
+def _expire(now: int, settled: int, sink: Sink, pieces: Pieces) -> None:
+    next_expiry = NEVER
+    for index in range(len(pieces.slots) - 1):
+        slot = pieces.slots[index]
+        if not slot["held"] and not slot["is_waiting"]:
+            continue
+        if slot["time"] + MAX_WAIT >= settled:
+            next_expiry = min(next_expiry, max(slot["time"] + MAX_WAIT, now + SECOND, settled))
+        elif index < MAX_STREAMS:
+            give_up_stream(slot, max(now, slot["time"]), sink)
+        else:
+            give_up_datagram(pieces, index, sink)
+            if pieces.marks[JOINED]:  # The rest wait until this one is read.
+                return
+    pieces.marks[NEXT_EXPIRY] = next_expiry
 
 
 @helper
-def read_frame(data: np.ndarray, at: int, end: int, link: int, time: int, sink: Sink) -> int:
+def _read_frame(
+    data: np.ndarray, at: int, end: int, link: int, time: int, sink: Sink, pieces: Pieces
+) -> int:
     """Read the frame in data[at:end], and return its outcome."""
-    if link == ETHERNET:
-        type_at, at = at + 12, at + 14
-    elif link == _COOKED:
-        type_at, at = at + 14, at + 16
-    elif link == _COOKED_2:
-        type_at, at = at, at + 20
-    elif link in (_NULL, _LOOP):
-        type_at, at = -1, at + 4
-    elif link in (BARE_IP, _BARE_IPV4, _BARE_IPV6):
-        type_at = -1
+    if link == ETHERNET_LINK:
+        layer = ETHERNET
+    elif link in BARE_IP_LINKS:
+        layer = ANY_IP
+    elif link in (COOKED_LINK, COOKED_2_LINK):
+        type_at, at = (at + 14, at + 16) if link == COOKED_LINK else (at, at + 20)
+        layer = big_endian_16(data, type_at) if at < end else OPAQUE
+    elif link in (NULL_LINK, LOOP_LINK):
+        layer, at = ANY_IP, at + 4
+    elif link == PPP_LINK:
+        layer = PPP
     else:
-        return UNKNOWN_LINK_TYPE
-    if at >= end:
-        return CUT_SHORT
-    if type_at >= 0:
-        ether_type = big_endian_16(data, type_at)
-        while ether_type != IPV4 and ether_type in VLAN_TAGS and at + 4 < end:
-            ether_type, at = big_endian_16(data, at + 2), at + 4
-        if ether_type != IPV4 and ether_type != IPV6:
-            return OTHER_TRAFFIC
-    return _read_ip(data, at, end, time, sink)
+        return UNKNOWN_LINK_TYPE if link >= 0 else -link
 
+    row, stop = blank_row(sink, time), end  # The packet was sent up to `stop`.
+    while at < end:
+        if layer == ETHERNET:
+            if at + 14 >= end:
+                return CUT_SHORT
+            layer, at = big_endian_16(data, at + 12), at + 14
+        fragment = tag = 0  # As IPv4 has it: a flag for more, and the offset in eights.
+        if layer in (IPV4, IPV6):
+            version = byte(data, at) >> 4
+            if version != 4 and version != 6:
+                return OTHER_TRAFFIC
+            if at + (20 if version == 4 else 40) > end:
+                return CUT_SHORT
+            if version == 4:
+                header, size = 4 * (byte(data, at) & 15), big_endian_16(data, at + 2)
+                if header < 20:
+                    return MALFORMED
+                fragment, tag = big_endian_16(data, at + 6) & 0x3FFF, load(data, at + 4, 2)
+                row["client_head"] = row["server_head"] = 0
+                row["client_tail"] = mapped_ipv4(load(data, at + 12, 4))
+                row["server_tail"] = mapped_ipv4(load(data, at + 16, 4))
+                layer, stop = IN_IP + byte(data, at + 9), at + size
+            else:
+                header, size = 40, big_endian_16(data, at + 4)
+                row["client_head"], row["client_tail"] = _address(data, at + 8)
+                row["server_head"], row["server_tail"] = _address(data, at + 24)
+                layer, stop = IN_IP + byte(data, at + 6), at + 40 + size
+            stop = stop if size else end  # Segmentation offload leaves the length at 0.
+            at, end = at + header, min(end, stop)
+        elif layer == IN_IP + IPV6_FRAGMENT and at + 8 <= end:
+            word, tag = big_endian_16(data, at + 2), big_endian_32(data, at + 4)
+            layer, fragment, at = IN_IP + byte(data, at), word >> 3 | (word & 1) << 13, at + 8
+        elif layer != IN_IP + UDP and layer != IN_IP + TCP:
+            layer, at = unwrap(data, at, end, layer)
+            if layer == OPAQUE:
+                return OTHER_TRAFFIC
+            continue
 
-@helper
-def _read_ip(data: np.ndarray, at: int, end: int, time: int, sink: Sink) -> int:
-    version, row = byte(data, at) >> 4, blank_row(sink, time)
-    if version != 4 and version != 6:
-        return OTHER_TRAFFIC
-    if at + (20 if version == 4 else 40) > end:
-        return CUT_SHORT
-    if version == 4:
-        header, size = 4 * (byte(data, at) & 15), big_endian_16(data, at + 2)
-        if header < 20:
+        protocol = layer - IN_IP
+        is_transport = protocol in (UDP, TCP)
+        if fragment and at < stop and (is_transport or protocol in WRAPPERS):
+            offset, has_more, tag = 8 * (fragment & 0x1FFF), fragment > 0x1FFF, tag << 8 | protocol
+            return hold_fragment(data, at, end, stop, offset, has_more, tag, row, sink, pieces)
+        if not is_transport:
+            continue
+        header = 8 if protocol == UDP else 20
+        if at + header > stop:
             return MALFORMED
-        stop = at + size if size else end  # Segmentation offload leaves the length at 0.
-        protocol, fragment = byte(data, at + 9), big_endian_16(data, at + 6)
-        is_later, has_more = fragment & 0x1FFF != 0, fragment & 0x2000 != 0
-        row["client_head"] = row["server_head"] = 0
-        row["client_tail"] = mapped_ipv4(load(data, at + 12, 4))
-        row["server_tail"] = mapped_ipv4(load(data, at + 16, 4))
-        at += header
-    else:
-        stop, protocol = at + 40 + big_endian_16(data, at + 4), byte(data, at + 6)
-        row["client_head"], row["client_tail"] = load(data, at + 8, 8), load(data, at + 16, 8)
-        row["server_head"], row["server_tail"] = load(data, at + 24, 8), load(data, at + 32, 8)
-        at, is_later, has_more = at + 40, False, False
-        while protocol in IPV6_EXTENSIONS and at + 8 <= end and not is_later:
-            size = 8 + 8 * byte(data, at + 1)
-            if protocol == _FRAGMENT:
-                fragment = big_endian_16(data, at + 2)
-                size, is_later, has_more = 8, fragment >= 8, fragment & 1 != 0
-            protocol, at = byte(data, at), at + size
-    if protocol != UDP and protocol != TCP:
-        return OTHER_TRAFFIC
-    if is_later:
-        return LATER_FRAGMENT
-    end, transport_header = min(end, stop), 8 if protocol == UDP else 20
-    if at + transport_header > end:
-        return MALFORMED if at + transport_header > stop else CUT_SHORT
-
-    row["port"] = big_endian_16(data, at)
-    if not sink.dns_ports[big_endian_16(data, at + 2)]:
-        return RESPONSE if sink.dns_ports[row["port"]] else OTHER_TRAFFIC
-    if protocol == TCP:
-        size = stop - at - 4 * (byte(data, at + 12) >> 4)
-        return keep_unread(sink, row, size, UNREAD, DNS_OVER_TCP) if size > 0 else DNS_OVER_TCP
-    # Only a first fragment may claim more than its packet holds; and bytes past a shorter UDP
-    # length still travel, so they count as trailing the message.
-    size = max(stop - at, big_endian_16(data, at + 4) if has_more else 0) - 8
-    return read_message(data, at + 8, min(size, 0xFFFF), min(end, at + 8 + 0xFFFF), sink, row)
+        if at + 4 > end:
+            return CUT_SHORT
+        source, target = big_endian_16(data, at), big_endian_16(data, at + 2)
+        is_reply = sink.dns_ports[source] != 0 and (
+            not sink.dns_ports[target] or (protocol == UDP and is_response(data, at + 8, end))
+        )
+        row["port"] = target if is_reply else source
+        if is_reply:
+            swap_ends(row)
+        elif not sink.dns_ports[target]:
+            if protocol == TCP:
+                return OTHER_TRAFFIC
+            layer, at = unwrap(data, at + 8, end, IN_UDP + target)
+            if layer == OPAQUE:
+                return OTHER_TRAFFIC
+            continue
+        if protocol == TCP:
+            return read_segment(data, at, end, stop, is_reply, sink, pieces)
+        # Bytes past a shorter UDP length still travel, so they count as trailing the message.
+        at, size, end = at + 8, min(stop - at - 8, 0xFFFF), min(end, at + 8 + 0xFFFF)
+        if is_reply:
+            return read_response(data, at, size, end, sink, row, ANSWER)
+        return read_query(data, at, size, end, sink, row)
+    return CUT_SHORT if end < stop or layer < IN_IP else OTHER_TRAFFIC
 
 
 @helper
-def mapped_ipv4(address: int) -> int:
-    """The second word of an IPv4 address, from its four bytes as loaded."""
-    return ((address ^ 2**31) - 2**31) << 32 | IPV4_MAPPED  # Signed, as words are.
+def _address(data: np.ndarray, at: int) -> tuple[int, int]:
+    return load(data, at, 8), load(data, at + 8, 8)

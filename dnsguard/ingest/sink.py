@@ -7,17 +7,21 @@ from typing import NamedTuple
 import numpy as np
 
 from dnsguard.kernels import Bytes, Ints, helper
-from dnsguard.records import QUERY, Batch, Queries
+from dnsguard.records import QUERY, Batch, Queries, text_size
 
-# What became of a record.
+# What became of a record: a packet, a line or a frame, or each question of one that has several.
 OUTCOMES = (
     "used",
     "response",
+    "duplicate",
+    "forwarded",
     "other_traffic",
-    "dns_over_tcp",
-    "later_fragment",
+    "other_line",
+    "tcp_overhead",
+    "fragment",
     "cut_short",
     "malformed",
+    "too_long",
     "not_a_query",
     "unknown_link_type",
     "no_time",
@@ -26,39 +30,60 @@ OUTCOMES = (
 (
     USED,
     RESPONSE,
+    DUPLICATE,
+    FORWARDED_COPY,
     OTHER_TRAFFIC,
-    DNS_OVER_TCP,
-    LATER_FRAGMENT,
+    OTHER_LINE,
+    TCP_OVERHEAD,
+    FRAGMENT,
     CUT_SHORT,
     MALFORMED,
+    TOO_LONG,
     NOT_A_QUERY,
     UNKNOWN_LINK_TYPE,
     NO_TIME,
     NO_NAME,
-) = range(len(OUTCOMES))
+    COUNTED_APART,  # No outcome: what the record holds is counted by itself, now or later.
+    LOST,  # No outcome either: records that never arrived.
+) = range(len(OUTCOMES) + 2)
 
 BATCH_ROWS = 2**15
+MAX_EXTRA_QUESTIONS = 256  # In one record, after each message's first.
 _BATCH_TEXT = 2**21
-_LARGEST_ROW_TEXT = 2**16 + 16  # A whole UDP payload, and the envelope's fixed part.
-ROWS, TEXT = range(2)
+# The most that one record can add: a TCP segment of tiny messages, and all that it completes.
+_RECORD_ROWS, _RECORD_TEXT = 2**13, 2**18
+ROWS, TEXT, SPARE_QUESTIONS = range(3)
 
 
 @dataclass
 class Tally:
     """Records by outcome, so that read = used + skipped."""
 
-    counts: np.ndarray = field(default_factory=lambda: np.zeros(len(OUTCOMES), np.int64))
+    counts: np.ndarray = field(default_factory=lambda: np.zeros(LOST + 1, np.int64))
+
+    @staticmethod
+    def total(tallies: Iterable["Tally"]) -> "Tally":
+        return Tally(sum((tally.counts for tally in tallies), Tally().counts))
 
     @property
     def read(self) -> int:
-        return int(self.counts.sum())
+        return int(self.counts[: len(OUTCOMES)].sum())
 
     @property
     def used(self) -> int:
         return int(self.counts[USED])
 
+    @property
+    def lost(self) -> int:
+        return int(self.counts[LOST])
+
+    @property
+    def is_much_broken(self) -> bool:
+        """Whether more than a tenth of what should have been queries could not be read."""
+        return bool(9 * self.counts[[CUT_SHORT, MALFORMED, TOO_LONG, NO_TIME]].sum() > self.used)
+
     def skipped(self) -> dict[str, int]:
-        return dict(zip(OUTCOMES[1:], self.counts[1:].tolist(), strict=True))
+        return dict(zip(OUTCOMES[1:], self.counts[1 : len(OUTCOMES)].tolist(), strict=True))
 
     def __str__(self) -> str:
         reasons = [f"{n:,} {name.replace('_', ' ')}" for name, n in self.skipped().items() if n]
@@ -70,17 +95,24 @@ class Tally:
 class Sink(NamedTuple):
     rows: Queries
     text: Bytes
-    filled: Ints  # By ROWS and TEXT.
+    filled: Ints  # By ROWS, TEXT and SPARE_QUESTIONS.
     counts: Ints
     dns_ports: Bytes  # 1 at each port that DNS servers listen on.
 
     @staticmethod
     def empty(tally: Tally, dns_ports: np.ndarray) -> "Sink":
-        rows, text = np.empty(BATCH_ROWS, QUERY), np.empty(_BATCH_TEXT, np.uint8)
-        return Sink(rows, text, np.zeros(2, np.int64), tally.counts, dns_ports)
+        rows = np.empty(BATCH_ROWS + _RECORD_ROWS, QUERY)
+        text = np.empty(_BATCH_TEXT + _RECORD_TEXT, np.uint8)
+        return Sink(rows, text, np.zeros(3, np.int64), tally.counts, dns_ports)
 
-    def batch(self, until: int = 0) -> Batch:
-        return Batch(self.rows[: self.filled[ROWS]], self.text[: self.filled[TEXT]], until)
+    def batch(self) -> Batch:
+        return Batch(self.rows[: self.filled[ROWS]], self.text[: self.filled[TEXT]])
+
+    def take(self) -> Batch:
+        """A copy of the rows, which leaves this sink empty. Live batches are many and small."""
+        batch = self.batch()
+        self.filled[:] = 0
+        return Batch(batch.rows.view(np.uint8).copy().view(QUERY), batch.text.copy())
 
 
 def port_table(ports: Iterable[int]) -> np.ndarray:
@@ -90,18 +122,42 @@ def port_table(ports: Iterable[int]) -> np.ndarray:
 
 
 @helper
-def has_room(sink: Sink) -> bool:
-    free_text = len(sink.text) - sink.filled[TEXT]
-    return bool(sink.filled[ROWS] < len(sink.rows) and free_text >= _LARGEST_ROW_TEXT)
+def admits_record(sink: Sink) -> bool:
+    """Make ready for one more record, and say whether there is room for all that it may hold."""
+    sink.filled[SPARE_QUESTIONS] = MAX_EXTRA_QUESTIONS
+    return bool(sink.filled[ROWS] < BATCH_ROWS and sink.filled[TEXT] < _BATCH_TEXT)
 
 
 @helper
 def blank_row(sink: Sink, time: int) -> np.void:
-    """The next row, which counts only once it is passed to `keep_row`."""
+    """The next row, which counts only once it is passed to `keep_row`. Its addresses are stale."""
     row = sink.rows[sink.filled[ROWS]]
     row["time"], row["start"] = time, sink.filled[TEXT]
     row["envelope_length"] = row["unread_bytes"] = 0
-    row["port"] = row["type"] = row["name_length"] = row["cookie_bytes"] = 0
+    row["port"] = row["type"] = row["id"] = row["rcode"] = row["answer_bytes"] = 0
+    row["name_length"] = row["cookie_bytes"] = row["unknown_bytes"] = row["flags"] = 0
+    return row
+
+
+@helper
+def copy_ends(source: np.void, target: np.void) -> None:
+    target["client_head"], target["client_tail"] = source["client_head"], source["client_tail"]
+    target["server_head"], target["server_tail"] = source["server_head"], source["server_tail"]
+    target["port"] = source["port"]
+
+
+@helper
+def swap_ends(row: np.void) -> None:
+    row["client_head"], row["server_head"] = row["server_head"], row["client_head"]
+    row["client_tail"], row["server_tail"] = row["server_tail"], row["client_tail"]
+
+
+@helper
+def row_like(sink: Sink, kept: np.void) -> np.void:
+    """The next row, for another question of the same message."""
+    row = blank_row(sink, kept["time"])
+    copy_ends(kept, row)
+    row["id"], row["flags"] = kept["id"], kept["flags"]
     return row
 
 
@@ -109,4 +165,12 @@ def blank_row(sink: Sink, time: int) -> np.void:
 def keep_row(sink: Sink, row: np.void, content: int) -> None:
     row["content"] = content
     sink.filled[ROWS] += 1
-    sink.filled[TEXT] += row["envelope_length"] + row["name_length"]
+    sink.filled[TEXT] += text_size(row)
+
+
+@helper
+def keep_unread(sink: Sink, row: np.void, size: int, content: int, outcome: int) -> int:
+    """Bytes that reach a DNS port can carry data even if they hold no question."""
+    row["unread_bytes"] = size
+    keep_row(sink, row, content)
+    return outcome

@@ -35,8 +35,12 @@ class DamagedError(Exception):
 class Stream:
     def __init__(self, file: BufferedIOBase, chunk: int = 3 * MAX_RECORD) -> None:
         self._file, self._chunk = file, chunk
-        self._buffer, self._start, self._stop = np.empty(chunk + MAX_RECORD + 1, np.uint8), 0, 0
-        self._packed = file.read(6)
+        self._buffer = np.empty(chunk + MAX_RECORD + 1, np.uint8)
+        self.is_growing = False  # Whether a writer may yet finish the last line.
+        self._begin()
+
+    def _begin(self) -> None:
+        self._packed, self._start, self._stop = self._file.read(6), 0, 0
         self.file_position, self.consumed = len(self._packed), 0
         self.fault: Exception | None = None  # Why reading stopped early, if it did.
         self.is_last = False  # Whether `data` runs to the end of the input.
@@ -51,9 +55,25 @@ class Stream:
         """The bytes that have been read and not yet consumed."""
         return self._buffer[self._start : self._stop]
 
+    @property
+    def is_compressed(self) -> bool:
+        return self._decompressor is not None
+
     def consume(self, size: int) -> None:
         self._start += size
         self.consumed += size
+
+    def seek(self, offset: int) -> None:
+        """Go to a place in the decompressed bytes."""
+        if self._decompressor:
+            if offset < self.consumed:
+                self._file.seek(0)
+                self._begin()
+            while self.consumed < offset and (len(self.data) or self.refill()):
+                self.consume(min(len(self.data), offset - self.consumed))
+        else:
+            self.consumed = self.file_position = self._file.seek(offset)
+            self._start, self._stop, self.is_last = 0, 0, False
 
     def append(self, more: bytes) -> int:
         self._buffer.data[self._stop : self._stop + len(more)] = more

@@ -5,82 +5,64 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnsguard.ingest.fields import read_address, read_name, read_number, read_time
-from dnsguard.ingest.message import keep_unread
-from dnsguard.ingest.sink import (
-    MALFORMED,
-    NO_NAME,
-    NO_TIME,
-    NOT_A_QUERY,
-    OTHER_TRAFFIC,
-    USED,
-    Sink,
-    blank_row,
-    has_room,
-    keep_row,
+from dnsguard.ingest.columns import (
+    TIME,
+    ZEEK_FIELDS,
+    ZEEK_LATENESS,
+    ZEEK_NOTE,
+    add_zeek_answer,
+    fill_row,
+    span,
+    zeek_name,
 )
-from dnsguard.ingest.stream import DamagedError, Stream
+from dnsguard.ingest.fields import HEX_ESCAPES, NEWLINE, find_either, keep_name, read_time, trim_end
+from dnsguard.ingest.reader import OtherLogError
+from dnsguard.ingest.sink import MALFORMED, NO_NAME, TOO_LONG, USED, Sink, admits_record, blank_row
+from dnsguard.ingest.stream import MAX_RECORD, DamagedError, Stream
+from dnsguard.ingest.text import TextReader, first_line
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte, load
-from dnsguard.records import GARBAGE, QUESTION, SECOND
+from dnsguard.kernels.primitives import byte
+from dnsguard.records import QUESTION
 
-_FIELDS = (
-    *(b"ts", b"id.orig_h", b"query"),
-    *(b"id.orig_p", b"id.resp_h", b"id.resp_p", b"qtype", b"opcode", b"original_query"),
-)
-_TIME, _CLIENT, _NAME, _PORT, _SERVER, _SERVER_PORT, _TYPE, _OPCODE, _ORIGINAL = range(9)
-_REQUIRED = _FIELDS[:3]
-_NEWLINE, _RETURN, _HASH, _SPACE = b"\n\r# "
-_ONES = 0x0001010101010101  # Seven bytes at a time, so that no sum passes the sign bit.
+_REQUIRED = ZEEK_FIELDS[:3]
+_HEADER_STARTS = (ord("#"), codecs.BOM_UTF8[0])
 
 
 class _Layout(NamedTuple):
     separator: int
     unset: Bytes
     empty: Bytes
-    columns: Ints  # For each of _FIELDS, its column, or -1.
+    wanted: Ints  # Pairs of a field and its column.
     ends: Ints  # ends[c + 1] is where column c of the current line ends.
+    spans: Ints
     scratch: Bytes
-
-
-@helper
-def _next_break(data: np.ndarray, at: int, separator: int) -> int:
-    """The place of the next separator or newline, or the end of the data."""
-    while at + 8 <= len(data):
-        word = load(data, at, 8) & 0xFF * _ONES
-        separators, newlines = word ^ separator * _ONES, word ^ _NEWLINE * _ONES
-        zeros = ((separators - _ONES) & ~separators | (newlines - _ONES) & ~newlines) & 128 * _ONES
-        if zeros:  # The lowest flag is exact: count the bytes below it.
-            return at + ((((zeros & -zeros) >> 7) - 1 & _ONES) * _ONES >> 48 & 7)
-        at += 7
-    while at < len(data) and byte(data, at) != separator and byte(data, at) != _NEWLINE:
-        at += 1
-    return at
 
 
 @kernel
 def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
     """Read whole lines up to a header line, and return how many bytes they took."""
     start, ends = 0, layout.ends
-    while start < len(data) and byte(data, start) not in (_HASH, 0xEF) and has_room(sink):
+    while start < len(data) and byte(data, start) not in _HEADER_STARTS and admits_record(sink):
         at, columns = start - 1, 0
         ends[0] = at
         while True:
-            at, columns = _next_break(data, at + 1, layout.separator), columns + 1
+            at = find_either(data, at + 1, len(data), layout.separator, NEWLINE)
+            columns += 1
             if at == len(data):
                 return start
             if columns < len(ends):
                 ends[columns] = at
-            if byte(data, at) == _NEWLINE:
+            if byte(data, at) == NEWLINE:
                 break
-        stop = at
-        while stop > start and byte(data, stop - 1) <= _SPACE:
-            stop -= 1
-        if stop > start:
+        stop = trim_end(data, start, at)
+        if at - start > MAX_RECORD:
+            sink.counts[TOO_LONG] += 1
+        elif stop > start:
             is_whole = columns == len(ends) - 1 or (columns >= len(ends) and stop <= ends[-1])
             if is_whole:
                 ends[-1] = max(min(ends[-1], stop), ends[-2] + 1)
-            sink.counts[_read_row(data, layout, sink) if is_whole else MALFORMED] += 1
+            outcome = _read_row(data, layout, sink) if is_whole else MALFORMED
+            sink.counts[outcome] += 1
         start = at + 1
     return start
 
@@ -96,97 +78,49 @@ def _equals(data: np.ndarray, at: int, end: int, marker: np.ndarray) -> bool:
 
 
 @helper
-def _span(data: np.ndarray, layout: _Layout, field: int) -> tuple[int, int]:
-    """Where a field lies in the current line; (0, 0) if it is absent or unset."""
-    column = layout.columns[field]
-    if column < 0:
-        return 0, 0
-    at, end = layout.ends[column] + 1, layout.ends[column + 1]
-    return (0, 0) if at == end or _equals(data, at, end, layout.unset) else (at, end)
-
-
-@helper
-def _short(data: np.ndarray, layout: _Layout, field: int) -> int:
-    """A 16-bit field: 0 if it is unset, and -1 if it is broken."""
-    at, end = _span(data, layout, field)
-    number = read_number(data, at, end) if end else 0
-    return number if number < 2**16 else -1
-
-
-@helper
 def _read_row(data: np.ndarray, layout: _Layout, sink: Sink) -> int:
-    server_port, port = _short(data, layout, _SERVER_PORT), _short(data, layout, _PORT)
-    query_type, opcode = _short(data, layout, _TYPE), _short(data, layout, _OPCODE)
-    if min(server_port, port, query_type, opcode) < 0:
-        return MALFORMED
-    if server_port and not sink.dns_ports[server_port]:  # NetBIOS, mDNS and LLMNR share the log.
-        return OTHER_TRAFFIC
-    if opcode:
-        return NOT_A_QUERY
-    at, end = _span(data, layout, _TIME)
-    time = read_time(data, at, end)
-    if time < 0:
-        return NO_TIME
-    row = blank_row(sink, time)
-    row["port"], row["type"] = port, query_type
-    at, end = _span(data, layout, _CLIENT)
-    is_client, row["client_head"], row["client_tail"] = read_address(data, at, end, layout.scratch)
-    at, end = _span(data, layout, _SERVER)
-    is_server, row["server_head"], row["server_tail"] = read_address(data, at, end, layout.scratch)
-    if not is_client or (end and not is_server):
-        return MALFORMED
-
-    at, end = _span(data, layout, _ORIGINAL)
-    if not end:
-        at, end = _span(data, layout, _NAME)
+    spans = layout.spans
+    for pair in range(0, len(layout.wanted), 2):
+        field, column = layout.wanted[pair], layout.wanted[pair + 1]
+        at, end = layout.ends[column] + 1, layout.ends[column + 1]
+        is_unset = at == end or _equals(data, at, end, layout.unset)
+        spans[2 * field], spans[2 * field + 1] = (0, 0) if is_unset else (at, end)
+    at, end = span(spans, TIME)
+    row = blank_row(sink, read_time(data, at, end))
+    outcome = fill_row(data, spans, layout.scratch, sink, row)
+    if outcome != USED:
+        return outcome
+    at, end = zeek_name(spans)
     if not end:
         return NO_NAME
-    if not _equals(data, at, end, layout.empty):
-        length = read_name(data, at, end, sink.text, row["start"])
-        if length < 0:
-            return keep_unread(sink, row, end - at, GARBAGE, MALFORMED)
-        row["name_length"] = length
-    keep_row(sink, row, QUESTION)
-    return USED
+    add_zeek_answer(data, spans, row)
+    end = at if _equals(data, at, end, layout.empty) else end
+    return keep_name(data, at, end, HEX_ESCAPES, sink, row, QUESTION)
 
 
-class OtherLogError(DamagedError):
-    """A Zeek log, but not one of DNS that can be read."""
-
-
-class ZeekLog:
-    @staticmethod
-    def recognises(head: bytes) -> bool:
-        lines = head.removeprefix(codecs.BOM_UTF8).splitlines()
-        return any(line.startswith((b"#separator", b"#fields")) for line in lines)
-
-    # A row is written at the reply or at a timeout, but dated by the query. 80 s has been seen.
-    lateness = 120 * SECOND
+class ZeekTable(TextReader):
+    lateness = ZEEK_LATENESS
 
     def __init__(self, stream: Stream) -> None:
-        self.stream, self.unknown_links = stream, set[int]()
-        self.separator, self.fields = b"\t", list[bytes]()
+        super().__init__(stream)
+        self.separator, self.fields = b"\t", list[str]()
         self.markers = {b"#unset_field": b"-", b"#empty_field": b"(empty)"}
         self.layout = self._layout()
 
-    def scan(self, sink: Sink) -> int:
-        data = self.stream.data
-        if taken := _scan_lines(data, self.layout, sink):
+    def notes(self) -> list[str]:
+        return [ZEEK_NOTE]
+
+    def scan_lines(self, sink: Sink) -> int:
+        if taken := _scan_lines(self.stream.data, self.layout, sink):
             return taken
-        size = _line_length(data)
-        if size == len(data):
-            if not self.stream.is_last or not len(data):
-                return 0
-            self.stream.append(b"\n")  # An editor may leave the last line without one.
-            return self.scan(sink)
-        line = data[:size].tobytes().removeprefix(codecs.BOM_UTF8).rstrip()
-        if b"\r#fields" in line:
-            raise OtherLogError("its lines end in CR alone, not in LF or CRLF")
+        if (whole := first_line(self.stream.data)) is None:
+            return 0
+        line = whole.removeprefix(codecs.BOM_UTF8).rstrip()
         if line.startswith(b"#"):
             self._read_header(line)
         elif line:
             sink.counts[MALFORMED] += 1
-        return size + 1
+        return len(whole)
 
     def _read_header(self, line: bytes) -> None:
         if line.startswith(b"#separator "):
@@ -196,20 +130,21 @@ class ZeekLog:
                 raise DamagedError(f"its separator {value!a} is not a single byte")
         name, *values = line.split(self.separator)
         if name == b"#fields":
-            self.fields = [value.strip() for value in values]
-            if missing := [field.decode() for field in _REQUIRED if field not in self.fields]:
-                raise OtherLogError(f"its #fields line lacks {' and '.join(missing)}")
+            # Log::default_scope_sep may put an underscore for the dot.
+            self.fields = [v.strip().replace(b"id_", b"id.").decode("latin-1") for v in values]
+            if missing := " and ".join(field for field in _REQUIRED if field not in self.fields):
+                raise OtherLogError(f"is a Zeek log whose #fields line lacks {missing}")
         elif name in self.markers and values:
             self.markers[name] = values[0]
         self.layout = self._layout()
 
     def _layout(self) -> _Layout:
-        columns = [self.fields.index(field) if field in self.fields else -1 for field in _FIELDS]
+        wanted = [
+            (field, self.fields.index(name))
+            for field, name in enumerate(ZEEK_FIELDS)
+            if name in self.fields
+        ]
         unset, empty = (np.frombuffer(marker, np.uint8) for marker in self.markers.values())
-        ends, scratch = np.zeros(len(self.fields) + 1, np.int64), np.zeros(16, np.uint8)
-        return _Layout(self.separator[0], unset, empty, np.array(columns), ends, scratch)
-
-
-@kernel
-def _line_length(data: Bytes) -> int:
-    return _next_break(data, 0, _NEWLINE)
+        ends, spans = (np.zeros(n, np.int64) for n in (len(self.fields) + 1, 2 * len(ZEEK_FIELDS)))
+        pairs, scratch = np.array(wanted, np.int64).ravel(), np.zeros(16, np.uint8)
+        return _Layout(self.separator[0], unset, empty, pairs, ends, spans, scratch)

@@ -32,6 +32,7 @@ Floats = Annotated[np.ndarray, np.float64]
 INTERPRETED = os.environ.get("NUMBA_DISABLE_JIT", "0") != "0"
 
 HELPERS: list[Callable[..., Any]] = []
+ROUTINES: list[Callable[..., Any]] = []
 KERNELS: list[Callable[..., int]] = []
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def helper(function: _Function) -> _Function:
     """Mark a function that kernels call."""
     HELPERS.append(function)
+    return function
+
+
+def routine(function: _Function) -> _Function:
+    """Mark a helper that is too large, or too seldom run, to be copied into each caller."""
+    ROUTINES.append(function)
     return function
 
 

@@ -1,5 +1,6 @@
 """`python -m dnsguard.kernels.compiler MODULE` writes the machine code of a module's kernels."""
 
+import gc
 import importlib
 import sys
 from collections.abc import Callable
@@ -10,13 +11,14 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import lower_builtin, register_jitable, type_callable
 
-from dnsguard.kernels import HELPERS, KERNELS, parameter_kinds, primitives, target_machine
+from dnsguard.kernels import HELPERS, KERNELS, ROUTINES, parameter_kinds, primitives, target_machine
 
 # Without the runtime there are no reference counts, and the code needs nothing of numba's.
 OPTIONS = {"_nrt": False, "boundscheck": True, "error_model": "numpy"}
+OPTIONS |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 WORD = ir.IntType(64)
 
 
@@ -95,23 +97,43 @@ def _numba_type(kind: Any) -> Any:
     return types.BaseTuple.from_types([_numba_type(part) for part in parameter_kinds(kind)], kind)
 
 
+def _only_translate() -> None:
+    """Keep numba from optimising and assembling each helper, and again within each caller.
+
+    Nothing runs in this process, and one pass over the whole takes a third of the time.
+    """
+    library = codegen.JITCodeLibrary
+    library._optimize_functions = library._optimize_final_module = lambda *_: None
+    library._finalize_specific = lambda _: None
+    codegen.JITCPUCodegen.set_env = lambda *_: None
+
+
 def machine_code(module: str) -> bytes:
     """An object file that exports each kernel of `module` under its dotted name."""
     importlib.import_module(module)
+    _only_translate()
     for function in HELPERS:
         register_jitable(forceinline=True, **OPTIONS)(function)
-    linked = llvm.parse_assembly("")
+    for function in ROUTINES:
+        register_jitable(**OPTIONS)(function)
+    machine, linked = target_machine(), llvm.parse_assembly("")
     for function in (kernel for kernel in KERNELS if kernel.__module__ == module):
         signature = types.int64(*map(_numba_type, parameter_kinds(function)))
-        compiled = numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)(
-            function
-        )
+        compiled = numba.njit(signature, **OPTIONS)(function)
         code = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
         entry = code.get_function(compiled.overloads[signature.args].fndesc.mangled_name)
         entry.name = f"{module}.{function.__name__}"
         linked.link_in(code)
-    return bytes(target_machine().emit_object(linked))
+    for function in linked.functions:
+        if not function.is_declaration and not function.name.startswith(module):
+            function.linkage = "internal"
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = False  # The loops here are short.
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(linked, passes)
+    return bytes(machine.emit_object(linked))
 
 
 if __name__ == "__main__":
+    gc.disable()  # The process is short, and makes a great many objects.
     sys.stdout.buffer.write(machine_code(sys.argv[1]))

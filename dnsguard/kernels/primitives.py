@@ -48,6 +48,17 @@ def byte(data: np.ndarray, at: int) -> int:
 
 
 @helper
+def load_part(data: np.ndarray, at: int, size: int) -> int:
+    """As `load`, for any size up to 7."""
+    if at + 8 <= len(data):
+        return load(data, at, 8) & (1 << 8 * size) - 1
+    word = 0
+    for step in range(size):
+        word |= byte(data, at + step) << 8 * step
+    return word
+
+
+@helper
 def big_endian_16(data: np.ndarray, at: int) -> int:
     word = load(data, at, 2)
     return (word & 0xFF) << 8 | word >> 8

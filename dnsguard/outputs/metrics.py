@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from dnsguard.bounds import Bounds
 from dnsguard.errors import InputError
-from dnsguard.ingest.ring import Ring
+from dnsguard.ingest.live import Feed
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import Health
 from dnsguard.retrain.schedule import Retrainer
@@ -21,7 +21,7 @@ from dnsguard.retrain.schedule import Retrainer
 class Metrics(Collector):
     """Reads the daemon's parts at each scrape. The daemon keeps the plain fields up to date."""
 
-    ring: Ring
+    feed: Feed
     pipeline: Pipeline
     retrainer: Retrainer
     bounds: Bounds
@@ -32,12 +32,13 @@ class Metrics(Collector):
     fed_until: float = field(default_factory=time.time)
 
     def collect(self) -> Iterator[Metric]:
-        ring, pipeline, retrainer, bounds = self.ring, self.pipeline, self.retrainer, self.bounds
+        tally, pipeline = self.feed.tally, self.pipeline
+        retrainer, bounds = self.retrainer, self.bounds
         tables, model = pipeline.tables, pipeline.model
         views = {v.name: 0 for v in pipeline.config.views} | {r.view.name: 1 for r in model.rules}
         for name, about, value in [
-            ("queries_total", "Queries read.", ring.tally.used),
-            ("packets_dropped_total", "Packets lost because the ring was full.", ring.dropped),
+            ("queries_total", "Queries read.", tally.used),
+            ("packets_dropped_total", "Packets or lines that were lost unread.", tally.lost),
             (
                 "late_queries_total",
                 "Queries counted in a later window.",
@@ -86,7 +87,7 @@ class Metrics(Collector):
         ]:
             yield _family(name, about, "", {"": value})
         yield _family(
-            "records_skipped_total", "Packets that gave no query.", "reason", ring.tally.skipped()
+            "records_skipped_total", "Records that gave no query.", "reason", tally.skipped()
         )
         yield _family("retrains_total", "Retrains ended.", "outcome", retrainer.outcomes)
         yield _family("reloads_total", "Reloads of the configuration.", "outcome", self.reloads)

@@ -1,0 +1,163 @@
+"""Following a log through rotation, truncation and restarts, with no line lost or repeated."""
+
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from datetime import tzinfo
+from pathlib import Path
+
+import numpy as np
+
+from dnsguard.errors import InputError
+from dnsguard.ingest.growing import GrowingFile
+from dnsguard.ingest.hints import unreadable
+from dnsguard.ingest.live import WRITING_DELAY, LiveSource, no_later_than
+from dnsguard.ingest.sink import LOST
+from dnsguard.records import SECOND, Batch, Checkpoint
+
+log = logging.getLogger(__name__)
+
+GRACE_SECONDS = 10  # A rotated file is watched so long, for a writer that has yet to let go.
+_WRONG_CLOCK = 600 * SECOND
+
+
+def check_log(path: Path) -> None:
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{str(path)!r} is not a plain file. Give --follow the log itself.")
+        os.close(os.open(path if path.exists() else path.parent, os.O_RDONLY))
+    except OSError as error:
+        raise unreadable(str(path), error) from None
+
+
+class FollowedLog(LiveSource):
+    """It starts at the log's end, unless the checkpoint says where it stopped."""
+
+    def __init__(
+        self, path: Path, ports: Iterable[int], zone: tzinfo | None, checkpoint: Checkpoint
+    ) -> None:
+        super().__init__(str(path), ports)
+        self._path, self._zone, self._notes = path, zone, list[str]()
+        self._key = f"log-{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
+        self._file: GrowingFile | None = None
+        self._coming: list[GrowingFile] = []  # Rotated before they were read, the oldest first.
+        self._retired: dict[GrowingFile, float] = {}  # To when each is closed.
+        self._read_at = time.time_ns()  # What was rotated before this has been read.
+        if self._key in checkpoint:
+            offset, self._read_at = checkpoint[self._key].tolist()
+            self._find(offset, checkpoint[f"{self._key}-tail"].tobytes(), is_restart=True)
+        elif file := self._open(path):
+            self._file = file
+            file.skip_to_last_line()
+        else:
+            log.warning("%s does not exist yet. It is read once it does.", path)
+
+    def position(self) -> Checkpoint:
+        offset, tail = (self._file.offset, self._file.tail) if self._file else (0, b"")
+        return {
+            self._key: np.array([offset, self._read_at]),
+            f"{self._key}-tail": np.frombuffer(tail, np.uint8),
+        }
+
+    def notes(self) -> list[str]:
+        return self._notes + (self._file.reader.notes() if self._file and self._file.reader else [])
+
+    def read(self) -> Iterator[Batch]:
+        now, was_level = time.time_ns(), self.until > time.time_ns() - 2 * WRITING_DELAY
+        for batch in filter(len, self._read(now)):
+            newest = int(batch.rows["time"].max())
+            if was_level and abs(newest - now) > _WRONG_CLOCK:
+                self._notes = ["Its times are far from this host's. Set `timezone` to its zone."]
+            self.until = min(newest, now) - WRITING_DELAY
+            yield no_later_than(time.time_ns(), batch)
+        if self._read_at == now:
+            self.until = now - WRITING_DELAY
+
+    def close(self) -> Iterator[Batch]:
+        self._retired = dict.fromkeys(self._retired, 0.0)
+        with suppress(InputError):  # It has been raised before, or will be at the next start.
+            yield from self.read()
+        for file in filter(None, (self._file, *self._coming)):
+            file.close()
+
+    def _read(self, now: int) -> Iterator[Batch]:
+        for retired, deadline in list(self._retired.items()):
+            retired.stream.is_growing = time.monotonic() < deadline
+            yield from retired.read(self.sink)
+            if not retired.stream.is_growing:
+                retired.close()
+                del self._retired[retired]
+        file = self._file = self._file or self._open(self._path)
+        # Asked first: once the writer has moved on, reading to the end leaves nothing behind.
+        has_successor = file and (self._coming or self._is_replaced(file))
+        if file:
+            yield from file.read(self.sink)
+        if file and file.was_emptied:
+            file.close()
+            self._find(file.offset, file.tail, is_restart=False)
+        elif file and has_successor and file.stream.is_last:
+            self._retired[file] = time.monotonic() + GRACE_SECONDS
+            self._read_at = max(self._read_at, file.status().st_mtime_ns)
+            self._coming = self._coming or self._rotated_since(file, is_restart=False)
+            self._file = self._coming.pop(0) if self._coming else None
+        elif not file or file.stream.is_last:
+            self._read_at = now
+        yield self.sink.take()
+
+    def _is_replaced(self, file: GrowingFile) -> bool:
+        try:
+            status = self._path.stat()
+        except FileNotFoundError:
+            return False
+        return status.st_size > 0 and not os.path.samestat(status, file.status())
+
+    def _open(self, path: Path) -> GrowingFile | None:
+        try:
+            return GrowingFile(path, self._zone)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise unreadable(str(path), error) from None
+
+    def _siblings(self, prefixes: tuple[str, ...]) -> list[tuple[int, Path]]:
+        """The files that rotation may have made, each with its time, the newest first."""
+        found = []
+        with suppress(PermissionError):
+            for path in self._path.parent.iterdir():
+                with suppress(FileNotFoundError):
+                    if path.name.startswith(prefixes) and path != self._path and path.is_file():
+                        found.append((path.stat().st_mtime_ns, path))
+        return sorted(found, reverse=True)
+
+    def _find(self, offset: int, tail: bytes, *, is_restart: bool) -> None:
+        """Go on in whichever file now holds the last bytes read: the log, a copy or an archive."""
+        self._file, siblings = None, self._siblings((f"{self._path.stem}.", f"{self._path.stem}-"))
+        for path in [self._path, *(path for _, path in siblings)] if offset else []:
+            with suppress(InputError):
+                if (file := self._open(path)) and file.continues(offset, tail):
+                    self._file = file
+                    break
+                if file:
+                    file.close()
+        if offset and not self._file:
+            log.warning("%s was emptied or replaced, and no copy of it lies beside it.", self.name)
+            self.tally.counts[LOST] += is_restart  # How many is unknown, but the bound is degraded.
+        if not self._file or self._file.path != self._path:
+            self._coming = self._rotated_since(self._file, is_restart=is_restart)
+            self._file = self._file or (self._coming.pop(0) if self._coming else None)
+
+    def _rotated_since(self, last: GrowingFile | None, *, is_restart: bool) -> list[GrowingFile]:
+        """The files that came between `last` and the log as it is now."""
+        since, files = max(self._read_at, last.status().st_mtime_ns if last else 0), []
+        for written, path in self._siblings((f"{self._path.name}.", f"{self._path.name}-")):
+            if written > since and (file := self._open(path)):
+                # An archive that is being made has the time of its making, whatever it holds.
+                is_old = file.stream.is_compressed and not is_restart
+                if is_old or (last and last.tail and file.continues(last.offset, last.tail)):
+                    file.close()
+                else:
+                    files.append(file)
+        return files[::-1]

@@ -1,0 +1,41 @@
+"""The likely cause when an input gives no query, or few."""
+
+from dnsguard.errors import InputError
+from dnsguard.ingest.sink import Tally
+
+FORMATS = (
+    "Give a pcap, a pcapng, dnstap, or a log of Zeek, Suricata, BIND, Unbound, dnsmasq or CoreDNS, "
+    "plain or compressed (gz, bz2, xz, zst)."
+)
+_HINTS = {
+    "unknown_link_type": "Capture on an Ethernet, loopback, `any` or bare IP interface.",
+    "cut_short": "The packets are cut short: capture with a snap length of 0.",
+    "no_time": "The records have no times. Have BIND `print-time`, and take CoreDNS's or dnsmasq's "
+    "lines from syslog, `journalctl -o short-iso-precise` or `docker logs --timestamps`.",
+    "no_name": "The records have no names. CoreDNS needs `full` on its dnstap line.",
+    "malformed": "The records are not as their format has them. Has their writer changed?",
+    "too_long": "The lines are longer than the limit of 1 MiB.",
+    "fragment": "It holds only pieces of packets: capture with no filter on ports.",
+    "tcp_overhead": "Its TCP connections hold no whole query.",
+    "response": "It holds only responses: capture the traffic towards the server too.",
+    "other_traffic": "If DNS runs on another port here, set `ports` in the configuration.",
+    "other_line": "If it is a resolver's log, turn on its logging of queries.",
+}
+# These outnumber most causes, but are the cause only when there is nothing else.
+_ORDINARY = ("response", "other_line", "tcp_overhead", "duplicate", "forwarded")
+
+
+def likely_cause(tally: Tally) -> str:
+    """The reason that counts most against the input."""
+    skipped = tally.skipped()
+    return max(skipped, key=lambda why: min(skipped[why], 0.5 if why in _ORDINARY else 2**63))
+
+
+def hint(tally: Tally) -> str:
+    return _HINTS.get(likely_cause(tally), FORMATS) if tally.read else "Check that the capture ran."
+
+
+def unreadable(name: str, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot read {name!r}: {error.strerror}. Check the path and its permissions."
+    )

@@ -1,0 +1,153 @@
+"""Live sources, and any number of them as one stream of batches in order of time."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from dnsguard.errors import InputError
+from dnsguard.ingest.copies import Copies
+from dnsguard.ingest.hints import hint
+from dnsguard.ingest.merge import Held
+from dnsguard.ingest.sink import Sink, Tally, port_table
+from dnsguard.records import NEVER, QUERY, SECOND, Batch, Checkpoint
+
+log = logging.getLogger(__name__)
+
+WRITING_DELAY = 2 * SECOND  # Resolvers flush their logs about once a second, and some round down.
+MAX_DELAY_SECONDS = 15  # No row waits longer for a source that is behind.
+_BEHIND = 5 * SECOND
+_PAUSE_SECONDS = 0.05  # Larger batches cost less than waking for each packet.
+_JUDGED_RECORDS, _RECORDS_WITHOUT_QUERY = 100, 1000
+
+
+class LiveSource:
+    """What a `Feed` needs of a source. All of it is called from one thread."""
+
+    def __init__(self, name: str, ports: Iterable[int] = ()) -> None:
+        self.name, self.tally = name, Tally()
+        self.sink = Sink.empty(self.tally, port_table(ports))
+        self.until = 0  # Its promise that nothing earlier is still to come.
+
+    def read(self) -> Iterator[Batch]:
+        """What has arrived, or a bounded part of it, with no wait for more. Move `until` on."""
+        raise NotImplementedError
+
+    def close(self) -> Iterator[Batch]:
+        """The last of what has arrived."""
+        raise NotImplementedError
+
+    def position(self) -> Checkpoint:
+        """What it needs to go on, after a restart, from just after all that it has given."""
+        return {}
+
+    def notes(self) -> list[str]:
+        """What the operator should know of it. Each is said once."""
+        return []
+
+
+def no_later_than(now: int, batch: Batch) -> Batch:
+    """A writer's fast clock must not move ours: all true times would be late until it caught up."""
+    np.minimum(batch.rows["time"], now, out=batch.rows["time"])
+    return batch
+
+
+class _Watch:
+    """Tells the operator when a source gives no queries, or starts to give broken records."""
+
+    def __init__(self, source: LiveSource) -> None:
+        self._source, self._said = source, set[str]()
+        self._judged, self._was_broken = Tally(), False
+
+    def look(self) -> None:
+        source = self._source
+        notes, recent = source.notes(), Tally(source.tally.counts - self._judged.counts)
+        if source.tally.read >= _RECORDS_WITHOUT_QUERY and not source.tally.used:
+            notes.append(f"It has given no query. {hint(source.tally)}")
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                log.warning("%s: %s", source.name, note)
+        if recent.read >= _JUDGED_RECORDS:
+            if recent.is_much_broken and not self._was_broken:
+                log.warning("Much of %s cannot be read of late: %s.", source.name, recent)
+            self._judged, self._was_broken = Tally.total([source.tally]), recent.is_much_broken
+
+
+class Feed:
+    """Iterate once. A batch comes about 20 times a second, even if empty, so that time moves on."""
+
+    def __init__(self, sources: Sequence[LiveSource], *, keeps_copies: bool = False) -> None:
+        self._sources, self._watches = sources, list(map(_Watch, sources))
+        self._held, self._copies = Held(), Copies(is_on=not keeps_copies)
+        self._arrivals: deque[tuple[float, int]] = deque()  # When rows came, and their last time.
+        self._is_stopping = self._wants_positions = self.has_ended = False
+
+    @property
+    def tally(self) -> Tally:
+        return self._copies.recount(Tally.total(source.tally for source in self._sources))
+
+    def names(self) -> str:
+        return ", ".join(source.name for source in self._sources)
+
+    def stop(self) -> None:
+        """End the batches once all that has arrived is read. A signal handler may call it."""
+        self._is_stopping = True
+
+    def ask_for_positions(self) -> None:
+        """A coming batch will carry them, as the last one always does."""
+        self._wants_positions = True
+
+    def positions(self) -> Checkpoint:
+        """Only before the first batch: later, rows are in flight."""
+        return {key: array for source in self._sources for key, array in source.position().items()}
+
+    def __iter__(self) -> Iterator[Batch]:
+        fault = None
+        try:
+            while not self._is_stopping:
+                yield from self._round()
+        except (OSError, InputError) as error:  # The other sources' rows are still owed.
+            fault = error
+        for index, source in enumerate(self._sources):
+            yield from self._hold(index, source.close())
+        self.has_ended = True
+        yield from self._release(NEVER)
+        yield self._tick(0, self.positions())
+        if fault:
+            raise fault
+
+    def _round(self) -> Iterator[Batch]:
+        slowest, lagging = self._until(), time.time_ns() - _BEHIND
+        for index, source in enumerate(self._sources):
+            if not slowest < source.until < lagging:  # Of two old logs, the later one can wait.
+                yield from self._hold(index, source.read())
+                self._watches[index].look()
+        before = until = self._until()
+        while self._arrivals and self._arrivals[0][0] < time.monotonic() - MAX_DELAY_SECONDS:
+            before = max(before, self._arrivals.popleft()[1] + 1)
+        wants_positions, self._wants_positions = self._wants_positions, False
+        yield from self._release(NEVER if wants_positions else before)
+        yield self._tick(until, self.positions() if wants_positions else None)
+        if until == slowest or until >= lagging:
+            time.sleep(_PAUSE_SECONDS)
+
+    @staticmethod
+    def _tick(until: int, positions: Checkpoint | None) -> Batch:
+        return Batch(np.empty(0, QUERY), np.empty(0, np.uint8), until, positions)
+
+    def _until(self) -> int:
+        return min(source.until for source in self._sources)
+
+    def _hold(self, index: int, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in filter(len, batches):
+            if len(self._sources) == 1:
+                yield self._copies.sift(batch)
+            else:
+                self._held.add(index, batch, batch.rows["time"].copy())
+                self._arrivals.append((time.monotonic(), int(batch.rows["time"].max())))
+
+    def _release(self, before: int) -> Iterator[Batch]:
+        return map(self._copies.sift, self._held.release(before))
