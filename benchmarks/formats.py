@@ -51,7 +51,9 @@ def main(logs):
             (seconds, peak), half_peak = cost("replay", whole), cost("replay", half)[1]
             each = (seconds - cost("replay", tiny)[0]) / QUERIES
             pcap_cost, most = pcap_cost or each, 2 if writer is writers.zeek_tsv else 5
-            figure = f"{writer.__name__:10}{each * 1e9:5.0f} ns, {each / pcap_cost:.1f} times a pcap"
+            figure = (
+                f"{writer.__name__:10}{each * 1e9:5.0f} ns, {each / pcap_cost:.1f} times a pcap"
+            )
             targets.check(figure, most, each <= most * pcap_cost)
             figure = f"{'':10}{peak:5.0f} MB, and {half_peak:.0f} MB for half the file"
             targets.check(figure, "within a quarter", peak <= 1.25 * half_peak)

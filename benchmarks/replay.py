@@ -43,9 +43,9 @@ def main(logs):
     with tempfile.TemporaryDirectory() as folder:
         pcap, state = as_pcap([logs], Path(folder, "day.pcap")), Path(folder, "state")
         small = Path(__file__).parents[1] / "pcaps" / "iodine.pcap"
-        count = re.search(r"([\d,]+) records read", timed([DNSGUARD, "replay", pcap])[1])[1].replace(
-            ",", ""
-        )
+        count = re.search(r"([\d,]+) records read", timed([DNSGUARD, "replay", pcap])[1])[
+            1
+        ].replace(",", "")
         train_seconds, _ = timed([DNSGUARD, "train", *hourly_logs(logs)[:18], "--state", state])
         commands = {
             "suricata, autofp": suricata(pcap, "autofp"),

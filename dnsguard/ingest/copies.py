@@ -13,9 +13,8 @@ import numpy as np
 
 from dnsguard.ingest.sink import DUPLICATE, FORWARDED_COPY, USED, Tally
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import fold, load_part, wide
+from dnsguard.kernels.primitives import byte, fold, load, load_part, prefetch, store, wide
 from dnsguard.records import (
-    ANSWER,
     FORWARDED,
     HAS_ID,
     QUESTION,
@@ -32,17 +31,24 @@ MIRROR_DELAY = SECOND // 100
 MAX_MIRROR_COPIES = 7  # Any more count again, so that a number of copies cannot carry much.
 FORWARD_DELAY = 2 * SECOND
 REMEMBERED = 2**14  # Queries, in each of the two tables.
-_WAYS, _ONES = 4, 0x0001010101010101
+_ONES = 0x0001010101010101
 
-_SIGHTING = np.dtype([("hash", "i8"), ("time", "i8"), ("detail", "i8")])
-_Sightings = Annotated[np.ndarray, _SIGHTING]
+# A table is sets of four entries, the newest first. An entry is a time and a word: a hash, with
+# a detail in its low bits.
+_ENTRY, _SET, _DETAIL = 16, 64, 0xFFF
+_AHEAD = 8
+
+_HASHES = np.dtype(
+    [(name, "i8") for name in ("message", "question", "capitals", "client", "server")]
+)
+_Hashed = Annotated[np.ndarray, _HASHES]
 
 
 class _Memory(NamedTuple):
     left: int  # The hashes' key. Without it, two queries cannot be made to look alike.
     right: int
-    sent: _Sightings  # By all of a message. The detail is how many copies have followed.
-    asked: _Sightings  # By server, name and type. The detail is a hash of the capitals.
+    sent: Bytes  # By all of a message. The detail is how many copies have followed.
+    asked: Bytes  # By server, name and type. The detail is a hash of the capitals.
     servers: Bytes  # 1 at the hash of each address that has been asked anything.
 
 
@@ -67,80 +73,111 @@ def _hash_question(memory: _Memory, row: np.void, text: np.ndarray) -> tuple[int
 
 
 @helper
-def _find(table: np.ndarray, key: int) -> np.void:
-    """The key's sighting, or else the oldest of those that it could replace."""
-    first = oldest = key >> 8 & len(table) - _WAYS
-    for way in range(first, first + _WAYS):
-        if table[way]["hash"] == key:
-            return table[way]
-        oldest = way if table[way]["time"] < table[oldest]["time"] else oldest
-    return table[oldest]
+def _set_of(table: np.ndarray, key: int) -> int:
+    return key >> 8 & len(table) - _SET
 
 
 @helper
-def _is_mirrored(memory: _Memory, row: np.void, text: np.ndarray, key: int) -> bool:
-    """`key` is a hash of the row's addresses and question."""
+def _find(table: np.ndarray, key: int) -> tuple[int, int]:
+    """Where the key's set starts, and its entry or else the oldest. Branches here would be slow."""
+    first = _set_of(table, key)
+    found = first + _SET - _ENTRY
+    for way in range(0, _SET - _ENTRY, _ENTRY):
+        found = first + way if (load(table, first + way, 8) ^ key) & ~_DETAIL == 0 else found
+    return first, found
+
+
+@helper
+def _is_recent(table: np.ndarray, entry: int, key: int, time: int, delay: int) -> bool:
+    age = time - load(table, entry + 8, 8)
+    return bool(((load(table, entry, 8) ^ key) & ~_DETAIL == 0) & (-MIRROR_DELAY <= age <= delay))
+
+
+@helper
+def _remember(table: np.ndarray, first: int, replaced: int, word: int, time: int) -> None:
+    for way in range(_SET - _ENTRY, 0, -_ENTRY):
+        source = first + way - _ENTRY * (first + way <= replaced)
+        store(table, first + way, 8, load(table, source, 8))
+        store(table, first + way + 8, 8, load(table, source + 8, 8))
+    store(table, first, 8, word)
+    store(table, first + 8, 8, time)
+
+
+@helper
+def _hash_row(memory: _Memory, row: np.void, text: np.ndarray, hashes: np.void) -> None:
+    question, capitals = _hash_question(memory, row, text)
+    client = _mix(memory, row["client_head"], row["client_tail"])
+    server = _mix(memory, row["server_head"], row["server_tail"])
     numbers = wide(row["id"]) << 24 | wide(row["port"]) << 8 | wide(row["content"])
-    key = _mix(memory, key, wide(row["envelope_length"]) << 40 | numbers)
+    rest = _mix(memory, client ^ capitals, wide(row["envelope_length"]) << 40 | numbers)
     size = text_size(row)
     for at in range(wide(row["name_length"]), size, 7):
-        key = _mix(memory, key, load_part(text, row["start"] + at, min(size - at, 7)))
-    seen = _find(memory.sent, key)
-    is_recent = seen["hash"] == key and abs(row["time"] - seen["time"]) <= MIRROR_DELAY
-    if is_recent and seen["detail"] < MAX_MIRROR_COPIES:
-        seen["detail"] += 1
+        rest = _mix(memory, rest, load_part(text, row["start"] + at, min(size - at, 7)))
+    hashes["message"] = _mix(memory, question ^ server, rest)
+    hashes["question"], hashes["capitals"] = question, capitals
+    hashes["client"], hashes["server"] = client, server
+
+
+@helper
+def _is_mirrored(sent: np.ndarray, row: np.void, key: int) -> bool:
+    first, entry = _find(sent, key)
+    word = load(sent, entry, 8)
+    if (
+        _is_recent(sent, entry, key, row["time"], MIRROR_DELAY)
+        and word & _DETAIL < MAX_MIRROR_COPIES
+    ):
+        store(sent, entry, 8, word + 1)
         return True
-    seen["hash"], seen["time"], seen["detail"] = key, row["time"], 0
+    _remember(sent, first, entry, key & ~_DETAIL, row["time"])
     return False
 
 
 @helper
-def _is_forwarded(memory: _Memory, row: np.void, key: int, capitals: int) -> bool:
+def _is_forwarded(asked: np.ndarray, row: np.void, key: int, capitals: int) -> bool:
     """Whether the row's sender was just asked the same. Each asking excuses one copy."""
-    seen = _find(memory.asked, key)
-    if seen["hash"] != key or not -MIRROR_DELAY <= row["time"] - seen["time"] <= FORWARD_DELAY:
+    _, entry = _find(asked, key)
+    if not _is_recent(asked, entry, key, row["time"], FORWARD_DELAY):
         return False
-    seen["hash"] = 0
-    if capitals and capitals != seen["detail"]:
+    if capitals and (capitals ^ load(asked, entry, 8)) & _DETAIL:
         row["flags"] |= RECASED
+    store(asked, entry, 8, 0)
     return True
 
 
 @kernel
-def _sift(rows: Queries, text: Bytes, memory: _Memory, counts: Ints) -> int:
+def _sift(rows: Queries, text: Bytes, hashed: _Hashed, memory: _Memory, counts: Ints) -> int:
     """Mark forwarded copies, move all but mirrored ones to the front, and return how many."""
-    kept, mask = 0, len(memory.servers) - 1
     for index in range(len(rows)):
-        row = rows[index]
-        is_question, has_server = (
-            row["content"] == QUESTION,
-            row["server_head"] | row["server_tail"],
-        )
-        outcome = USED
-        if has_server and (is_question or row["content"] == ANSWER):
-            question, capitals = _hash_question(memory, row, text)
-            client = _mix(memory, row["client_head"], row["client_tail"])
-            server = _mix(memory, row["server_head"], row["server_tail"])
-            asked = _mix(memory, question, server)
-            if row["flags"] & (HAS_ID | SEQUENCED) == HAS_ID and _is_mirrored(
-                memory, row, text, _mix(memory, asked ^ capitals, client)
+        _hash_row(memory, rows[index], text, hashed[index])
+    kept, used, servers, asked = 0, 0, memory.servers, memory.asked
+    for index in range(len(rows)):
+        row, hashes, coming = rows[index], hashed[index], hashed[min(index + _AHEAD, len(rows) - 1)]
+        prefetch(memory.sent, _set_of(memory.sent, coming["message"]))
+        prefetch(asked, _set_of(asked, coming["question"] ^ coming["server"]))
+        is_question, client, server = row["content"] == QUESTION, hashes["client"], hashes["server"]
+        may_be_mirrored = row["flags"] & (HAS_ID | SEQUENCED) == HAS_ID
+        if may_be_mirrored and _is_mirrored(memory.sent, row, hashes["message"]):
+            counts[DUPLICATE] += is_question
+            if not row["unread_bytes"]:
+                continue
+            row["content"] = UNREAD  # Those bytes may differ.
+        elif is_question and row["server_tail"] and client != server:
+            if byte(servers, client & len(servers) - 1) and _is_forwarded(
+                asked, row, hashes["question"] ^ client, hashes["capitals"]
             ):
-                counts[DUPLICATE] += is_question
-                if not row["unread_bytes"]:
-                    continue
-                row["content"], is_question = UNREAD, False  # Those bytes may differ.
-            elif is_question and client != server:
-                if memory.servers[client >> 8 & mask] and _is_forwarded(
-                    memory, row, _mix(memory, question, client), capitals
-                ):
-                    row["content"], outcome = FORWARDED, FORWARDED_COPY
-                memory.servers[server >> 8 & mask] = 1
-                seen = _find(memory.asked, asked)
-                seen["hash"], seen["time"], seen["detail"] = asked, row["time"], capitals
-        counts[outcome] += is_question
+                row["content"] = FORWARDED
+                counts[FORWARDED_COPY] += 1
+            store(servers, server & len(servers) - 1, 1, 1)
+            key = hashes["question"] ^ server
+            first, entry = _find(asked, key)
+            _remember(
+                asked, first, entry, key & ~_DETAIL | hashes["capitals"] & _DETAIL, row["time"]
+            )
+        used += row["content"] == QUESTION
         if kept != index:
             rows[kept] = row
         kept += 1
+    counts[USED] += used
     return kept
 
 
@@ -149,7 +186,7 @@ class Copies:
 
     def __init__(self, *, is_on: bool = True) -> None:
         self._is_on = is_on
-        sent, asked = (np.zeros(REMEMBERED, _SIGHTING) for _ in range(2))
+        sent, asked = (np.zeros(REMEMBERED * _ENTRY, np.uint8) for _ in range(2))
         left, right = secrets.randbits(63), secrets.randbits(63)
         self._memory = _Memory(left, right, sent, asked, np.zeros(2**14, np.uint8))
         self._tally = Tally()
@@ -158,7 +195,8 @@ class Copies:
         """The batch without mirrored rows, and with forwarded ones marked. It reuses the rows."""
         if not self._is_on:
             return batch
-        kept = _sift(batch.rows, batch.text, self._memory, self._tally.counts)
+        hashed = np.empty(len(batch), _HASHES)
+        kept = _sift(batch.rows, batch.text, hashed, self._memory, self._tally.counts)
         return replace(batch, rows=batch.rows[:kept])
 
     def recount(self, read: Tally) -> Tally:
