@@ -17,10 +17,12 @@ from tests.ingest import writers
 
 QUERIES, ROUNDS = 1_000_000, 3
 # A child's peak memory starts at its parent's, so a small process starts the one that is measured.
-MEASURE = (
-    "import os, sys; _, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0);"
-    "print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1000, file=sys.stderr); sys.exit(status > 0)"
-)
+MEASURE = """
+import os, sys
+_, status, used = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print(used.ru_utime + used.ru_stime, used.ru_maxrss / 1000, file=sys.stderr)
+sys.exit(status > 0)
+"""
 
 
 def lookups(logs):

@@ -70,13 +70,23 @@ resolvers:
 
 # ---- Service
 
-# Where to capture. A named interface is put in promiscuous mode, as a mirror port needs.
-interface: any
+# The sources, each one or a list. docs/inputs.md shows how to set them up. With none at all, `run`
+# captures on every interface. A named interface is put in promiscuous mode, as a mirror port needs.
+interface: null
 
-# The ports that DNS servers listen on, live and in files.
+# Logs to follow, in any of the text formats.
+follow: null
+
+# Where resolvers send dnstap: a unix socket's path, or HOST:PORT.
+dnstap: null
+
+# The ports that DNS servers listen on, in packets and in Zeek's and Suricata's logs.
 ports: [53]
 
-# The kernel's capture buffer. 64 MiB holds about 400,000 queries.
+# The zone of logged times that name none, such as Europe/Prague. With null, this host's.
+timezone: null
+
+# The kernel's capture buffer, for each interface. 64 MiB holds about 400,000 small packets.
 ring_mib: 64
 
 # The state directory, for every command. With null, `run` uses systemd's StateDirectory or

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from dnsguard.evaluate.capture import write_capture
 from tests import traffic
+from tests.lab import Lab
 from tests.support import run
 
 # Seeded, and with no deadline, since the first example may pay for compilation.
@@ -36,3 +37,9 @@ def _trained_once(site_day, tmp_path_factory):
 @pytest.fixture
 def trained_state(_trained_once, tmp_path):
     return shutil.copytree(_trained_once, tmp_path / "trained")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    with Lab(tmp_path) as lab:
+        yield lab

@@ -1,5 +1,6 @@
 """Two network namespaces joined by a veth pair, with no route out, and real programs in them."""
 
+import json
 import os
 import shutil
 import signal
@@ -46,8 +47,8 @@ class Host:
         self._processes.append(subprocess.Popen(self.command(*words), **quiet | options))
         return self._processes[-1]
 
-    def is_listening(self, port):
-        return self.run("ss", "-Hltun", f"sport = :{port}").stdout
+    def is_listening(self, port, address=""):
+        return self.run("ss", "-Hltun", f"src {address}:{port}").stdout
 
     def has_address(self, address):
         return address.encode() in self.run("ip", "address").stdout
@@ -92,22 +93,23 @@ class Lab(AbstractContextManager):
         for host in (self.inside, self.outside):
             subprocess.run(["ip", "netns", "del", host.name], check=False)
 
-    def start_iodine(self, domain):
+    def start_iodine(self, domain, server=OUTSIDE):
         """Return a function that sends bytes through the tunnel, and gives back what arrived."""
-        self.outside.start("iodined", "-f", "-P", "lab", "-l", OUTSIDE, "172.31.53.1/27", domain)
-        wait_for(lambda: self.outside.has_address("172.31.53.1") and self.outside.is_listening(53))
+        self.outside.start("iodined", "-f", "-P", "lab", "-l", server, "172.31.53.1/27", domain)
+        wait_for(lambda: self.outside.has_address("172.31.53.1"))
+        wait_for(lambda: self.outside.is_listening(53, server))
         self.inside.start("iodine", "-f", "-r", "-P", "lab", OUTSIDE, domain)
         wait_for(lambda: self.inside.has_address("172.31.53.2"))
         return lambda data: self._send(data, "172.31.53.1", "172.31.53.1:9000")
 
-    def start_dns2tcp(self, domain):
+    def start_dns2tcp(self, domain, server=OUTSIDE):
         settings = self.folder / "dns2tcpd.conf"
         settings.write_text(
-            f"listen = {OUTSIDE}\nport = 53\ndomain = {domain}\nkey = lab\n"
+            f"listen = {server}\nport = 53\ndomain = {domain}\nkey = lab\n"
             "resources = sink:127.0.0.1:9000\n"
         )
         self.outside.start("dns2tcpd", "-F", "-f", settings)
-        wait_for(lambda: self.outside.is_listening(53))
+        wait_for(lambda: self.outside.is_listening(53, server))
         self.inside.start("dns2tcpc", "-z", domain, "-k", "lab", "-r", "sink", "-l", 9001, OUTSIDE)
         wait_for(lambda: self.inside.is_listening(9001))
         return lambda data: self._send(data, "127.0.0.1", "127.0.0.1:9001")
@@ -126,6 +128,33 @@ class Lab(AbstractContextManager):
         stop(sender)
         stop(sink)
         return arrived.read_bytes()
+
+
+class Daemon:
+    """`dnsguard run` on the outside host. Its files and its metrics are told apart by `port`."""
+
+    def __init__(self, lab, settings="", sources=("--interface", "vb"), port=9853, **options):
+        self.lab, self.port, self.state = lab, port, lab.folder / f"state-{port}"
+        self.config, self._events, self._log = (
+            lab.folder / f"{name}-{port}" for name in ("config", "events", "log")
+        )
+        self.config.write_text(settings)
+        arguments = "--state", self.state, "--config", self.config, "--metrics", f"127.0.0.1:{port}"
+        with self._events.open("w") as out, self._log.open("w") as log:
+            self.process = lab.outside.start(
+                *DNSGUARD, "run", *sources, *arguments, stdout=out, stderr=log, **options
+            )
+        wait_for(lambda: lab.outside.metrics(port) or self.process.poll() is not None, 120)
+        assert self.process.poll() is None, self.log()
+
+    def events(self):
+        return [json.loads(line) for line in self._events.read_text().splitlines()]
+
+    def log(self):
+        return self._log.read_text()
+
+    def reaches(self, metric, value, seconds=30):
+        return wait_for(lambda: self.lab.outside.metrics(self.port)[metric] >= value, seconds)
 
 
 def stop(process):

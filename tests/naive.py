@@ -164,3 +164,18 @@ class Meter:
             chances.append(chance)
             bits += is_new * len(re.findall(b"[a-zA-Z]", text))
         return max(bits - sum(map(math.log2, chances)), 1)
+
+
+def without_copies(packets):
+    """(name, whether it is forwarded) for each packet that is no mirror's copy. Ids are equal."""
+    originals, asked, kept = {}, {}, []
+    for time, client, server, question, _ in packets:
+        first, copies = originals.get((client, server, question), (-math.inf, 0))
+        if time - first <= 10**7 and copies < 7:
+            originals[client, server, question] = first, copies + 1
+            continue
+        originals[client, server, question] = time, 0
+        lowered = question.name.lower()
+        kept.append((question.name, time - asked.pop((client, lowered), -math.inf) <= 2 * 10**9))
+        asked[server, lowered] = time
+    return kept

@@ -13,6 +13,7 @@ from dnsguard.detect.detector import Detector
 from dnsguard.evaluate.capture import write_capture
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.model import STARTER_PATH, Model
+from dnsguard.outputs.text import query_lines
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import FEATURES, Batch
 from tests.lab import DNSGUARD
@@ -56,6 +57,23 @@ def read(*paths, **options):
     """All the rows of some inputs, and their tally."""
     inputs = Inputs(paths, **options)
     return Batch.join(list(inputs)), inputs.tally
+
+
+def questions(batch):
+    """Each question as `dnsguard queries` prints it: (seconds, client, name, type)."""
+    lines = (line.split("\t") for line in bytes(query_lines(batch)).decode().splitlines())
+    return [(float(seconds), client, text, int(kind)) for seconds, client, text, kind in lines]
+
+
+def names(batch):
+    return [text for _, _, text, _ in questions(batch)]
+
+
+def counts(tally):
+    """The outcomes that occurred."""
+    return {
+        name: count for name, count in ({"used": tally.used} | tally.skipped()).items() if count
+    }
 
 
 def batch_of(packets):

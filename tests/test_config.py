@@ -45,6 +45,9 @@ def test_files_as_people_save_them(tmp_path, content):
         ("learning_hours: .nan", "learning_hours"),
         ("ports: 53", "'ports'"),
         ("resolvers: [dns.example.com]", "resolvers must"),
+        ("timezone: Mars/Olympus", "timezone must be a name"),
+        ("dnstap: ['localhost:']", "dnstap must be a socket's path, or HOST:PORT"),
+        ("interface: 5", "the key 'interface' is 5"),
         ("metrics: localhost", "metrics must be HOST:PORT"),
         ("phi: 0.1\nphi: 0.2", "'phi' is set again on line 2"),
         ("incidents_per_day:", "'incidents_per_day' has no value"),
@@ -56,6 +59,21 @@ def test_a_bad_key_is_named(tmp_path, text, message):
     (tmp_path / "config").write_text(text)
     with pytest.raises(InputError, match=message):
         load_config(tmp_path / "config")
+
+
+@pytest.mark.parametrize(
+    ("text", "interfaces"),
+    [
+        ("", ["any"]),
+        ("interface: eth0", ["eth0"]),
+        ("interface: [eth0, eth1]\nfollow: dns.log", ["eth0", "eth1"]),
+        ("follow: [dns.log]", []),
+        ("dnstap: '[::1]:6000'", []),
+    ],
+)
+def test_it_captures_everywhere_only_if_it_has_no_other_source(tmp_path, text, interfaces):
+    (tmp_path / "config").write_text(text)
+    assert load_config(tmp_path / "config").interfaces() == interfaces
 
 
 @pytest.mark.parametrize(

@@ -1,24 +1,29 @@
 """The real daemon, in network namespaces of its own."""
 
+import itertools
 import json
 import os
 import random
 import signal
 import socket
+import struct
 import time
 from datetime import datetime
 from pathlib import Path
 
 import pytest
-from scapy.layers.inet import IP, UDP
+from scapy.layers.inet import IP, TCP, UDP, fragment
 from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt
 from scapy.layers.l2 import Dot1AD, Dot1Q
 
 from dnsguard.evaluate.capture import write_capture
+from dnsguard.records import labels_of
+from tests.ingest import writers
 from tests.ingest.frames import ETHER, IPV4, ask, pcap
-from tests.lab import DNSGUARD, INSIDE, Lab, stop, wait_for, what_is_missing
+from tests.ingest.test_capture import WRAPPINGS
+from tests.lab import DNSGUARD, INSIDE, Daemon, stop, wait_for, what_is_missing
 from tests.support import json_lines, run
-from tests.traffic import MIDNIGHT, query, site, tunnel
+from tests.traffic import CLIENT, MIDNIGHT, query, site, tunnel
 
 MISSING = what_is_missing(
     "iodine", "iodined", "socat", "curl", "tcpreplay", "tcpdump", "prometheus", "promtool"
@@ -26,34 +31,6 @@ MISSING = what_is_missing(
 pytestmark = pytest.mark.skipif(bool(MISSING), reason=f"needs {MISSING}")
 
 QUERIES, GENERATION = "dnsguard_queries_total", "dnsguard_model_generation"
-
-
-@pytest.fixture
-def lab(tmp_path):
-    with Lab(tmp_path) as lab:
-        yield lab
-
-
-class Daemon:
-    def __init__(self, lab, settings="", interface="vb", **options):
-        self.lab, self.config, self.state = lab, lab.folder / "config.yaml", lab.folder / "state"
-        self.config.write_text(settings)
-        arguments = "--interface", interface, "--state", self.state, "--config", self.config
-        with (lab.folder / "events").open("w") as out, (lab.folder / "log").open("w") as log:
-            self.process = lab.outside.start(
-                *DNSGUARD, "run", *arguments, stdout=out, stderr=log, **options
-            )
-        wait_for(lambda: lab.outside.metrics() or self.process.poll() is not None, 120)
-        assert self.process.poll() is None, self.log()
-
-    def events(self):
-        return [json.loads(line) for line in (self.lab.folder / "events").read_text().splitlines()]
-
-    def log(self):
-        return (self.lab.folder / "log").read_text()
-
-    def reaches(self, metric, value, seconds=30):
-        return wait_for(lambda: self.lab.outside.metrics()[metric] >= value, seconds)
 
 
 def send(lab, packets, *options):
@@ -65,7 +42,7 @@ def test_a_real_tunnel_is_caught_and_scraped_and_a_retrain_takes_over(lab):
     # Yesterday's history, so that the daemon's own retrain has a game to solve.
     start_hour = (int(time.time()) - MIDNIGHT) // 3600 - 25
     write_capture(lab.folder / "history.pcap", site(24, start_hour))
-    run("train", lab.folder / "history.pcap", "--state", lab.folder / "state")
+    run("train", lab.folder / "history.pcap", "--state", lab.folder / "state-9853")
     daemon = Daemon(lab, "retrain_seconds: 5\nincidents_per_day: 2")
     scrape = {"job_name": "dnsguard", "static_configs": [{"targets": ["127.0.0.1:9853"]}]}
     settings = {"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape]}
@@ -120,7 +97,7 @@ def test_a_real_tunnel_is_caught_and_scraped_and_a_retrain_takes_over(lab):
 @pytest.mark.parametrize("interface", ["vb", "any"])
 def test_the_filter_passes_queries_of_every_shape_and_nothing_else(lab, interface):
     daemon, ipv6 = (
-        Daemon(lab, "ports: [5300, 53]", interface),
+        Daemon(lab, "ports: [5300, 53]", ["--interface", interface]),
         IPv6(src="2001:db8::1", dst="2001:db8::2"),
     )
     links = [ETHER, ETHER / Dot1Q(vlan=5), ETHER / Dot1AD(vlan=5) / Dot1Q(vlan=6)]
@@ -130,18 +107,66 @@ def test_the_filter_passes_queries_of_every_shape_and_nothing_else(lab, interfac
         ipv6,
         ipv6 / IPv6ExtHdrDestOpt(),
     ]
-    others = [ETHER / ip / UDP(sport=53, dport=4000) / bytes(30) for ip in (IPV4, ipv6)]
-    frames = [*others, *(link / network / ask() for link in links for network in networks)]
-    (lab.folder / "shapes.pcap").write_bytes(pcap(frames))
-    lab.inside.run("tcpreplay", "-i", "va", lab.folder / "shapes.pcap")
-    lab.outside.run("tcpreplay", "-i", "vb", lab.folder / "shapes.pcap")  # The host's own queries.
+    asks = (ask(f"{number}.example.com") for number in itertools.count())
+
+    def frames(port):
+        message = bytes(next(asks).payload)
+        return [
+            *(ETHER / ip / UDP(sport=4000, dport=123) / bytes(30) for ip in (IPV4, ipv6)),
+            *(ETHER / ip / UDP(sport=53, dport=4000) / bytes(30) for ip in (IPV4, ipv6)),
+            *(link / network / next(asks) for link in links for network in networks),
+            *(wrap(IPV4 / next(asks)) for name, wrap in WRAPPINGS.items() if name != "snap"),
+            *(ETHER / part for part in fragment(IPV4 / next(asks), 24)),
+            ETHER / IPV4 / TCP(sport=port, dport=53) / (struct.pack(">H", len(message)) + message),
+        ]
+
+    for host, link, port in ((lab.inside, "va", 4000), (lab.outside, "vb", 4001)):  # And its own.
+        (lab.folder / "shapes.pcap").write_bytes(pcap(frames(port), gap=0))
+        host.run("tcpreplay", "-i", link, lab.folder / "shapes.pcap")
     assert stop(daemon.process) == 0
-    assert "24 records read, 24 used" in daemon.log()
+    assert "66 records read, 60 used, 6 skipped (4 response, 2 fragment)" in daemon.log()
+
+
+def test_two_interfaces_and_a_log_feed_one_pipeline(lab):
+    log, packets = lab.folder / "dns.log", list(tunnel("example.com", 60))
+    daemon = Daemon(lab, f"interface: [vb, lo]\nfollow: {log}", sources=())
+    send(lab, packets[:20])
+    write_capture(lab.folder / "own.pcap", packets[20:40])
+    lab.outside.run("tcpreplay", "-i", "lo", "--topspeed", lab.folder / "own.pcap")
+    texts = (b".".join(labels_of(packet.question.name)).decode() for packet in packets[40:])
+    writers.write(log, writers.unbound, (writers.Lookup(time.time(), CLIENT, t) for t in texts))
+    daemon.reaches(QUERIES, 60)
+    (event,) = wait_for(daemon.events)  # No two of the three would reach the burst's line.
+    assert event["source"]["ip"] == CLIENT
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_followed_log_counts_each_line_once_across_a_restart(lab, ending):
+    log = lab.folder / "dns.log"
+
+    def add(count):
+        with log.open("a") as file:
+            file.write(writers.unbound(writers.Lookup(time.time(), CLIENT, f"{count}.com")) * count)
+
+    add(1000)
+    daemon = Daemon(lab, sources=["--follow", log])
+    add(1)
+    daemon.reaches(QUERIES, 1)
+    daemon.process.send_signal(ending)
+    daemon.process.wait(20)
+    add(20)
+    log.rename(lab.folder / "dns.log.1")
+    add(300)
+    daemon = Daemon(lab, sources=["--follow", log])
+    daemon.reaches(QUERIES, 320)
+    assert stop(daemon.process) == 0
+    # A kill loses the totals since the checkpoint, so their lines are read again.
+    assert f" {320 + (ending == signal.SIGKILL)} used" in daemon.log()
 
 
 @pytest.mark.parametrize("interface", ["lo", "any"])
 def test_a_query_on_loopback_counts_once(lab, interface):
-    daemon = Daemon(lab, interface=interface)
+    daemon = Daemon(lab, sources=["--interface", interface])
     lab.outside.run("socat", "-u", "-", "UDP:127.0.0.1:53", input=bytes(ask().payload))
     assert stop(daemon.process) == 0
     assert "1 records read, 1 used" in daemon.log()
@@ -152,7 +177,7 @@ def test_an_interface_with_no_link_layer(lab):
     lab.outside.run("ip", "address", "add", "10.54.0.1/24", "dev", "tun0")
     lab.outside.start("socat", "-u", "TUN,tun-name=tun0,iff-up", "/dev/null")
     wait_for(lambda: b"LOWER_UP" in lab.outside.run("ip", "link", "show", "tun0").stdout)
-    daemon = Daemon(lab, interface="tun0")
+    daemon = Daemon(lab, sources=["--interface", "tun0"])
     lab.outside.run("socat", "-u", "-", "UDP:10.54.0.2:53", input=bytes(ask().payload))
     daemon.reaches(QUERIES, 1)
     lab.outside.run("ip", "link", "del", "tun0")
@@ -172,7 +197,7 @@ def test_a_restart_neither_forgets_totals_nor_reopens_an_incident(lab):
 
 
 def test_reloads_a_hung_retrain_and_systemd_notices(lab, trained_state):
-    trained_state.rename(lab.folder / "state")  # So that a retrain takes a while.
+    trained_state.rename(lab.folder / "state-9853")  # So that a retrain takes a while.
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(str(lab.folder / "notify"))
         systemd.settimeout(30)
@@ -212,6 +237,9 @@ def test_lost_packets_are_counted_and_degrade_the_bound(lab):
     [
         ([], ["--interface", "eth9"], "no interface 'eth9'. Give one of: any, lo, vb"),
         (["setpriv", "--bounding-set=-net_raw"], [], "CAP_NET_RAW"),
+        ([], ["--follow", "/no/such/dns.log"], "Cannot read '/no/such/dns.log'"),
+        ([], ["--follow", "/"], "not a plain file"),
+        ([], ["--dnstap", "/no/such/socket"], "Cannot listen for dnstap"),
         ([], ["--metrics", "9853"], "--metrics must be HOST:PORT"),
         ([], ["--metrics", "10.53.0.77:9853"], "Cannot serve metrics"),
     ],

@@ -45,6 +45,7 @@ class FollowedLog(LiveSource):
         self._file: GrowingFile | None = None
         self._coming: list[GrowingFile] = []  # Rotated before they were read, the oldest first.
         self._retired: dict[GrowingFile, float] = {}  # To when each is closed.
+        self._is_level = False  # With the writer.
         self._read_at = time.time_ns()  # What was rotated before this has been read.
         if self._key in checkpoint:
             offset, self._read_at = checkpoint[self._key].tolist()
@@ -66,14 +67,14 @@ class FollowedLog(LiveSource):
         return self._notes + (self._file.reader.notes() if self._file and self._file.reader else [])
 
     def read(self) -> Iterator[Batch]:
-        now, was_level = time.time_ns(), self.until > time.time_ns() - 2 * WRITING_DELAY
+        now, was_level = time.time_ns(), self._is_level
         for batch in filter(len, self._read(now)):
             newest = int(batch.rows["time"].max())
             if was_level and abs(newest - now) > _WRONG_CLOCK:
                 self._notes = ["Its times are far from this host's. Set `timezone` to its zone."]
             self.until = min(newest, now) - WRITING_DELAY
             yield no_later_than(time.time_ns(), batch)
-        if self._read_at == now:
+        if self._is_level:
             self.until = now - WRITING_DELAY
 
     def close(self) -> Iterator[Batch]:
@@ -91,28 +92,46 @@ class FollowedLog(LiveSource):
                 retired.close()
                 del self._retired[retired]
         file = self._file = self._file or self._open(self._path)
+        if file and not file.offset and file.path == self._path:
+            file = self._step_back_from(file)
         # Asked first: once the writer has moved on, reading to the end leaves nothing behind.
-        has_successor = file and (self._coming or self._is_replaced(file))
+        other = self._other_in_place_of(file) if file else None
         if file:
             yield from file.read(self.sink)
+        self._is_level = not file
         if file and file.was_emptied:
             file.close()
             self._find(file.offset, file.tail, is_restart=False)
-        elif file and has_successor and file.stream.is_last:
+        elif file and file.stream.is_last and (self._coming or other):
             self._retired[file] = time.monotonic() + GRACE_SECONDS
             self._read_at = max(self._read_at, file.status().st_mtime_ns)
-            self._coming = self._coming or self._rotated_since(file, is_restart=False)
-            self._file = self._coming.pop(0) if self._coming else None
-        elif not file or file.stream.is_last:
-            self._read_at = now
+            self._go_on(self._coming or self._rotated_since(file, is_restart=False))
+        elif file and file.stream.is_last:
+            self._is_level = True
+            if other is None:
+                self._read_at = now
         yield self.sink.take()
 
-    def _is_replaced(self, file: GrowingFile) -> bool:
+    def _go_on(self, files: list[GrowingFile]) -> None:
+        """To the first of these, or if there is none, to the log as it then is."""
+        self._file, self._coming = files[0] if files else None, files[1:]
+
+    def _step_back_from(self, unread: GrowingFile) -> GrowingFile:
+        """With nothing read, nothing would show that it was filled, copied and emptied again."""
+        is_touched = unread.status().st_ctime_ns > self._read_at - SECOND
+        if not is_touched or not (files := self._rotated_since(None, is_restart=False)):
+            return unread
+        unread.close()
+        self._go_on(files)
+        return files[0]
+
+    def _other_in_place_of(self, file: GrowingFile) -> int | None:
+        """The size of what now has the log's name; None if that is this file."""
         try:
             status = self._path.stat()
         except FileNotFoundError:
-            return False
-        return status.st_size > 0 and not os.path.samestat(status, file.status())
+            return 0
+        return None if os.path.samestat(status, file.status()) else status.st_size
 
     def _open(self, path: Path) -> GrowingFile | None:
         try:
@@ -146,8 +165,8 @@ class FollowedLog(LiveSource):
             log.warning("%s was emptied or replaced, and no copy of it lies beside it.", self.name)
             self.tally.counts[LOST] += is_restart  # How many is unknown, but the bound is degraded.
         if not self._file or self._file.path != self._path:
-            self._coming = self._rotated_since(self._file, is_restart=is_restart)
-            self._file = self._file or (self._coming.pop(0) if self._coming else None)
+            later = self._rotated_since(self._file, is_restart=is_restart)
+            self._go_on([self._file, *later] if self._file else later)
 
     def _rotated_since(self, last: GrowingFile | None, *, is_restart: bool) -> list[GrowingFile]:
         """The files that came between `last` and the log as it is now."""

@@ -2,6 +2,7 @@
 
 import struct
 
+from hypothesis import strategies as st
 from scapy.layers.dns import DNS, DNSQR
 from scapy.layers.inet import IP, UDP
 from scapy.layers.l2 import Ether
@@ -17,10 +18,16 @@ def ask(name="www.Example.com", **header):
 GOOD = bytes(ETHER / IPV4 / ask())
 
 
-def pcap(frames, link=1, order="<", magic=0xA1B2C3D4, fraction=250_000):
-    records = (
-        struct.pack(order + "4I", 1000, fraction, len(f), len(f)) + f for f in map(bytes, frames)
-    )
+def pcap(frames, link=1, order="<", magic=0xA1B2C3D4, fraction=250_000, gap=0.02):
+    """By default the frames are too far apart to be a mirror's copies."""
+    records = []
+    for step, frame in enumerate(map(bytes, frames)):
+        seconds, part = divmod(
+            round(step * gap * 1e6) + fraction, 10**6 if magic & 0x8000 else 10**9
+        )
+        records.append(
+            struct.pack(order + "4I", 1000 + seconds, part, len(frame), len(frame)) + frame
+        )
     return struct.pack(order + "IHHiIII", magic, 2, 4, 0, 0, 65535, link) + b"".join(records)
 
 
@@ -41,3 +48,13 @@ def interface(link=1, options=b"", order="<"):
 def packet(frame, units, number=0, order="<"):
     header = struct.pack(order + "5I", number, *divmod(units, 2**32), len(frame), len(frame))
     return block(6, header + frame, order)
+
+
+@st.composite
+def damaged(draw, seeds):
+    data = bytearray(draw(st.sampled_from(seeds)))
+    for place, value in draw(
+        st.lists(st.tuples(st.integers(0, len(data) - 1), st.integers(0, 255)), max_size=6)
+    ):
+        data[place] = value
+    return bytes(data[: len(data) - draw(st.just(0) | st.integers(0, len(data)))])

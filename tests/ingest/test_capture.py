@@ -3,14 +3,38 @@ import struct
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scapy.layers.inet import IP, TCP, UDP, IPOption_NOP, fragment
-from scapy.layers.inet6 import IPv6, IPv6ExtHdrDestOpt, IPv6ExtHdrFragment
-from scapy.layers.l2 import ARP, CookedLinux, CookedLinuxV2, Dot1AD, Dot1Q
+from scapy.contrib.erspan import ERSPAN_II, ERSPAN_III, ERSPAN_PlatformSpecific
+from scapy.contrib.geneve import GENEVE
+from scapy.contrib.gtp import GTP_U_Header, GTPPDUSessionContainer
+from scapy.contrib.mpls import MPLS
+from scapy.layers.inet import IP, TCP, UDP, IPOption_NOP
+from scapy.layers.inet6 import (
+    IPv6,
+    IPv6ExtHdrDestOpt,
+    IPv6ExtHdrFragment,
+    IPv6ExtHdrHopByHop,
+    IPv6ExtHdrRouting,
+)
+from scapy.layers.ipsec import AH
+from scapy.layers.l2 import ARP, GRE, LLC, SNAP, CookedLinux, CookedLinuxV2, Dot1AD, Dot1Q
+from scapy.layers.ppp import PPP, PPPoE
+from scapy.layers.vxlan import VXLAN
 
 from dnsguard.records import GARBAGE, QUESTION, SECOND, UNREAD, labels_of
 from tests import naive
-from tests.ingest.frames import ETHER, GOOD, IPV4, ask, block, interface, packet, pcap, section
-from tests.support import ROOT, real_files, run
+from tests.ingest.frames import (
+    ETHER,
+    GOOD,
+    IPV4,
+    ask,
+    block,
+    damaged,
+    interface,
+    packet,
+    pcap,
+    section,
+)
+from tests.support import ROOT, counts, questions, real_files, run
 from tests.traffic import name
 
 IPV6 = IPv6(src="2001:db8::c8", dst="2001:db8::53")
@@ -60,10 +84,11 @@ def test_pcapng_sections_interfaces_and_clocks(parse):
         section()
         + interface()
         + interface(101, struct.pack("<HHB3x", 9, 1, 9))
+        + block(3, struct.pack("<I", len(GOOD)) + GOOD)
         + packet(GOOD, 1_000_500_000)
         + block(0x0BAD, b"unknown")
         + packet(GOOD[14:], 1_800_000_000 * SECOND + 7, number=1)
-        + block(3, struct.pack("<I", len(GOOD)) + GOOD)
+        + block(3, struct.pack("<I", len(GOOD)) + GOOD.replace(b"www", b"ftp"))
         + section(">")
         + interface(options=binary_clock, order=">")
         + packet(GOOD, 1536, order=">")
@@ -72,6 +97,7 @@ def test_pcapng_sections_interfaces_and_clocks(parse):
     assert batch.rows["time"].tolist() == [
         1000.5 * SECOND,
         1_800_000_000 * SECOND + 7,
+        1_800_000_000 * SECOND + 7,  # A simple block has the time of the one before.
         2001.5 * SECOND,
     ]
     assert (tally.skipped()["no_time"], tally.skipped()["malformed"]) == (1, 1)
@@ -99,8 +125,9 @@ HEADER = struct.pack(">6H", 1, 0x100, 1, 0, 0, 0)
         (ETHER / IPV4 / ask(opcode=5), "not_a_query", (UNREAD, 33)),
         (GOOD[:-8], "cut_short", (UNREAD, 33)),
         (GOOD[:20], "cut_short", None),
-        (ETHER / IPV4 / TCP(dport=53) / bytes(40), "dns_over_tcp", (UNREAD, 40)),
-        (ETHER / IPV6 / IPv6ExtHdrFragment(offset=5, nh=17) / bytes(40), "later_fragment", None),
+        (ETHER / IPV4 / TCP(dport=53), "tcp_overhead", None),
+        (bytes(ETHER / IPV4 / TCP(dport=53) / bytes(40))[:44], "cut_short", (UNREAD, 40)),
+        (ETHER / IPV6 / IPv6ExtHdrFragment(offset=5, nh=17) / bytes(40), "fragment", None),
     ],
 )
 def test_what_gives_no_query_is_counted_and_still_charged(parse, frame, reason, charged):
@@ -110,11 +137,76 @@ def test_what_gives_no_query_is_counted_and_still_charged(parse, frame, reason, 
     assert rows == [(QUESTION, 0), *filter(None, [charged]), (QUESTION, 0)]
 
 
-def test_a_first_fragment_gives_its_question_and_is_charged_the_rest(parse):
-    first, second = fragment(IPV4 / ask() / bytes(1000), 600)
-    batch, _ = parse(pcap([ETHER / first, ETHER / second]))
+OUTER = ETHER / IP(src="10.9.0.1", dst="10.9.0.2")
+WRAPPINGS = {
+    "three tags": lambda ip: ETHER / Dot1AD() / Dot1Q() / Dot1Q() / ip,
+    "snap": lambda ip: bytes(ETHER)[:12] + b"\0\x60" + bytes(LLC() / SNAP() / ip),
+    "mpls": lambda ip: ETHER / Dot1Q(type=0x8847) / MPLS(s=0) / MPLS(s=1) / ip,
+    "pseudowire": lambda ip: ETHER / MPLS(s=1) / bytes(4) / bytes(ETHER / ip),
+    "pppoe": lambda ip: ETHER / PPPoE() / b"\0\x21" / ip,
+    "gre": lambda ip: OUTER / GRE(chksum_present=1, key_present=1, seqnum_present=1) / ip,
+    "nvgre": lambda ip: OUTER / GRE(key_present=1, proto=0x6558) / ETHER / ip,
+    "ppp in gre": lambda ip: OUTER / GRE(proto=0x880B) / PPP(proto=0x21) / ip,
+    "erspan 1": lambda ip: OUTER / GRE(proto=0x88BE) / bytes(ETHER / ip),
+    "erspan 2": lambda ip: OUTER / GRE(seqnum_present=1) / ERSPAN_II() / ETHER / ip,
+    "erspan 3": lambda ip: OUTER / GRE() / ERSPAN_III(o=1) / ERSPAN_PlatformSpecific() / ETHER / ip,
+    "vxlan": lambda ip: OUTER / UDP(sport=9, dport=4789) / VXLAN() / ETHER / ip,
+    "geneve": lambda ip: (
+        OUTER / UDP(sport=9) / GENEVE(optionlen=2, proto=0x6558) / bytes(8) / ETHER / ip
+    ),
+    "gtp": lambda ip: OUTER / UDP() / GTP_U_Header(gtp_type=255) / ip,
+    "gtp in 5g": lambda ip: (
+        OUTER / UDP() / GTP_U_Header(gtp_type=255) / GTPPDUSessionContainer() / ip
+    ),
+    "ip in ip": lambda ip: OUTER / IPV6 / IPv6ExtHdrHopByHop() / IPv6ExtHdrRouting() / ip,
+    "authenticated": lambda ip: OUTER / AH(nh=4, payloadlen=4, icv=bytes(12)) / ip,
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize("network", [IPV4, IPV6])
+def test_a_wrapped_query_is_the_inner_clients(parse, wrapping, network):
+    batch, _ = parse(pcap([WRAPPINGS[wrapping](network / ask())]))
+    assert questions(batch) == [(1000.25, network.src, "www.Example.com", 16)]
+    assert batch.rows[["envelope_length", "unread_bytes"]].tolist() == [(0, 0)]
+
+
+def test_no_depth_of_headers_hides_a_query(parse):
+    options = (
+        bytes([60, 0, *bytes(6)]) * 5000 + bytes([17, 0, *bytes(6)]) + bytes(IPV4 / ask())[20:]
+    )
+    batch, _ = parse(pcap([ETHER / IPv6(src=IPV6.src, dst=IPV6.dst, nh=60) / options]))
     assert batch.names() == [name("www.Example.com")]
-    assert batch.rows["unread_bytes"].tolist() == [len(second.payload)]
+
+
+def asking(count, rest):
+    return (
+        struct.pack(">6H", 1, 0x100, count, 0, 0, 0) + name("a.example.com") + b"\0\0\1\0\1" + rest
+    )
+
+
+SEVERAL = asking(3, b"\1b\xc0\x0e\0\x10\0\1" + name("c.org") + b"\0\0\x1c\0\1")
+
+
+def test_every_question_of_a_message(parse):
+    batch, tally = parse(pcap([raw(SEVERAL)]))
+    found = [question[2:] for question in questions(batch)]
+    assert found == [("a.example.com", 1), ("b.example.com", 16), ("c.org", 28)]
+    assert counts(tally) == {"used": 3}
+
+
+@pytest.mark.parametrize(
+    ("count", "rest", "used"),
+    [
+        (2, b"\xc0\x1f\0\1\0\1", 1),  # It points at itself.
+        (9, b"", 1),
+        (301, b"".join(b"\xc0\x0c" + struct.pack(">2H", n, 1) for n in range(2, 302)), 257),
+    ],
+    ids=["loop", "lie", "limit"],
+)
+def test_questions_that_cannot_be_read_stay_in_the_envelope(parse, count, rest, used):
+    batch, tally = parse(pcap([raw(asking(count, rest))]))
+    assert (tally.used, batch.rows["envelope_length"][0]) == (used, 12 + len(rest))
 
 
 def with_options(*options, text="a.example.com"):
@@ -156,28 +248,21 @@ def test_the_envelope_keeps_all_but_ids_cookies_and_standard_padding(parse, one,
 
 
 SEEDS = [
+    *(bytes(wrap(IPV4 / ask())) for wrap in WRAPPINGS.values()),
+    bytes(ETHER / IPV4 / TCP(dport=53, flags="A") / ask().payload),
+    bytes(raw(SEVERAL)),
     GOOD,
     bytes(with_options((10, bytes(8)), (12, bytes(70)))),
     bytes(ETHER / IPV6 / IPv6ExtHdrDestOpt() / ask()),
 ]
 
 
-@st.composite
-def damaged(draw, seeds):
-    data = bytearray(draw(st.sampled_from(seeds)))
-    for place, value in draw(
-        st.lists(st.tuples(st.integers(0, len(data) - 1), st.integers(0, 255)), max_size=6)
-    ):
-        data[place] = value
-    return bytes(data[: len(data) - draw(st.just(0) | st.integers(0, len(data)))])
-
-
 @settings(max_examples=150)
 @given(frames=st.lists(damaged(SEEDS), max_size=20))
 def test_damaged_packets_never_lose_their_batch(parse, frames):
     batch, tally = parse(pcap([GOOD, *frames, GOOD]))
-    assert tally.read == len(frames) + 2
-    assert batch.names()[0] == batch.names()[-1] == name("www.Example.com")
+    assert tally.read >= len(frames) + 2
+    assert batch.names().count(name("www.Example.com")) >= 2
     assert (batch.rows["content"] == QUESTION).sum() == tally.used
 
 

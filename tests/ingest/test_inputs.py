@@ -13,7 +13,7 @@ from xopen import xopen
 
 from dnsguard.ingest.merge import Source, merge_by_time
 from dnsguard.records import QUERY, Batch
-from tests.ingest.frames import GOOD, pcap
+from tests.ingest.frames import ETHER, GOOD, IPV4, ask, pcap
 from tests.support import ROOT, read, refusal, run
 
 SAMPLE = ROOT / "pcaps" / "ordinary.pcap"
@@ -71,6 +71,8 @@ def test_a_lying_record_length_is_reported():
         (b"", "is empty"),
         (gzip.compress(b""), "is empty"),
         (b"dear diary", "unknown format"),
+        (b"\x7fELF\2\1\1\0", "unknown format"),
+        ("query".encode("utf-16"), "UTF-16"),
         (b"\x1f\x8b not gzip", "Cannot decompress"),
         (pcap([])[:10], "cut short"),
         (pcap([]), "0 records read"),
@@ -93,7 +95,9 @@ def test_other_ports(tmp_path):
 
 def test_a_folder_of_many_files_is_merged_with_few_open(tmp_path):
     for number in range(200):
-        (tmp_path / f"{number}.pcap").write_bytes(pcap([GOOD], fraction=1000 - number))
+        (tmp_path / f"{number}.pcap").write_bytes(
+            pcap([ETHER / IPV4 / ask(id=number)], fraction=1000 - number)
+        )
     (tmp_path / "README").write_text("notes")
     (tmp_path / "conn.log").write_text("#separator \\x09\n#fields\tts\n1\n")
     os.link(tmp_path / "0.pcap", tmp_path / "latest.pcap")

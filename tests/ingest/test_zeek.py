@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dnsguard.errors import InputError
 from dnsguard.records import SECOND, address_from_words, labels_of
-from tests.support import read, real_files
+from tests.support import counts, read, real_files
 from tests.traffic import address, name
 
 FIELDS = ["ts", "id.orig_h", "id.orig_p", "id.resp_h", "id.resp_p", "query", "qtype"]
@@ -130,10 +130,10 @@ def test_lines_that_end_in_cr_alone_are_named(parse):
         parse(log().replace(b"\n", b"\r"))
 
 
-def test_a_line_past_the_limit_ends_the_read(parse, caplog):
-    batch, _ = parse(log() + b"x" * 5_000_000)
-    assert len(batch) == 2
-    assert "limit" in caplog.text
+@pytest.mark.parametrize("size", [2**20 + 1, 5_000_000])
+def test_a_line_past_the_limit_is_skipped(parse, size):
+    _, tally = parse(log() + b"x" * size + b"\n" + log())
+    assert counts(tally) == {"used": 4, "too_long": 1}
 
 
 @pytest.mark.parametrize("path", real_files("formats/zeek-logs/tsv/dns.log"))

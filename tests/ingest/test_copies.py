@@ -1,0 +1,138 @@
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scapy.layers.inet import IP, UDP
+
+from dnsguard.ingest.copies import Copies
+from dnsguard.records import ANSWER, FORWARDED, QUESTION, Batch, client_key, domain_key
+from tests import naive
+from tests.features.test_windows import in_random_case, total
+from tests.ingest.frames import ETHER, GOOD, IPV4, ask, pcap
+from tests.ingest.test_capture import with_options
+from tests.ingest.writers import Lookup
+from tests.support import ROOT, batch_of, counts, pipeline, questions, read, real_files, windows_of
+from tests.traffic import CLIENT, RESOLVER, address, name, query, tunnel
+
+UPSTREAM = "203.0.113.9"
+EXAMPLE, THE_RESOLVER = domain_key(name("example.com")), client_key(address(RESOLVER))
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "used"),
+    [
+        (GOOD, ETHER / IP(src=IPV4.src, dst=IPV4.dst, ttl=3) / ask(), 1),
+        (GOOD, ETHER / IPV4 / ask(id=1), 2),
+        (GOOD, ETHER / IPV4 / ask("www.example.com"), 2),
+        (GOOD, ETHER / IPV4 / ask(cd=1), 2),
+        (GOOD, ETHER / IP(src=IPV4.src, dst="192.168.0.54") / ask(), 2),
+        (with_options((10, b"a" * 8)), with_options((10, b"a" * 8)), 1),
+        (with_options((10, b"a" * 8)), with_options((10, b"b" * 8)), 2),
+        (ETHER / IPV4 / ask() / b"a", ETHER / IPV4 / ask() / b"b", 2),
+    ],
+)
+def test_only_the_very_same_message_is_a_mirrors_copy(parse, one, other, used):
+    _, tally = parse(pcap([one, other], gap=0.001))
+    assert (tally.used, tally.skipped()["duplicate"]) == (used, 2 - used)
+
+
+def test_what_a_copy_may_hold_unseen_is_still_charged(parse):
+    batch, tally = parse(pcap([bytes(ETHER / IPV4 / ask() / bytes(100))[:-90]] * 2, gap=0))
+    assert (tally.used, batch.rows["unread_bytes"].tolist()) == (1, [90, 90])
+
+
+def test_a_flood_of_copies_is_not_free(parse):
+    assert counts(parse(pcap([GOOD] * 80, gap=0))[1]) == {"used": 10, "duplicate": 70}
+
+
+HOSTS = ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
+
+
+@given(
+    steps=st.lists(
+        st.tuples(
+            st.sampled_from([0, 0.004, 0.7]),
+            st.permutations(HOSTS),
+            st.sampled_from(["a.example.com", "A.example.com", "@.example.com", "`.example.com"]),
+        ),
+        min_size=1,
+        max_size=40,
+    ),
+    size=st.integers(1, 9),
+)
+def test_copies_agree_with_the_twin_however_the_batches_fall(steps, size):
+    times = np.cumsum([step[0] for step in steps])
+    sent = [
+        query(when, text, *hosts[:2]) for when, (_, hosts, text) in zip(times, steps, strict=True)
+    ]
+    batch = Batch.join([batch_of([packet]) for packet in sent])  # So each has the id 0.
+    found = Batch.join(list(map(Copies().sift, batch.pieces(size))))
+    is_forwarded = (found.rows["content"] == FORWARDED).tolist()
+    assert list(zip(found.names(), is_forwarded, strict=True)) == naive.without_copies(sent)
+
+
+def passed_on(packets, change=lambda question: question):
+    for packet in packets:
+        yield packet
+        ends = {"client": address(RESOLVER), "server": address(UPSTREAM)}
+        yield packet._replace(time=packet.time + 10**6, question=change(packet.question), **ends)
+
+
+def test_a_forwarded_tunnel_costs_what_it_would_alone_and_blames_the_client():
+    packets = list(tunnel("example.com", 100))
+    assert total(passed_on(packets), EXAMPLE) == total(packets, EXAMPLE)
+    assert total(passed_on(packets), THE_RESOLVER) == 0
+    assert [alert.client for alert in pipeline().run([batch_of(passed_on(packets))])] == [
+        address(CLIENT)
+    ]
+
+
+def test_the_resolvers_leg_counts_when_it_is_all_that_is_seen():
+    packets = list(passed_on(tunnel("example.com", 100)))[1::2]
+    assert [alert.client for alert in pipeline().run([batch_of(packets)])] == [address(RESOLVER)]
+
+
+def test_a_forwarder_pays_for_all_that_it_adds():
+    source, packets = random.Random(0), [query(n, "x" * 54 + ".example.com") for n in range(100)]
+
+    def recased(question):
+        return question._replace(name=name(in_random_case("x" * 54 + ".example.com", source)))
+
+    def stuffed(question):
+        return question._replace(option=source.randbytes(30))
+
+    assert total(passed_on(packets, recased), THE_RESOLVER) >= 100 * 64 / 8
+    assert total(passed_on(packets, stuffed), THE_RESOLVER) >= 100 * 30
+
+
+@pytest.mark.parametrize("path", real_files("tunnels/korving/*"))
+def test_real_tunnels_at_a_resolver_are_the_clients(path):
+    found = [question for question in questions(read(path)[0]) if "attack" in question[2].lower()]
+    assert sum(question[1] == "192.168.0.10" for question in found) <= 0.05 * len(found)
+
+
+def test_responses_reach_the_pipeline_and_change_no_window():
+    batch, seen = read(ROOT / "pcaps" / "iodine.pcap")[0], []
+    answers = batch.rows["content"] == ANSWER
+    assert answers.any() and (batch.answered() == answers).all()
+    assert windows_of([batch]) == windows_of([batch[~answers]])
+    run = pipeline()
+    run.on_charged = seen.append
+    list(run.run([batch]))
+    assert not seen[0].charges["slot"].reshape(-1, 2)[answers].any()
+    assert set(seen[0].names.rows["key_hash"][answers]) <= set(
+        seen[0].names.rows["key_hash"][~answers]
+    )
+
+
+def test_a_response_has_its_client_name_code_and_size(parse):
+    message = Lookup(0, "", "www.Example.com").message(0x8183) + bytes(50)
+    back = ETHER / IP(src=IPV4.dst, dst=IPV4.src) / UDP(sport=53, dport=4000) / message
+    batch, tally = parse(pcap([GOOD, back]))
+    asked, answered = batch.rows[
+        ["client_tail", "port", "content", "rcode", "answer_bytes"]
+    ].tolist()
+    assert (asked[2], answered) == (QUESTION, (*asked[:2], ANSWER, 3, len(message)))
+    assert (len(set(batch.names())), counts(tally)) == (1, {"used": 1, "response": 1})

@@ -1,0 +1,210 @@
+import gzip
+import itertools
+import os
+import shutil
+import tempfile
+import time
+from datetime import UTC
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dnsguard.errors import InputError
+from dnsguard.ingest import live
+from dnsguard.ingest.follow import FollowedLog
+from dnsguard.ingest.live import Feed, LiveSource
+from dnsguard.records import SECOND, Batch
+from tests.ingest import writers
+from tests.ingest.frames import GOOD, pcap
+from tests.ingest.writers import Lookup
+from tests.support import counts, names, questions
+
+
+class Site:
+    """A program that writes a log, logrotate, and dnsguard following it."""
+
+    def __init__(self, folder, writer=writers.unbound):
+        self.path, self.writer, self.written, self.found = Path(folder, "dns.log"), writer, [], []
+        self.rotations, self.position = itertools.count(), {}
+        self.path.touch()
+        self.write()
+        self.written.clear()  # It was there before the first start.
+        self.start()
+
+    def start(self):
+        self.source = FollowedLog(self.path, [53], UTC, self.position)
+
+    def poll(self, turns=1):
+        for _ in range(turns if self.source else 0):
+            self.found += [text for batch in self.source.read() for text in names(batch)]
+
+    def stop(self):
+        if self.source:
+            self.found += [text for batch in self.source.close() for text in names(batch)]
+            self.position, self.source = self.source.position(), None
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def add(self, text):
+        with self.path.open("a") as file:
+            if self.writer is writers.zeek_tsv and not file.tell():
+                file.write(writers.ZEEK_HEADER)
+            file.write(text)
+        self.touch(self.path)
+
+    def touch(self, path):
+        os.utime(path, ns=(time.time_ns(),) * 2)  # The kernel's own times are coarser than a test.
+
+    def line(self):
+        self.written.append(f"{time.time_ns()}.com")
+        return self.writer(Lookup(time.time(), "192.0.2.7", self.written[-1]))
+
+    def write(self):
+        self.add(self.line())
+
+    def write_in_halves(self):
+        line = self.line()
+        self.add(line[:30])
+        self.poll()
+        self.add(line[30:])
+
+    def rotated(self):
+        return self.path.with_name(f"dns.log.{next(self.rotations)}")
+
+    def rename(self):
+        self.path.rename(self.rotated())
+        self.path.touch()
+
+    def copy_and_truncate(self):
+        self.touch(shutil.copy(self.path, self.rotated()))
+        self.path.write_bytes(b"")
+
+    def finish(self):
+        self.restart()
+        self.poll(30)
+        self.stop()
+        assert self.found == self.written
+
+
+STEPS = [
+    "write",
+    "write",
+    "write_in_halves",
+    "poll",
+    "rename",
+    "copy_and_truncate",
+    "stop",
+    "restart",
+]
+
+
+@settings(max_examples=300)
+@given(
+    steps=st.lists(st.sampled_from(STEPS), max_size=16),
+    writer=st.sampled_from([writers.unbound, writers.zeek_tsv]),
+)
+def test_no_line_is_lost_or_repeated(steps, writer):
+    with tempfile.TemporaryDirectory() as folder:
+        site = Site(folder, writer)
+        for step in steps:
+            getattr(site, step)()
+        site.finish()
+
+
+def test_a_log_that_was_compressed_while_stopped(tmp_path):
+    site = Site(tmp_path, writers.zeek_tsv)
+    site.stop()
+    for number in (2, 1):
+        site.write()
+        (tmp_path / f"dns.log.{number}.gz").write_bytes(gzip.compress(site.path.read_bytes()))
+        site.touch(tmp_path / f"dns.log.{number}.gz")
+        site.path.unlink()
+    site.write()
+    site.finish()
+
+
+def test_a_writer_that_is_slow_to_let_go(tmp_path):
+    site = Site(tmp_path)
+    with site.path.open("a", buffering=1) as old:
+        site.rename()
+        for _ in range(2):
+            site.poll(2)
+            old.write(site.line())
+            site.poll(2)
+            site.write()
+    site.finish()
+
+
+def test_lines_that_are_gone_degrade_the_bound(tmp_path, caplog):
+    site = Site(tmp_path)
+    site.stop()
+    site.path.unlink()
+    site.write()
+    site.start()
+    assert (site.source.tally.lost, "no copy of it" in caplog.text) == (1, True)
+    site.finish()
+
+
+def test_a_long_backlog_and_a_line_past_the_limit(tmp_path):
+    site = Site(tmp_path)
+    site.add("x" * 5_000_000 + "\n" + "".join(site.line() for _ in range(70_000)))
+    site.poll(9)
+    assert counts(site.source.tally) == {"used": 70_000, "too_long": 1}
+    site.finish()
+
+
+def test_a_line_with_no_time_or_a_future_one_is_dated_by_its_arrival(tmp_path):
+    source, start = FollowedLog(tmp_path / "log", [53], UTC, {}), time.time()
+    early = Lookup(start + 7200, "192.0.2.7", "a.com")
+    (tmp_path / "log").write_text(f"{writers.coredns_message(early)}\n{writers.bind(early)}")
+    first, second = (question[0] for question in questions(Batch.join(list(source.close()))))
+    assert start <= first <= second <= time.time()
+
+
+def test_a_capture_cannot_be_followed(tmp_path):
+    source = FollowedLog(tmp_path / "log", [53], UTC, {})
+    (tmp_path / "log").write_bytes(pcap([GOOD.replace(b"www", b"w\nw")]))
+    with pytest.raises(InputError, match="only `replay` reads"):
+        list(Feed([source]))
+
+
+def test_old_logs_are_merged_by_time_and_positions_follow_their_rows(tmp_path):
+    sources = [FollowedLog(tmp_path / name, [53], UTC, {}) for name in "ab"]
+    for first, name in enumerate("ab"):
+        lookups = (
+            Lookup(10**9 + n, "192.0.2.7", "x" * 60 + ".com") for n in range(first, 99_000, 2)
+        )
+        writers.write(tmp_path / name, writers.unbound, lookups)
+    feed, batches = Feed(sources), []
+    for batch in feed:
+        batches.append(batch)
+        if feed.tally.used == 99_000:
+            feed.stop()
+    assert (Batch.join(batches).rows["time"] // SECOND - 10**9).tolist() == list(range(99_000))
+    again = [FollowedLog(tmp_path / name, [53], UTC, batches[-1].positions) for name in "ab"]
+    assert [batch for source in again for batch in source.close()] == []
+
+
+def test_a_source_that_is_stuck_delays_the_others_only_so_long(tmp_path, monkeypatch):
+    class Stuck(LiveSource):
+        def read(self):
+            return iter(())
+
+    monkeypatch.setattr(live, "MAX_DELAY_SECONDS", 0.2)
+    site = Site(tmp_path)
+    site.write()
+    batches = itertools.islice(Feed([Stuck("stuck"), site.source]), 100)
+    assert names(next(filter(len, batches))) == site.written
+
+
+def test_a_jump_in_broken_lines_is_told(tmp_path, caplog):
+    site = Site(tmp_path, writers.eve_3)
+    batches = iter(Feed([site.source]))
+    for change, is_told in (("dns", False), ("dns_v4", True)):
+        site.add("".join(site.line().replace('"dns":', f'"{change}":') for _ in range(200)))
+        list(itertools.islice(batches, 3))
+        assert ("cannot be read of late" in caplog.text) == is_told
