@@ -84,8 +84,8 @@ def test_decembers_lines_read_in_january(saved):
 
 
 def test_a_row_older_than_the_last_is_charged_and_counted(saved):
-    log = saved(writers.unbound(ONE) + writers.unbound(ONE._replace(seconds=NOON - 3600)))
-    assert [window["queries"] for window in json_lines("windows", log)] == [2]
+    log = saved("".join(writers.unbound(ONE._replace(seconds=NOON + n)) for n in (0, 10, -3600)))
+    assert [window["queries"] for window in json_lines("windows", log)] == [3]
     assert "1 queries were out of order" in run("replay", log).stderr
 
 
@@ -176,7 +176,7 @@ def test_rows_do_not_pile_up_behind_a_late_source(monkeypatch):
 
 
 def test_the_end_of_a_file_is_flushed_and_counted(saved):
-    first, _ = fragment(IPV4 / ask() / bytes(100), 64)
+    first, *_ = fragment(IPV4 / ask() / bytes(100), 64)
     done = run("queries", saved(pcap([GOOD[:20], ETHER / first])))
     assert "www.Example.com" in done.stdout
     assert "2 records read, 1 used, 1 skipped (1 cut short)" in done.stderr

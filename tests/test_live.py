@@ -124,7 +124,7 @@ def test_the_filter_passes_queries_of_every_shape_and_nothing_else(lab, interfac
         (lab.folder / "shapes.pcap").write_bytes(pcap(frames(port), gap=0))
         host.run("tcpreplay", "-i", link, lab.folder / "shapes.pcap")
     assert stop(daemon.process) == 0
-    assert "66 records read, 60 used, 6 skipped (4 response, 2 fragment)" in daemon.log()
+    assert "68 records read, 62 used, 6 skipped (4 response, 2 fragment)" in daemon.log()
 
 
 def test_two_interfaces_and_a_log_feed_one_pipeline(lab):

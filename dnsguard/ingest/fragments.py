@@ -67,7 +67,7 @@ def hold_fragment(
     # One fragment of each datagram is counted by what becomes of the whole.
     outcome = FRAGMENT if datagram["is_waiting"] else COUNTED_APART
     datagram["is_waiting"] = True
-    if 0 < datagram["size"] <= datagram["held"]:
+    if 0 < min(datagram["size"], WINDOW_BYTES) <= datagram["held"]:
         _release(pieces, index, sink)
     return outcome
 

@@ -29,6 +29,7 @@ _READ_BYTES = 2**18
 _TURN_SECONDS = 0.1
 _REFILL_SECONDS = 0.002  # A socket's buffer is small, so a busy sender needs reading often.
 _WARNING_SECONDS = 10
+_STARTING_SECONDS = 60  # A resolver asks the root before any client asks it.
 
 
 @dataclass
@@ -55,7 +56,9 @@ class Listener(LiveSource):
         self._selector.register(self._server, selectors.EVENT_READ)
 
     def notes(self) -> list[str]:
-        return [note for one in self._senders.values() for note in stand_in_notes(one.frames.best)]
+        settled = time.monotonic() - _STARTING_SECONDS
+        senders = (sender for sender in self._senders.values() if sender.since < settled)
+        return [note for sender in senders for note in stand_in_notes(sender.frames.best)]
 
     def read(self) -> Iterator[Batch]:
         started, patience = time.monotonic(), 0.0
@@ -75,8 +78,9 @@ class Listener(LiveSource):
 
     def close(self) -> Iterator[Batch]:
         yield from self.read()
-        for closable in (*self._senders, self._server, self._selector):
-            closable.close()
+        self._selector.close()
+        for connection in (*self._senders, self._server):
+            connection.close()
         if isinstance(self._address, Path):
             self._address.unlink(missing_ok=True)
 

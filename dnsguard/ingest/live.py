@@ -26,6 +26,8 @@ _JUDGED_RECORDS, _RECORDS_WITHOUT_QUERY = 100, 1000
 class LiveSource:
     """What a `Feed` needs of a source. All of it is called from one thread."""
 
+    is_in_order = False  # Zeek, for one, logs a forwarded query before its original.
+
     def __init__(self, name: str, ports: Iterable[int] = ()) -> None:
         self.name, self.tally = name, Tally()
         self.sink = Sink.empty(self.tally, port_table(ports))
@@ -83,6 +85,7 @@ class Feed:
         self._sources, self._watches = sources, list(map(_Watch, sources))
         self._held, self._copies = Held(), Copies(is_on=not keeps_copies)
         self._arrivals: deque[tuple[float, int]] = deque()  # When rows came, and their last time.
+        self._read_at = [-np.inf] * len(sources)
         self._is_stopping = self._wants_positions = self.has_ended = False
 
     @property
@@ -121,12 +124,15 @@ class Feed:
 
     def _round(self) -> Iterator[Batch]:
         slowest, lagging = self._until(), time.time_ns() - _BEHIND
+        overdue = time.monotonic() - MAX_DELAY_SECONDS
         for index, source in enumerate(self._sources):
-            if not slowest < source.until < lagging:  # Of two old logs, the later one can wait.
+            can_wait = slowest < source.until < lagging  # Of two old logs, the later one.
+            if not can_wait or self._read_at[index] < overdue:
+                self._read_at[index] = time.monotonic()
                 yield from self._hold(index, source.read())
                 self._watches[index].look()
         before = until = self._until()
-        while self._arrivals and self._arrivals[0][0] < time.monotonic() - MAX_DELAY_SECONDS:
+        while self._arrivals and self._arrivals[0][0] < overdue:
             before = max(before, self._arrivals.popleft()[1] + 1)
         wants_positions, self._wants_positions = self._wants_positions, False
         yield from self._release(NEVER if wants_positions else before)
@@ -143,7 +149,7 @@ class Feed:
 
     def _hold(self, index: int, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in filter(len, batches):
-            if len(self._sources) == 1:
+            if len(self._sources) == 1 and self._sources[0].is_in_order:
                 yield self._copies.sift(batch)
             else:
                 self._held.add(index, batch, batch.rows["time"].copy())

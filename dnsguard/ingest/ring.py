@@ -66,6 +66,8 @@ def check_interface(interface: str) -> None:
 
 
 class Ring(LiveSource):
+    is_in_order = True
+
     def __init__(self, interface: str, ports: Sequence[int], size_mib: int) -> None:
         super().__init__(interface, ports)
         self._frames, self._pieces = np.empty(_BLOCK // 64, FRAME), Pieces.empty()

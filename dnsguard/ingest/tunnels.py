@@ -16,6 +16,7 @@ from dnsguard.ingest.protocols import (
     GTP_U,
     IP_IN_IP,
     IPV4,
+    IPV6,
     IPV6_OPTIONS,
     MPLS,
     PPP,
@@ -46,7 +47,10 @@ def unwrap(data: np.ndarray, at: int, end: int, layer: int) -> tuple[int, int]:
         version = byte(data, at + 4) >> 4  # Labels do not say what they carry (RFC 4385).
         if version == 4 or version == 6:
             return ANY_IP, at + 4
-        return ETHERNET, at + (4 if version else 8)
+        # Ethernet, after a control word of zeros unless its own header fits without one.
+        inner = big_endian_16(data, at + 16) if at + 18 <= end else 0
+        is_bare = version != 0 or inner in (IPV4, IPV6) or inner in VLAN_TAGS
+        return ETHERNET, at + (4 if is_bare else 8)
     if layer == PPPOE:
         return PPP, at + 6
     if layer == PPP:

@@ -201,6 +201,16 @@ def test_a_source_that_is_stuck_delays_the_others_only_so_long(tmp_path, monkeyp
     assert names(next(filter(len, batches))) == site.written
 
 
+def test_a_forwarded_query_that_is_logged_first_is_still_the_copy(tmp_path):
+    site, asked = Site(tmp_path, writers.zeek_json), Lookup(time.time() - 0.1, "192.0.2.7", "a.com")
+    passed_on = writers.zeek_record(asked._replace(seconds=time.time(), client=writers.SERVER))
+    site.add(writers.compact(passed_on | {"id.resp_h": "192.0.2.9"}) + writers.zeek_json(asked))
+    feed = Feed([site.source])
+    feed.stop()
+    batch = Batch.join(list(feed))
+    assert [question[1] for question in questions(batch)] == [asked.client]
+
+
 def test_a_jump_in_broken_lines_is_told(tmp_path, caplog):
     site = Site(tmp_path, writers.eve_3)
     batches = iter(Feed([site.source]))

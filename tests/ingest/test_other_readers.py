@@ -31,12 +31,13 @@ def ours(path):
     except InputError:
         return Counter()
     found = batch[batch.rows["content"] == QUESTION].names()
-    return Counter(b".".join(labels_of(name)).decode() for name in found)
+    return Counter(b".".join(labels_of(name)).decode() or "<Root>" for name in found)
 
 
 def tsharks(capture):
     options = (
         "-n -r - -d udp.port==53000,dns -d tcp.port==53000,dns -T fields -E aggregator=| "
+        "-d mpls.label==99,pwethcw -d mpls.label==98,pwethnocw "
         "-e dns.qry.name -Y dns.flags.response==0&&!llmnr&&!mdns&&!icmp&&!icmpv6"
     )
     done = subprocess.run(
