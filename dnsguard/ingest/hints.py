@@ -10,7 +10,7 @@ FORMATS = (
 _HINTS = {
     "unknown_link_type": "Capture on an Ethernet, loopback, `any` or bare IP interface.",
     "cut_short": "The packets are cut short: capture with a snap length of 0.",
-    "no_time": "The records have no times. Have BIND `print-time`, and take CoreDNS's or dnsmasq's "
+    "no_time": "The records have no usable times. BIND needs `print-time`; take CoreDNS's or other "
     "lines from syslog, `journalctl -o short-iso-precise` or `docker logs --timestamps`.",
     "no_name": "The records have no names. CoreDNS needs `full` on its dnstap line.",
     "malformed": "The records are not as their format has them. Has their writer changed?",

@@ -79,5 +79,5 @@ def test_resolver_logs(path):
 @pytest.mark.parametrize("path", real_files("formats/zeek-logs/json-*/*"))
 def test_zeek_json(path):
     records = map(json.loads, content(path).splitlines())
-    expected = (r["query"] for r in records if r["id.resp_p"] == 53 and "query" in r)
+    expected = (r["query"] or "<Root>" for r in records if r["id.resp_p"] == 53 and "query" in r)
     assert ours(path) == Counter(expected) != Counter()
