@@ -5,6 +5,11 @@ import pytest
 
 from dnsguard.kernels import INTERPRETED
 from dnsguard.records import QUERY, Batch, _pack_text
+from tests.ingest import writers
+from tests.ingest.frames import IPV4, ask, pcap
+from tests.ingest.test_capture import WRAPPINGS
+from tests.ingest.test_logs import LOOKUPS
+from tests.ingest.test_reassembly import STREAM, piece, segment
 from tests.support import ROOT, run
 
 
@@ -30,10 +35,17 @@ def test_a_cache_that_cannot_be_written_only_costs_time(trained_state):
     assert "XDG_CACHE_HOME" in done.stderr
 
 
-def test_the_parser_gives_the_same_with_compilation_off():
-    capture = ROOT / "pcaps" / "iodine.pcap"
-    interpreted = run("queries", capture, env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
-    assert interpreted.stdout == run("queries", capture).stdout != ""
+def test_the_parsers_give_the_same_with_compilation_off(tmp_path):
+    for writer in (*writers.LOGS, writers.dnstap):
+        writers.write(tmp_path / writer.__name__, writer, LOOKUPS)
+    frames = segment(40, STREAM[40:]), segment(0, STREAM[:40]), piece(64, 999), piece(0, 64)
+    (tmp_path / "pieces").write_bytes(
+        pcap([*frames, *(w(IPV4 / ask()) for w in WRAPPINGS.values())])
+    )
+    inputs = ROOT / "pcaps" / "iodine.pcap", tmp_path
+    interpreted = run("queries", *inputs, env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
+    assert interpreted.stdout == run("queries", *inputs).stdout != ""
+    assert "Warning" not in interpreted.stderr
 
 
 def test_a_warm_replay_imports_nothing_heavy():

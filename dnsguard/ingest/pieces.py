@@ -10,7 +10,7 @@ import numpy as np
 
 from dnsguard.ingest.sink import copy_ends
 from dnsguard.kernels import Bytes, Ints, helper, routine
-from dnsguard.kernels.primitives import byte, fold, store
+from dnsguard.kernels.primitives import byte, fold, load, store
 from dnsguard.records import NEVER, SECOND
 
 MAX_STREAMS, MAX_DATAGRAMS = 1024, 256
@@ -21,6 +21,7 @@ JOINED_BYTES = 64 + WINDOW_BYTES
 
 EMPTY, HELD, DONE = range(3)  # A byte's state.
 NEXT_EXPIRY, JOINED = range(2)
+_ONES = 0x01010101
 _WAYS, _WANTED = 8, MAX_STREAMS + MAX_DATAGRAMS
 
 _SLOT = np.dtype(
@@ -32,6 +33,12 @@ _SLOT = np.dtype(
             *("low", "top"),  # The window holds these places, and those between.
             "held",  # How many of its bytes are HELD.
             *("origin", "has_origin", "message_start", "message_end", "is_reply"),  # Of a stream.
+            *(
+                "run_end",
+                "resume",
+                "wake",
+            ),  # Where its last search ended, goes on, and can succeed.
+            "credit",  # How many more bytes may be searched.
             *("seen_size", "size", "is_waiting", "has_news"),  # Of a datagram.
         )
     ]
@@ -117,6 +124,21 @@ def differs(
 
 
 @routine
+def _clear(states: np.ndarray, index: int, start: int, stop: int) -> int:
+    """Make a range EMPTY, and return how much of it was HELD. By words, as a gap may be wide."""
+    held = 0
+    while start < stop:
+        at = cell(index, start)
+        if start & 3 or start + 4 > stop:
+            held, start = held + (byte(states, at) & HELD), start + 1
+            store(states, at, 1, EMPTY)
+        else:
+            held, start = held + ((load(states, at, 4) & _ONES) * _ONES >> 24 & 7), start + 4
+            store(states, at, 4, EMPTY)
+    return held
+
+
+@routine
 def put(
     pieces: Pieces, index: int, place: int, data: np.ndarray, at: int, end: int, kept: int
 ) -> tuple[int, int]:
@@ -124,12 +146,11 @@ def put(
 
     Return how many bytes were taken, and how many held ones the window left behind.
     """
-    slot, stop, taken, lost = pieces.slots[index], place + end - at, 0, 0
-    for ahead in range(slot["top"], stop):
-        lost += state(pieces, index, ahead - WINDOW_BYTES) == HELD
-        store(pieces.states, cell(index, ahead), 1, EMPTY)
-    for behind in range(place, slot["low"]):
-        store(pieces.states, cell(index, behind), 1, EMPTY)
+    slot, stop, taken = pieces.slots[index], place + end - at, 0
+    lapped = min(slot["low"] + WINDOW_BYTES, stop)  # From here on, the cells were in use.
+    _clear(pieces.states, index, slot["top"], lapped)
+    lost = _clear(pieces.states, index, max(lapped, slot["top"]), stop)
+    _clear(pieces.states, index, place, slot["low"])
     slot["top"] = max(slot["top"], stop)
     slot["low"] = max(min(slot["low"], place), slot["top"] - WINDOW_BYTES)
     for step in range(end - at):

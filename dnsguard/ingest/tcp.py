@@ -39,6 +39,8 @@ from dnsguard.kernels.primitives import big_endian_16, big_endian_32, byte
 from dnsguard.records import ANSWER, MAX_NAME, SEQUENCED, UNREAD
 
 MAX_MESSAGE = WINDOW_BYTES // 2  # Of a longer one, the rest is charged unread.
+# A stream so far out of order that its bytes are searched more often than this is given up.
+SEARCHES, _SEARCH_GIFT = 8, 256
 _RESPONSE_HEAD = HEADER + MAX_NAME + 5
 _STEP = WINDOW_BYTES // 4
 _SYN = 2
@@ -93,6 +95,8 @@ def read_segment(
             messages += _read_runs(pieces, index, start, start + last - first, is_cut, sink)
     unread += max(place + stop - at - max(place + end - at, stream["message_end"]), 0)
     charge_stream(stream, unread, time, sink)
+    if stream["credit"] < 0:
+        give_up_stream(stream, time, sink)
     if messages:
         return COUNTED_APART
     if end < stop:
@@ -117,10 +121,17 @@ def _looks_like_a_message(run: np.ndarray, at: int, is_reply: int) -> bool:
 def _read_runs(pieces: Pieces, index: int, start: int, stop: int, is_cut: bool, sink: Sink) -> int:
     """Read each whole message in the runs of held bytes that touch a range; return how many."""
     stream, run, messages = pieces.slots[index], pieces.run, 0
-    while state(pieces, index, start - 1) == HELD:
-        start -= 1
+    stream["credit"] += SEARCHES * (stop - start) + _SEARCH_GIFT
+    if start != stream["run_end"]:
+        while state(pieces, index, start - 1) == HELD:
+            start -= 1
+    elif stop == stream["top"] and stop < stream["wake"] and not is_cut:
+        stream["run_end"] = stop
+        return 0
+    else:
+        start = max(stream["resume"], stream["low"])
     while start < stop:
-        size, at = copy_run(pieces, index, start, run, 0), 0
+        size, at, end = copy_run(pieces, index, start, run, 0), 0, 0
         while at < size:
             place = start + at
             if stream["message_start"] <= place < stream["message_end"]:
@@ -151,6 +162,8 @@ def _read_runs(pieces: Pieces, index: int, start: int, stop: int, is_cut: bool, 
             sink.counts[outcome] += 1
             stream["message_start"], stream["message_end"] = place, place + 2 + length
             messages += 1
+        stream["run_end"], stream["resume"], stream["wake"] = start + size, start + at, start + end
+        stream["credit"] -= size
         start += size + 1
     return messages
 
@@ -159,3 +172,4 @@ def _read_runs(pieces: Pieces, index: int, start: int, stop: int, is_cut: bool, 
 def give_up_stream(stream: np.void, time: int, sink: Sink) -> None:
     charge_stream(stream, stream["held"], time, sink)
     empty_slot(stream)
+    stream["wake"], stream["credit"] = stream["top"], 0

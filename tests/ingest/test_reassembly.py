@@ -110,6 +110,17 @@ def test_all_that_makes_no_message_is_charged(parse, streams, gap):
     assert unread(parse(pcap([GOOD, *frames], gap=gap))[0]) == 50 * count
 
 
+@pytest.mark.parametrize("places", [range(3000, 0, -1), range(0, 3000 * 15_999, 15_999)])
+def test_bytes_sent_backwards_or_far_apart_are_charged(parse, places):
+    assert unread(parse(pcap([GOOD, *(segment(at, b"\xff") for at in places)], gap=0))[0]) == 3000
+
+
+def test_a_long_message_a_byte_at_a_time(parse):
+    stream = framed("a.com", b"\xff" * 5000)
+    batch, _ = parse(pcap(segment(at, stream[at : at + 1]) for at in range(len(stream))))
+    assert (names(batch), unread(batch)) == (["a.com"], 0)
+
+
 def test_a_segment_of_the_smallest_messages_fits_any_batch(parse):
     data = (b"\0\x11" + Lookup(0, "", "").message()) * 3400
     frames = [segment(step * len(data), data) for step in range(12)]
