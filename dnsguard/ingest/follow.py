@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -21,6 +22,7 @@ from dnsguard.records import SECOND, Batch, Checkpoint
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10  # A rotated file is watched so long, for a writer that has yet to let go.
+_ROTATED = r"[.-]\d[\d.:_T-]*(\.(gz|bz2|xz|zst))?"  # A number or a date.
 _WRONG_CLOCK = 600 * SECOND
 
 
@@ -141,19 +143,19 @@ class FollowedLog(LiveSource):
         except OSError as error:
             raise unreadable(str(path), error) from None
 
-    def _siblings(self, prefixes: tuple[str, ...]) -> list[tuple[int, Path]]:
+    def _siblings(self, pattern: str) -> list[tuple[int, Path]]:
         """The files that rotation may have made, each with its time, the newest first."""
         found = []
         with suppress(PermissionError):
             for path in self._path.parent.iterdir():
                 with suppress(FileNotFoundError):
-                    if path.name.startswith(prefixes) and path != self._path and path.is_file():
+                    if re.fullmatch(pattern, path.name) and path != self._path and path.is_file():
                         found.append((path.stat().st_mtime_ns, path))
         return sorted(found, reverse=True)
 
     def _find(self, offset: int, tail: bytes, *, is_restart: bool) -> None:
         """Go on in whichever file now holds the last bytes read: the log, a copy or an archive."""
-        self._file, siblings = None, self._siblings((f"{self._path.stem}.", f"{self._path.stem}-"))
+        self._file, siblings = None, self._siblings(re.escape(self._path.stem) + "[.-].*")
         for path in [self._path, *(path for _, path in siblings)] if offset else []:
             with suppress(InputError):
                 if (file := self._open(path)) and file.continues(offset, tail):
@@ -171,7 +173,7 @@ class FollowedLog(LiveSource):
     def _rotated_since(self, last: GrowingFile | None, *, is_restart: bool) -> list[GrowingFile]:
         """The files that came between `last` and the log as it is now."""
         since, files = max(self._read_at, last.status().st_mtime_ns if last else 0), []
-        for written, path in self._siblings((f"{self._path.name}.", f"{self._path.name}-")):
+        for written, path in self._siblings(re.escape(self._path.name) + _ROTATED):
             if written > since and (file := self._open(path)):
                 # An archive that is being made has the time of its making, whatever it holds.
                 is_old = file.stream.is_compressed and not is_restart

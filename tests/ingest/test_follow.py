@@ -123,6 +123,7 @@ def test_a_log_that_was_compressed_while_stopped(tmp_path):
         (tmp_path / f"dns.log.{number}.gz").write_bytes(gzip.compress(site.path.read_bytes()))
         site.touch(tmp_path / f"dns.log.{number}.gz")
         site.path.unlink()
+    (tmp_path / "dns.log.position").write_bytes(b"\1\0 of another program\n")
     site.write()
     site.finish()
 
