@@ -16,7 +16,6 @@ import numpy as np
 from benchmarks.twin import DAY, Targets
 from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
-from dnsguard.detect.detector import Detector
 from dnsguard.evaluate.poisoning.attackers import Stream, as_queries
 from dnsguard.evaluate.poisoning.days import Days
 from dnsguard.evaluate.trial import Observer
@@ -70,18 +69,18 @@ def retrain(retrainer, config, seconds):
 
 def main(logs):
     site, config = Site(Batch.join(list(Inputs([logs])))), Config(incidents_per_day=BUDGET)
-    opened, durations, yesterday = [], [], {}
+    opened, durations, yesterday, observer = [], [], {}, Observer()
     print("day  queries  incidents  bound that day  retrain")
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(Store(Path(folder), writable=True)) as store,
     ):
         recorder, start = Recorder(store.history.add), site.days.midnight // SECOND
-        pipeline = Pipeline(config, store.model(), store.secret, Detector(b"", {}), recorder.add)
+        pipeline = Pipeline(config, store.model(), store.secret, observer, recorder.add)
         retrainer = Retrainer(store, recorder.flush, start)
         for number in range(DAYS):
             day, bound = site.day(number), bounds_of(pipeline.model).leak
-            pipeline.detector = observer = Observer()
+            observer.rises.clear()
             midnight = start + number * DAY // SECOND
             if number == ANTIVIRUS_DAY:
                 is_early = day.rows["time"] < (midnight + HOUR_SECONDS) * SECOND

@@ -15,7 +15,7 @@ draw: day
 
 # ---- Learning
 
-# Baselines are learned from this many hours of traffic, and are then fixed.
+# Baselines are learned from this many hours of traffic. Then only a verdict raises one.
 learning_hours: 168
 
 # Only what exceeds this multiple of a key's largest earlier window counts against it.
@@ -34,8 +34,12 @@ retrain_timeout_seconds: 1800
 # Calibration uses this many recent days. Older history is deleted, bar the learning period.
 history_days: 7
 
-# What keeps an attacker from teaching the model. docs/learning.md lists the keys below this one.
-defences: {}
+# What keeps an attacker from teaching the model. docs/learning.md explains each.
+defences:
+  fixed_baselines: true
+  client_share: 0.05
+  promotion_test: true
+  screen: false
 
 # A view totals features for a key (domain or client) over windows that divide a day.
 # Features: queries, length, entropy, special, bytes, burst. The default is [bytes].
@@ -55,6 +59,11 @@ views:
 
 # ---- The site
 
+# Traffic that you vouch for, and names for groups of clients. Give a file, relative to this one,
+# such as allowances.yaml; it can hold the roles too. Or write both here in the same form.
+allowances: []
+roles: {}
+
 # The site's own resolvers. A query to any other server is charged in full to its client too.
 # The default is every private address; listing the real ones is tighter.
 resolvers:
@@ -68,7 +77,28 @@ resolvers:
   - fc00::/7
   - fe80::/10
 
+# ---- Outputs and privacy
+
+# Where the daemon's events go. Those for an output that is down wait in the state.
+outputs:
+  stdout: true
+  file: null          # Under the systemd unit, a path in /var/log/dnsguard.
+  file_mib: 100       # It rotates at this size,
+  files_kept: 5       # and this many older ones are kept.
+  syslog: null        # /dev/log, tcp://HOST:PORT or udp://HOST:PORT
+  webhook: null       # An http or https address that each event is posted to.
+  webhook_headers: {} # Such as {Authorization: Bearer TOKEN}.
+
+# How long events, and the names and clients of a closed incident, are kept.
+evidence_days: 30
+
+# The cap on the state's size.
+state_mib: 4096
+
 # ---- Service
+
+# Store and report clients only under keyed pseudonyms. Choose it before a state is first written.
+pseudonyms: false
 
 # The sources, each one or a list. docs/inputs.md shows how to set them up. With none at all, `run`
 # captures on every interface. A named interface is put in promiscuous mode, as a mirror port needs.

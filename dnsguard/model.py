@@ -19,6 +19,7 @@ from dnsguard.records import (
     BURST,
     DAY_SECONDS,
     FEATURES,
+    KEY_KINDS,
     METER_VERSION,
     WINDOW_SECONDS,
     Feature,
@@ -113,7 +114,7 @@ class Defences:
     """What keeps an attacker from teaching the model. docs/learning.md explains each."""
 
     fixed_baselines: bool = True
-    client_share: float | None = 0.1
+    client_share: float | None = 0.05
     promotion_test: bool = True
     screen: bool = False
 
@@ -185,6 +186,10 @@ class Model:
         """Where their baselines are; -1 for a key with none."""
         rows = dict(zip(self.keys, range(len(self.keys)), strict=True))
         return np.array([rows.get(key, -1) for key in keys], np.int64)
+
+    def kinds_of_lines(self) -> np.ndarray:
+        """Kernels take a line for each kind of key with no baseline, then one for each baseline."""
+        return np.array([*range(len(KEY_KINDS)), *(key[0] for key in self.keys)])
 
     def without(self, keys: Collection[bytes]) -> "Model":
         if not keys:

@@ -1,6 +1,5 @@
 """The one pipeline: query batches in, windows and alerts out, with no I/O and no wall clock."""
 
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -8,11 +7,16 @@ from typing import TypeVar
 import numpy as np
 
 from dnsguard.config import Config
+from dnsguard.detect.casework import Lookups
 from dnsguard.detect.detector import Detector, Looks
-from dnsguard.features.charges import Site, charge, look_up_baselines, network_table
-from dnsguard.features.hashing import hash_client
+from dnsguard.detect.incident import Alert
+from dnsguard.features.allowed import Allowed
+from dnsguard.features.charges import Site, charge, look_up_baselines
+from dnsguard.features.domains import hash_keys
 from dnsguard.features.keys import Baselines
-from dnsguard.features.names import NameReader, Names, hash_names
+from dnsguard.features.names import NameReader, Names
+from dnsguard.features.networks import network_rows
+from dnsguard.features.pseudonyms import Pseudonyms
 from dnsguard.features.tables import Tables
 from dnsguard.features.windows import Charged, Step, Windower
 from dnsguard.model import Model
@@ -21,8 +25,8 @@ from dnsguard.records import (
     CLIENT,
     HOUR_SECONDS,
     KEY_KINDS,
+    SECOND,
     WINDOW_SECONDS,
-    Alert,
     Batch,
     Checkpoint,
     Windows,
@@ -50,17 +54,26 @@ class Pipeline:
         """
         self._is_lasting = is_lasting
         self.tables, self.detector, self.on_closed = Tables(secret), detector, on_closed
-        # Gets each batch before its windows: every row, responses too, with its name and charges.
-        self.on_charged: Callable[[Charged], None] | None = None
         self.window_count = 0  # Of domains.
         self._reader = NameReader(self.tables.meter.hash_key)
         self.windower = Windower(len(self.tables.meter.keys.rows))
+        self._pseudonyms = Pseudonyms(secret) if config.pseudonyms else None
+        self._allowed = Allowed([], self.tables.meter.hash_key)
         self.use(config, model)
+
+    def arrays(self, *, only_changes: bool = False) -> Checkpoint:
+        """A checkpoint, between two batches."""
+        own = {"allowances": self._allowed.uses, "excuses": self.detector.excuses()}
+        return self.tables.arrays(only_changes=only_changes) | self.windower.arrays() | own
 
     def resume(self, checkpoint: Checkpoint | None, time: int) -> None:
         """Before the first batch, take up the meter and the totals if `time` follows them."""
         if checkpoint and self.tables.resume(checkpoint, time):
             look_up_baselines(self.tables.meter, self._site)
+            self._allowed.carry_on(checkpoint.get("allowances", ()))
+            self.detector.casework.excuses.resume(checkpoint.get("excuses", ()))
+            self.windower.resume(checkpoint)
+            self.windower.use(self._site.baselines)
 
     def use(self, config: Config, model: Model) -> None:
         """Swap the model and the configuration between two batches. Every total carries on."""
@@ -72,16 +85,24 @@ class Pipeline:
         unscored = {(v.key, v.seconds) for v in config.views if v.seconds > WINDOW_SECONDS} - scored
         self._unscored = sorted(unscored) if self._is_lasting else []
         self._no_lines = np.full(len(rows), np.inf)
-        hashes = self._hash_keys(model.keys)
-        order = np.argsort(hashes)
+        hash_key, earlier = self.tables.meter.hash_key, self._allowed.uses
+        self._allowed = Allowed(
+            [(a, config.networks_of(a.clients)) for a in config.allowances], hash_key
+        )
+        self._allowed.carry_on(earlier)
+        order = np.argsort(hashes := hash_keys(hash_key, model.keys))
         self._site = Site(
-            network_table(config.resolver_networks()),
+            network_rows(config.resolver_networks()),
             Baselines(hashes[order], order),
             self._burst_lines(rows),
             int(config.learning_hours * HOUR_SECONDS),
+            int(bool(model.keys) and not model.learning.is_starter),
+            self._allowed.uses,
         )
         look_up_baselines(self.tables.meter, self._site)
         self.windower.use(self._site.baselines)
+        real_address = self._pseudonyms.real_address if self._pseudonyms else bytes
+        self.detector.use(config, model, Lookups(hash_key, real_address))
 
     def _lines_worth_a_look(self, index: int, rows: np.ndarray) -> np.ndarray:
         rule = self.model.rules[index]
@@ -90,21 +111,13 @@ class Pipeline:
         return self.model.allowances(index, rows)[:, BYTES] + rule.value
 
     def _burst_lines(self, rows: np.ndarray) -> np.ndarray:
-        kinds = np.array([*range(len(KEY_KINDS)), *(key[0] for key in self.model.keys)])
+        kinds = self.model.kinds_of_lines()
         rows, lines = np.append(-1, rows), np.full(len(kinds), np.inf)
         for index, rule in enumerate(self.model.rules):
             if rule.view.certain_burst:
                 is_kind = kinds == KEY_KINDS.index(rule.view.key)
                 lines[is_kind] = rule.burst_line(self.model.allowances(index, rows[is_kind]))
         return lines
-
-    def _hash_keys(self, keys: list[bytes]) -> np.ndarray:
-        hash_key = self.tables.meter.hash_key
-        hashes = hash_names(hash_key, [b"" if key[0] == CLIENT else key[1:] for key in keys])
-        for row, key in enumerate(keys):
-            if key[0] == CLIENT:
-                hashes[row] = hash_client(hash_key, *struct.unpack("<qq", key[1:]))
-        return hashes
 
     def describe(self, batch: Batch) -> tuple[Batch, Names]:
         """The part of the work that keeps no state, so may run ahead in another thread."""
@@ -114,13 +127,34 @@ class Pipeline:
         return self._add(self._charge(batch, names))
 
     def _charge(self, batch: Batch, names: Names) -> Charged:
-        tables = self.tables
-        return Charged(batch, names, charge(batch, names, tables.meter, self._site, tables.clock))
+        tables, choices = self.tables, self._allowed.choices(batch, names.rows)
+        if self._pseudonyms and len(batch):
+            batch = self._pseudonyms.applied_to(batch)
+        charges = charge(batch, names, choices, tables.meter, self._site, tables.clock)
+        return Charged(batch, names, charges)
 
     def _add(self, charged: Charged) -> list[Alert]:
-        if self.on_charged:
-            self.on_charged(charged)
-        return [alert for step in self.windower.add(charged) for alert in self._judge(step)]
+        self.detector.see(charged)
+        alerts = [alert for step in self.windower.add(charged) for alert in self._judge(step)]
+        return alerts + self.detector.advance(self.windower.now // SECOND)
+
+    def close_incidents(self) -> list[Alert]:
+        """At the end of the input."""
+        return self.detector.casework.close_all(self.windower.now)
+
+    def start_afresh(self, key: bytes) -> None:
+        """After a verdict, only what comes next counts. Call it with no window open."""
+        (key_hash,) = hash_keys(self.tables.meter.hash_key, [key]).tolist()
+        self.tables.start_afresh(key_hash)
+        self.detector.start_afresh(key, key_hash)
+
+    def rewind(self, time: int) -> list[Alert]:
+        """The clock has been set back to `time`, and windows must not wait for it to catch up."""
+        alerts = self.finish()
+        self.windower.rewind()
+        self.tables.rewind(time)
+        self.detector.rewind(time // SECOND)
+        return alerts
 
     def finish(self) -> list[Alert]:
         return [alert for step in self.windower.close() for alert in self._judge(step)]
@@ -152,20 +186,18 @@ class Pipeline:
         for index, rule in enumerate(self.model.rules):
             if rule.view.certain_burst and len(step.bursts):
                 kind = KEY_KINDS.index(rule.view.key)
-                looks.append((index, step.bursts[step.bursts.rows["kind"] == kind]))
+                looks.append((index, step.bursts[step.bursts.rows["kind"] == kind], False))
         for index, rule in enumerate(self.model.rules):
             if rule.value or rule.net:
                 totals = self.tables.totals(rule.view.key, rule.view.seconds)
-                looks.append((index, totals.add(step.closed, self._lines[index])))
-        return self.detector.judge(
-            self.model, [self.score(index, windows) for index, windows in looks if len(windows)]
-        )
+                looks.append((index, totals.add(step.closed, self._lines[index]), True))
+        scored = [self.score(*look) for look in looks if len(look[1])]
+        return self.detector.judge(self.model, scored, step.closed)
 
-    def score(self, rule: int, windows: Windows) -> Looks:
+    def score(self, rule: int, windows: Windows, is_whole: bool = True) -> Looks:
         rows = windows.rows
-        return Looks(
-            rule, windows, self.model.probability(rule, rows["features"], rows["baseline_row"])
-        )
+        chances = self.model.probability(rule, rows["features"], rows["baseline_row"])
+        return Looks(rule, windows, chances, is_whole)
 
 
 def ahead(items: Iterable[_Item], depth: int = 2) -> Iterator[_Item]:

@@ -87,7 +87,16 @@ WINDOW = np.dtype(
     align=True,
 )
 WindowRows = Annotated[np.ndarray, WINDOW]
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+
 Checkpoint = dict[str, np.ndarray]
+# One that holds only changes has these slots' rows, and the id of the whole one that it follows.
+CHANGED_SLOTS, CHECKPOINT_ID = "changed_slots", "checkpoint_id"
+
+
+def is_by_slot(name: str) -> bool:
+    """Whether this array of a checkpoint has a row for each slot of the key table."""
+    return name in ("keys", "spellers") or name.startswith("totals-")
 
 
 @helper
@@ -149,6 +158,14 @@ class Batch:
     def names(self) -> list[bytes]:
         return _slices(self.text, self.rows["start"], self.rows["name_length"])
 
+    def addresses(self, end: Literal["client", "server"]) -> tuple[list[bytes], np.ndarray]:
+        """The distinct ones, and each row's place among them."""
+        heads, head_places = np.unique(self.rows[f"{end}_head"], return_inverse=True)
+        tails, tail_places = np.unique(self.rows[f"{end}_tail"], return_inverse=True)
+        pairs, places = np.unique(head_places * len(tails) + tail_places, return_inverse=True)
+        words = heads[pairs // len(tails)].tolist(), tails[pairs % len(tails)].tolist()
+        return list(map(address_from_words, *words)), places
+
     def answered(self) -> np.ndarray:
         """Which rows tell of a response: its own, or a query's that was logged with it."""
         return self.rows["flags"] & HAS_RCODE != 0
@@ -190,31 +207,14 @@ class Windows:
 
 
 @dataclass(frozen=True)
-class Alert:
-    """One event of an incident. The incident is one key's trouble, however long it lasts."""
-
-    id: str
-    incident_id: str
-    opens: bool
-    time: int
-    key: bytes
-    client: bytes
-    name: bytes
-    view: str
-    window_seconds: int
-    features: dict[str, float]
-    baseline: dict[str, float]
-    probability: float
-    generation: int
-
-
-@dataclass(frozen=True)
 class Health:
     """What weakened the leak bound over some span of time."""
 
     lost_packets: int = 0
     largest_evicted_bytes: float = 0.0
     case_randomisers: int = 0
+    queries: int = 0  # Only the daemon counts these two.
+    unparsed: int = 0
 
 
 def _slices(text: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from dnsguard.evaluate.capture import write_capture
 from tests import traffic
+from tests.following import Following
 from tests.lab import Lab
 from tests.support import run
 
@@ -43,3 +44,9 @@ def trained_state(_trained_once, tmp_path):
 def lab(tmp_path):
     with Lab(tmp_path) as lab:
         yield lab
+
+
+@pytest.fixture
+def following(tmp_path):
+    with Following(tmp_path) as following:
+        yield following

@@ -84,7 +84,7 @@ def batch_of(packets):
 
 def pipeline(model=None, config=None, secret=SECRET, on_closed=None):
     model = model or Model.load(STARTER_PATH)
-    return Pipeline(config or Config(), model, secret, Detector(secret, {}), on_closed)
+    return Pipeline(config or Config(), model, secret, Detector(secret), on_closed)
 
 
 def windows_of(batches, **options):

@@ -44,7 +44,7 @@ def test_root_can_train_a_services_state(trained_state):
 
 def test_one_writer_at_a_time_beside_readers(trained_state):
     with closing(Store(trained_state, writable=True)) as store:
-        store.add_health(2_000_000_000, Health(lost_packets=7))
+        store.health.add(2_000_000_000, Health(lost_packets=7))
         assert "Another dnsguard" in refusal("train", SAMPLE, "--state", trained_state)
         assert "DEGRADED: 7 packets" in run("model", "show", "--state", trained_state).stdout
 
@@ -58,7 +58,7 @@ def test_a_released_state_opens_whole(archive, tmp_path):
     (facts,) = json_lines("model", "show", "--state", tmp_path)
     assert (facts["generation"], facts["widest_covers"][0]["domain"]) == (1, "antivirus.net")
     with closing(Store(tmp_path, writable=True)) as store:
-        assert [found for found, _ in store.incidents_since(0).values()] == ["kept"]
+        assert [record.id for record in store.incidents.listed()] == ["kept"]
         tables = Tables(store.secret)
         assert tables.resume(store.checkpoint(), 2**62)
         assert tables.totals("domain", 86400).rows["features"][:, QUERIES].max() > 1000

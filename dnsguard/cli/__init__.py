@@ -3,7 +3,7 @@
 import click
 
 from dnsguard import __version__
-from dnsguard.cli import evaluate, files, model, paper, run, train
+from dnsguard.cli import backup, check, evaluate, files, incidents, model, paper, run, train
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -14,7 +14,16 @@ def app() -> None:
 
 for command in (files.demo, files.replay, train.train, files.queries, files.windows):
     app.add_command(command)
-app.add_command(run.run)
+for command in (
+    run.run,
+    check.check,
+    incidents.explain,
+    incidents.forget,
+    backup.backup,
+    backup.restore,
+):
+    app.add_command(command)
+app.add_command(incidents.incidents)
 app.add_command(evaluate.evaluate)
 app.add_command(paper.paper)
 app.add_command(model.model)

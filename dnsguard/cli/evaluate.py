@@ -49,7 +49,7 @@ def evaluate(
     config = load_config(config_file)
     if config.incidents_per_day is None or config.baseline_multiple is None or config.draw != "day":
         raise InputError("evaluate needs a budget, baselines and daily draws. Leave out --config.")
-    inputs, batches = Inputs(names, config.ports), []
+    inputs, batches = Inputs.of(names, config), []
     for batch in with_progress(inputs):
         if inputs.tally.used > MAX_QUERIES:
             raise InputError(f"evaluate takes at most {MAX_QUERIES:,} queries. Give it fewer days.")

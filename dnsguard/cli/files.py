@@ -2,13 +2,17 @@
 
 import logging
 import sys
+from contextlib import nullcontext
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
 from dnsguard.cli import options
 from dnsguard.errors import InputError
+
+if TYPE_CHECKING:
+    from dnsguard.cli.reading import Replay
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,7 @@ def demo(context: click.Context, as_json: bool, config_file: Path | None) -> Non
         replay, names=[str(DEMO_CAPTURE)], seed=1, as_json=as_json, config_file=config_file
     )
     log.info("That was a real iodine tunnel among ordinary look-ups.")
-    log.info("Try your own traffic next: dnsguard replay CAPTURE")
+    log.info("Try your own traffic next: dnsguard replay CAPTURE --report report.html")
 
 
 @click.command()
@@ -38,9 +42,15 @@ def demo(context: click.Context, as_json: bool, config_file: Path | None) -> Non
 @options.state
 @options.seed
 @options.as_json
+@click.option("--report", type=Path, metavar="FILE.html", help="Write a page with the evidence.")
 @options.config
 def replay(
-    names: list[str], state: Path | None, seed: int | None, as_json: bool, config_file: Path | None
+    names: list[str],
+    state: Path | None,
+    seed: int | None,
+    as_json: bool,
+    report: Path | None,
+    config_file: Path | None,
 ) -> None:
     """Detect in files, with a state's model or the starter.
 
@@ -49,27 +59,45 @@ def replay(
     from dnsguard.cli.reading import Replay, log_counts
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
-    from dnsguard.outputs.events import event_line, print_incidents
+    from dnsguard.outputs.events import event_line, incident_event
+    from dnsguard.outputs.incidents import print_openings
     from dnsguard.outputs.summary import status_line
 
+    if report and (report.suffix.lower() not in (".html", ".htm") or not report.parent.is_dir()):
+        raise InputError(f"Cannot write {report}. Give --report a .html in a folder that exists.")
     config = load_config(config_file)
-    run = Replay(Inputs.of(names, config), config, state or config.state_folder, seed)
-    opening, count = [], 0
+    run = Replay(Inputs.of(names, config), config, folder := state or config.state_folder, seed)
+    closings, count = [], 0
     for alert in run.alerts(prints_data=as_json):
         count += 1
         if as_json:
-            sys.stdout.write(event_line(alert))
-        if alert.opens:
-            opening.append(alert)
+            sys.stdout.write(event_line(incident_event(alert)))
+        if alert.action == "closed":
+            closings.append(incident_event(alert))
+    closings.sort(key=lambda event: event["dnsguard"]["incident"]["opened"])
     if not as_json:
-        print_incidents(opening)
+        print_openings(closings)
     sys.stdout.flush()
     log.info("%s", status_line(run.pipeline.model))
-    log.info(
-        "%s",
-        f"Windows: {run.pipeline.window_count:,}. Alerts: {count:,}. Incidents: {len(opening):,}.",
-    )
+    windows = run.pipeline.window_count
+    log.info("%s", f"Windows: {windows:,}. Events: {count:,}. Incidents: {len(closings):,}.")
+    if report:
+        _write_report(report, closings, run, folder)
     log_counts(run.inputs, run.pipeline)
+
+
+def _write_report(path: Path, events: list[Any], run: "Replay", state: Path | None) -> None:
+    from dnsguard.outputs.report import report_page
+    from dnsguard.outputs.summary import summary
+    from dnsguard.store import Store
+
+    health = run.pipeline.tables.health(run.inputs.tally.lost)
+    with Store(state) if state else nullcontext() as store:
+        facts = summary(store, run.pipeline.config, health)
+    path.write_text(
+        report_page(events, facts, [f"{run.inputs.tally}.", *run.inputs.notes]), "utf-8"
+    )
+    log.info("The report is in %s.", path)
 
 
 @click.command()

@@ -13,7 +13,6 @@ from dnsguard.cli import options, values
 from dnsguard.errors import InputError
 
 if TYPE_CHECKING:
-    from dnsguard.config import Config
     from dnsguard.store import Store
     from dnsguard.store.models import Action
 
@@ -156,19 +155,6 @@ def import_(file: Path, reason: str, state: Path | None, config_file: Path | Non
     log.info("It is in force as model %d. %s", decision.generation, _UNTIL_UNPINNED)
 
 
-def relearn(store: "Store", config: "Config") -> None:
-    """After a change of what is excluded."""
-    from dnsguard.outputs.decisions import decision_message
-
-    if store.has_writer():
-        log.info("The running dnsguard now learns the model again.")
-        return
-    from dnsguard.retrain.promotion import retrain
-
-    log.info("Learning the model again.")
-    log.info("%s", decision_message(retrain(store, config, int(time.time()))))
-
-
 @model.command()
 @click.argument("key", type=values.Key(), metavar="[DOMAIN|CLIENT]", required=False)
 @click.option("--since", type=values.Time(), help="By default, from the start.")
@@ -188,7 +174,7 @@ def exclude(
 
     It is still watched. Times are ISO 8601, in UTC unless they name a zone.
     """
-    from dnsguard.cli.states import opened
+    from dnsguard.cli.states import as_stored, opened, relearn
     from dnsguard.outputs.summary import exclusion_text
     from dnsguard.store.guidance import FOREVER
 
@@ -198,7 +184,7 @@ def exclude(
     if first >= last:
         raise InputError("--since must come before --until.")
     with opened(state, config_file, editable=True) as (store, config):
-        store.guidance.exclude(key, first, last, reason)
+        store.guidance.exclude(key and as_stored(key, store, config), first, last, reason)
         log.info("%s", exclusion_text(store.guidance.exclusions()[-1]))
         relearn(store, config)
 
@@ -209,7 +195,7 @@ def exclude(
 @options.config
 def include(number: int, state: Path | None, config_file: Path | None) -> None:
     """Undo the exclusion that `model show` lists under NUMBER, and learn again."""
-    from dnsguard.cli.states import opened
+    from dnsguard.cli.states import opened, relearn
 
     with opened(state, config_file, editable=True) as (store, config):
         if not store.guidance.include(number):

@@ -115,7 +115,7 @@ def _real_games(names: list[str], config: "Config", seed: int) -> tuple["Game", 
     from dnsguard.evaluate.paper import case_study
     from dnsguard.ingest.inputs import Inputs
 
-    inputs = Inputs(names, config.ports)
+    inputs = Inputs.of(names, config)
     games = case_study.games(with_progress(inputs), config, seed)
     click.echo(f"{inputs.tally}.", err=True)
     return games

@@ -4,19 +4,20 @@ import logging
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector
 from dnsguard.detect.draws import secret_from_seed
+from dnsguard.detect.incident import Alert
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.model import STARTER_PATH, Model
 from dnsguard.outputs.summary import case_note
 from dnsguard.outputs.text import bytes_text
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import Alert, Batch, Health
+from dnsguard.records import Batch, Health
 from dnsguard.store import SECRET_BYTES, Store
 
 log = logging.getLogger(__name__)
@@ -48,18 +49,21 @@ class Replay:
     ) -> None:
         self.inputs, self._checkpoint = inputs, None
         if state:
-            with closing(Store(state)) as store:
+            with Store(state) as store:
+                config = replace(config, pseudonyms=store.has_pseudonyms(config))
                 model, secret, self._checkpoint = store.model(), store.secret, store.checkpoint()
+            for part in ("open_windows", "open_names"):  # They are the daemon's to judge.
+                (self._checkpoint or {}).pop(part, None)
         else:
             model = Model.load(STARTER_PATH)
             secret = secrets.token_bytes(SECRET_BYTES) if seed is None else secret_from_seed(seed)
-        detector = Detector(secret if seed is None else secret_from_seed(seed), {})
+        detector = Detector(secret if seed is None else secret_from_seed(seed))
         self.pipeline = Pipeline(config, model, secret, detector, is_lasting=False)
 
     def alerts(self, *, prints_data: bool = False) -> Iterator[Alert]:
-        return self.pipeline.run(
-            with_progress(self.inputs, prints_data=prints_data), self._checkpoint
-        )
+        batches = with_progress(self.inputs, prints_data=prints_data)
+        yield from self.pipeline.run(batches, self._checkpoint)
+        yield from self.pipeline.close_incidents()
 
 
 def log_tally(inputs: Inputs) -> None:

@@ -1,6 +1,5 @@
 """`dnsguard run`."""
 
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,7 +33,7 @@ def run(
     from dnsguard.config import Config, load_config
     from dnsguard.daemon import Daemon
     from dnsguard.ingest.sources import check_sources
-    from dnsguard.store import Store
+    from dnsguard.store.salvage import open_or_stand_in
 
     given: dict[str, Any] = {"metrics": metrics, "state": state and str(state)}
     given = {key: value for key, value in given.items() if value}
@@ -49,5 +48,5 @@ def run(
 
     config = load()
     check_sources(config)
-    with closing(Store(config.state_folder or default_state_folder(), writable=True)) as store:
+    with open_or_stand_in(config.state_folder or default_state_folder()) as store:
         Daemon(load, config, store).run()

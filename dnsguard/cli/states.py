@@ -1,12 +1,22 @@
 """Opening the state that a command names."""
 
+import logging
+import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from dnsguard.config import Config, load_config
 from dnsguard.errors import InputError
 from dnsguard.store import Store
+
+log = logging.getLogger(__name__)
+
+
+def named_folder(state: Path | None, config: Config) -> Path:
+    if (folder := state or config.state_folder) is None:
+        raise InputError("This needs a state. Give --state DIR.")
+    return folder
 
 
 @contextmanager
@@ -18,8 +28,45 @@ def opened(
     may_create: bool = False,
 ) -> Iterator[tuple[Store, Config]]:
     config = load_config(config_file)
-    if (folder := state or config.state_folder) is None:
-        raise InputError("This needs a state. Give --state DIR.")
+    folder = named_folder(state, config)
     is_new = may_create and not (folder / "state.db").exists()
-    with closing(Store(folder, writable=is_new, editable=editable)) as store:
+    with Store(folder, writable=is_new, editable=editable) as store:
+        yield store, config
+
+
+def as_stored(key: bytes, store: Store, config: Config) -> bytes:
+    """A client's key, under its pseudonym if the state uses those."""
+    from dnsguard.features.pseudonyms import is_pseudonym, pseudonym
+    from dnsguard.records import CLIENT, client_key
+
+    is_real = key[0] == CLIENT and not is_pseudonym(key[1:])
+    return (
+        client_key(pseudonym(store.secret, key[1:]))
+        if is_real and store.has_pseudonyms(config)
+        else key
+    )
+
+
+def relearn(store: Store, config: Config) -> None:
+    """After a change of what is excluded."""
+    from dnsguard.outputs.decisions import decision_message
+
+    if store.has_writer():
+        log.info("The running dnsguard now learns the model again.")
+        return
+    from dnsguard.retrain.promotion import retrain
+
+    log.info("Learning the model again.")
+    log.info("%s", decision_message(retrain(store, config, int(time.time()))))
+
+
+@contextmanager
+def up_to_date(state: Path | None, config_file: Path | None) -> Iterator[tuple[Store, Config]]:
+    """For reading, once a running daemon has stored what it holds."""
+    from dnsguard.triage.records import catch_up
+
+    with opened(state, config_file) as (store, config):
+        is_live = store.has_writer()
+    with opened(state, config_file, editable=is_live) as (store, config):
+        catch_up(store)
         yield store, config

@@ -34,10 +34,10 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     config = load_config(config_file)
     if (folder := state or config.state_folder) is None:
         raise InputError("train needs somewhere to keep what it learns. Give --state DIR.")
-    inputs = Inputs(names, config.ports)
+    inputs = Inputs.of(names, config)
     with closing(Store(folder, writable=True)) as store:
         pipeline, incidents = record_history(with_progress(inputs), store, config)
-        store.add_health(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
+        store.health.add(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
         if incidents:
             log.warning(
                 "The starter's rules opened incidents on %s. If one is an attack, keep it out of "

@@ -1,5 +1,7 @@
 """Times, domains and clients as people type them."""
 
+import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -7,11 +9,13 @@ import click
 
 
 class Time(click.ParamType):
-    """Epoch seconds, from ISO 8601. With no zone it is UTC, as in all that dnsguard prints."""
+    """Epoch seconds, as they are or from ISO 8601. With no zone that is in UTC."""
 
     name = "time"
 
     def convert(self, value: Any, param: Any, ctx: Any) -> int:
+        if re.fullmatch(r"\d{9,10}(\.\d*)?", value.strip()):  # As `queries` prints them.
+            return int(float(value))
         try:
             moment = datetime.fromisoformat(value.strip())
         except ValueError:
@@ -24,10 +28,18 @@ class Key(click.ParamType):
 
     name = "domain|client"
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> bytes:
-        from dnsguard.outputs.typed import key_from_text
+    def __init__(self, *, keeps_whole_name: bool = False) -> None:
+        self._keeps_whole_name = keeps_whole_name
 
+    def convert(self, value: Any, param: Any, ctx: Any) -> bytes:
+        from dnsguard.features.domains import registered_domain
+        from dnsguard.names import name_from_text
+        from dnsguard.records import address_from_words, address_words, client_key, domain_key
+
+        with suppress(ValueError):
+            return client_key(address_from_words(*address_words(value.strip())))
         try:
-            return key_from_text(value)
+            name = name_from_text(value)
         except ValueError as error:
             self.fail(f"{error}.")
+        return domain_key(name if self._keeps_whole_name else registered_domain(name))

@@ -1,13 +1,29 @@
 """The randomized classifier: a look is flagged when its key's draw falls below its probability."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from dnsguard.config import Config
+from dnsguard.detect.casework import Casework, Lookups
 from dnsguard.detect.draws import Draws
+from dnsguard.detect.incident import Alert, Flag, Incident
+from dnsguard.features.windows import Charged
 from dnsguard.model import Model
-from dnsguard.records import DAY_SECONDS, FEATURES, SECOND, Alert, Windows
+from dnsguard.records import (
+    BYTES,
+    CLIENT,
+    DAY_SECONDS,
+    FEATURES,
+    KEY_KINDS,
+    WINDOW_SECONDS,
+    Windows,
+)
+
+_WARM_BASELINES, _WARM_VALUES = 1.5, 0.25  # A key is on its way to the line past their sum.
+_MOST_STANDINGS = 2**18
+_LAST = 2**31  # In the order of one second's looks.
 
 
 @dataclass(frozen=True)
@@ -17,6 +33,7 @@ class Looks:
     rule: int
     windows: Windows
     probabilities: np.ndarray
+    is_whole: bool = True  # Or else their 20 seconds are not over.
 
 
 @dataclass(slots=True)
@@ -28,70 +45,139 @@ class _Period:
 
 
 class Detector:
-    def __init__(self, secret: bytes, incidents: dict[bytes, tuple[str, int]]) -> None:
-        """`incidents` has, by key, a recent incident's id and the second of its last alert."""
-        self.draws, self.incidents = Draws(secret), incidents
+    def __init__(self, secret: bytes, incidents: Iterable[Incident] = ()) -> None:
+        """`incidents` are those that are open."""
+        self.draws = Draws(secret)
+        self.casework = Casework(self.draws, incidents)
         self.expected_alerts = 0.0  # The sum, over draws, of the largest probability against each.
         self._periods: dict[tuple[int, int], dict[bytes, _Period]] = {}
-        self._day = 0
+        self._day = self._seconds = 0
 
-    def period(self, model: Model, window_seconds: int, seconds: int) -> tuple[int, int]:
-        length = DAY_SECONDS if model.draw == "day" else window_seconds
-        return seconds - seconds % length, length
+    def use(self, config: Config, model: Model, lookups: Lookups) -> None:
+        lines = [rule.view.certain_burst or np.inf for rule in model.rules]
+        self.casework.use(config, lookups, model.draw == "day", min(lines))
+        self.casework.trail.use(_warm_lines(model))
+        self.casework.excuses.spans = [
+            rule.view.seconds for rule in model.rules if rule.view.key == "client" and rule.value
+        ]
 
-    def judge(self, model: Model, all_looks: Sequence[Looks]) -> list[Alert]:
-        """One alert for each draw that is lost, at the first look that beats it."""
-        alerts, latest = [], 0
-        for seconds, order, row, key, probability in candidates(all_looks):
-            if seconds > latest:
-                self._expire(latest := seconds)
-            period = self.period(model, model.rules[all_looks[order].rule].view.seconds, seconds)
-            standings = self._periods.setdefault(period, {})
-            if (standing := standings.get(key)) is None:
-                standing = standings[key] = _Period(self.draws.draw(key, period))
-            before = standing.probability
-            if probability <= before:
-                continue
-            standing.probability = probability
-            self.expected_alerts += probability - before
-            if before <= standing.draw < probability and not self._was_reported(model, key, period):
-                alerts.append(self._alert(model, all_looks[order], row, key, period))
+    def see(self, charged: Charged) -> None:
+        """Each batch comes here before its windows are judged."""
+        self.casework.see(charged)
+
+    def judge(self, model: Model, all_looks: Sequence[Looks], closed: Windows) -> list[Alert]:
+        """In order of time. A draw is lost at the first look that beats it."""
+        items, alerts = candidates(all_looks), []
+        hashes = [looks.windows.rows["key_hash"][looks.probabilities > 0] for looks in all_looks]
+        if len(watched := np.concatenate([np.array([*self.casework.followed], np.int64), *hashes])):
+            rows = np.flatnonzero(np.isin(closed.rows["key_hash"], watched) & (model.draw == "day"))
+            moments = zip(closed[rows].seconds().tolist(), rows.tolist(), strict=True)
+            items = sorted(items + [(moment, _LAST, row, b"", 0.0) for moment, row in moments])
+        for moment, order, row, key, probability in items:
+            alerts += self.advance(moment)
+            if order == _LAST:
+                alerts += self.casework.add_window(closed, row)
+            else:
+                alerts += self._judge_look(model, all_looks[order], row, key, probability)
         return alerts
 
-    def _expire(self, seconds: int) -> None:
+    def advance(self, seconds: int) -> list[Alert]:
+        """Time has come to the window of `seconds`, and all before it are judged."""
+        if (seconds := seconds - seconds % WINDOW_SECONDS) <= self._seconds:
+            return []
+        self._seconds, day = seconds, seconds - seconds % DAY_SECONDS
         self._periods = {p: standings for p, standings in self._periods.items() if sum(p) > seconds}
-        if (day := seconds - seconds % DAY_SECONDS) > self._day:
-            self._day = day  # An incident ends after a whole UTC day with no alert.
-            recent = self.incidents.items()
-            self.incidents = {key: last for key, last in recent if last[1] >= day - DAY_SECONDS}
+        is_new_day, self._day = day > self._day, day
+        closings = self.casework.close_quiet(day) if is_new_day else []
+        self.casework.advance(seconds - 1)
+        return closings
 
-    def _was_reported(self, model: Model, key: bytes, period: tuple[int, int]) -> bool:
-        """Whether it was, before a restart."""
-        return model.draw == "day" and self.incidents.get(key, ("", -1))[1] >= period[0]
+    def _judge_look(
+        self, model: Model, looks: Looks, row: int, key: bytes, probability: float
+    ) -> list[Alert]:
+        period = period_of(model, model.rules[looks.rule].view.seconds, self._seconds)
+        standings = self._periods.setdefault(period, {})
+        if (standing := standings.get(key)) is None:
+            if len(standings) >= _MOST_STANDINGS:  # The draws follow from the secret, so come back.
+                standings.clear()
+            standing = standings[key] = _Period(self.draws.draw(key, period))
+        if probability <= (before := standing.probability):
+            return []
+        look = looks.windows[row : row + 1]
+        if key[0] == CLIENT and looks.is_whole:
+            probability = max(self._unexcused(model, looks.rule, look.rows, probability), before)
+        standing.probability = probability
+        self.expected_alerts += probability - before
+        if not before <= standing.draw < probability:
+            return []
+        flag = _flag(model, looks.rule, look, probability)
+        if key in self.casework:
+            return self.casework.flag_again(key, flag)
+        rows = look.rows["baseline_row"]
+        usual_day = max(model.baselines_at(r, rows)[0, BYTES] for r in range(len(model.rules)))
+        closings = self.casework.make_room(flag.time)
+        return [*closings, self.casework.open(key, look.rows[0], flag, usual_day, looks.is_whole)]
 
-    def _alert(
-        self, model: Model, looks: Looks, row: int, key: bytes, period: tuple[int, int]
-    ) -> Alert:
-        look, view = looks.windows[row : row + 1], model.rules[looks.rule].view
-        time, opens = int(look.rows["time"][0]), key not in self.incidents
-        incident_id = self.draws.incident_id(key, period) if opens else self.incidents[key][0]
-        self.incidents[key] = incident_id, time // SECOND
-        baseline = model.baselines_at(looks.rule, look.rows["baseline_row"])[0]
-        return Alert(
-            id=self.draws.event_id(key, period),
-            incident_id=incident_id,
-            opens=opens,
-            time=time,
-            key=key,
-            client=look.clients()[0],
-            name=look.names()[0],
-            view=view.name,
-            window_seconds=view.seconds,
-            features=dict(zip(FEATURES, look.rows["features"][0].tolist(), strict=True)),
-            baseline=dict(zip(FEATURES, baseline.tolist(), strict=True)),
-            probability=float(looks.probabilities[row]),
-            generation=model.generation,
-        )
+    def _unexcused(self, model: Model, rule: int, look: np.ndarray, probability: float) -> float:
+        self.casework.advance(self._seconds)
+        span, features = model.rules[rule].view.seconds, look["features"].copy()
+        if not (excused := self.casework.excuses.of(look["key_hash"][0], span, self._seconds)):
+            return probability
+        features[:, BYTES] -= excused
+        return float(model.probability(rule, features, look["baseline_row"])[0])
+
+    def rewind(self, seconds: int) -> None:
+        self._seconds = self._day = 0
+        self._periods = {p: standings for p, standings in self._periods.items() if p[0] <= seconds}
+        self.casework.rewind(seconds)
+
+    def excuses(self) -> np.ndarray:
+        self.casework.advance(self._seconds)
+        return self.casework.excuses.array()
+
+    def start_afresh(self, key: bytes, key_hash: int) -> None:
+        """After a verdict, the same draw can be lost again."""
+        self.casework.drop(key)
+        self.casework.excuses.forget(key_hash)
+        for standings in self._periods.values():
+            standings.pop(key, None)
+
+
+def period_of(model: Model, window_seconds: int, seconds: int) -> tuple[int, int]:
+    """The start and length of the span that one draw holds for."""
+    length = DAY_SECONDS if model.draw == "day" else window_seconds
+    return seconds - seconds % length, length
+
+
+def _flag(model: Model, rule: int, look: Windows, probability: float) -> Flag:
+    view, baseline = model.rules[rule].view, model.baselines_at(rule, look.rows["baseline_row"])[0]
+    return Flag(
+        time=int(look.rows["time"][0]),
+        client=look.clients()[0].hex(),
+        name=look.names()[0].hex(),
+        view=view.name,
+        window_seconds=view.seconds,
+        features=dict(zip(FEATURES, look.rows["features"][0].tolist(), strict=True)),
+        baseline=dict(zip(FEATURES, baseline.tolist(), strict=True)),
+        probability=probability,
+        generation=model.generation,
+        is_learning=model.learning.is_learning,
+    )
+
+
+def _warm_lines(model: Model) -> np.ndarray:
+    """By kind with no baseline, then by baseline row."""
+    kinds = model.kinds_of_lines()
+    rows, lines = (
+        np.maximum(np.arange(len(kinds)) - len(KEY_KINDS), -1),
+        np.full(len(kinds), np.inf),
+    )
+    for index, rule in sorted(enumerate(model.rules), key=lambda pair: pair[1].view.seconds):
+        if rule.value and rule.view.reward == ("bytes",):
+            is_kind = kinds == KEY_KINDS.index(rule.view.key)
+            usual = model.baselines_at(index, rows[is_kind])[:, BYTES]
+            lines[is_kind] = _WARM_BASELINES * usual + _WARM_VALUES * rule.value
+    return lines
 
 
 def candidates(all_looks: Sequence[Looks]) -> list[tuple[int, int, int, bytes, float]]:

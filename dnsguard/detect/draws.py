@@ -15,17 +15,17 @@ class Draws:
             for purpose in (b"draw", b"event", b"incident")
         }
 
-    def _digest(self, purpose: bytes, key: bytes, period: tuple[int, int]) -> bytes:
+    def _digest(self, purpose: bytes, subject: bytes) -> bytes:
         digest = self._hashes[purpose].copy()
-        digest.update(b"%d %d %s" % (*period, key))
+        digest.update(subject)
         return digest.digest()
 
     def draw(self, key: bytes, period: tuple[int, int]) -> float:
         """Uniform on [0, 1), for a key and a period's start and length."""
-        return (int.from_bytes(self._digest(b"draw", key, period)) >> 75) / 2**53
+        return (int.from_bytes(self._digest(b"draw", b"%d %d %s" % (*period, key))) >> 75) / 2**53
 
-    def event_id(self, key: bytes, period: tuple[int, int]) -> str:
-        return str(uuid.UUID(bytes=self._digest(b"event", key, period), version=4))
+    def event_id(self, subject: str) -> str:
+        return str(uuid.UUID(bytes=self._digest(b"event", subject.encode()), version=4))
 
-    def incident_id(self, key: bytes, period: tuple[int, int]) -> str:
-        return self._digest(b"incident", key, period)[:8].hex()
+    def incident_id(self, key: bytes, seconds: int) -> str:
+        return self._digest(b"incident", b"%d %s" % (seconds, key))[:8].hex()

@@ -11,26 +11,31 @@ import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector, Looks, candidates
+from dnsguard.detect.incident import Alert
 from dnsguard.evaluate.attacks import Attack, as_queries, check_payloads
+from dnsguard.features.windows import Charged
 from dnsguard.game.cfs import least_within_budget
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model import Model
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import DAY_SECONDS, SECOND, WINDOW_SECONDS, Alert, Batch, Checkpoint
+from dnsguard.records import DAY_SECONDS, SECOND, WINDOW_SECONDS, Batch, Checkpoint, Windows
 
 
 class Observer(Detector):
     """Notes each rise of each key's probability, in place of drawing."""
 
     def __init__(self) -> None:
-        super().__init__(b"", {})
+        super().__init__(b"")
         self.rises: dict[tuple[bytes, int], list[tuple[int, float]]] = defaultdict(list)
 
-    def judge(self, model: Model, all_looks: Sequence[Looks]) -> list[Alert]:
-        for seconds, _, _, key, probability in candidates(all_looks):
-            rises = self.rises[key, seconds // DAY_SECONDS]
+    def see(self, charged: Charged) -> None:
+        """No incident opens, so none needs evidence."""
+
+    def judge(self, model: Model, all_looks: Sequence[Looks], closed: Windows) -> list[Alert]:
+        for moment, _, _, key, probability in candidates(all_looks):
+            rises = self.rises[key, moment // DAY_SECONDS]
             if not rises or probability > rises[-1][1]:
-                rises.append((seconds, probability))
+                rises.append((moment, probability))
         return []
 
     def passing(self, attack: Attack, times: np.ndarray) -> np.ndarray:

@@ -1,12 +1,11 @@
 """What each query costs its domain and its client, and the burst that each then stands at."""
 
-import ipaddress
 import math
-from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
+from dnsguard.features.allowed import Choices, Uses, is_allowed
 from dnsguard.features.case import observe_case, randomises_case
 from dnsguard.features.hashing import hash_client
 from dnsguard.features.keys import (
@@ -20,6 +19,7 @@ from dnsguard.features.keys import (
 )
 from dnsguard.features.meter import Meter, charge_choice_of_domain, charge_domain, charge_envelope
 from dnsguard.features.names import Names
+from dnsguard.features.networks import NETWORK, is_within
 from dnsguard.features.tree import expect
 from dnsguard.kernels import Bytes, Floats, helper, kernel
 from dnsguard.records import (
@@ -37,7 +37,6 @@ from dnsguard.records import (
     TO_RESOLVER,
     Batch,
     Queries,
-    address_words,
 )
 
 BURST_SECONDS = 120
@@ -54,12 +53,16 @@ CHARGE = np.dtype(
         ("burst_line", "f4"),
         ("slot", "i4"),  # 0 if there is nothing to add to this key's window.
         ("baseline_row", "i4"),
+        # The rest is only for evidence.
+        ("day_bytes", "f4"),
+        ("first_seconds", "u4"),
+        ("aside", "f4"),  # A domain's: the chance of the type. A client's: bits for the envelope.
+        ("case_bits", "f4"),
     ]
 )
 Charges = Annotated[np.ndarray, CHARGE]
 
 CLOCK = np.dtype([("now", "i8"), ("started", "i8")])
-NETWORK = np.dtype([("head", "i8"), ("tail", "i8"), ("head_mask", "i8"), ("tail_mask", "i8")])
 
 
 class Site(NamedTuple):
@@ -69,25 +72,17 @@ class Site(NamedTuple):
     baselines: Baselines
     burst_lines: Floats  # For each kind of key with no baseline, then by baseline row.
     learning_seconds: int
-
-
-def network_table(networks: Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> np.ndarray:
-    rows = []
-    for network in networks:
-        head_mask, tail_mask = address_words(str(network.netmask))
-        mask = (-1, tail_mask | 0xFFFFFFFF) if network.version == 4 else (head_mask, tail_mask)
-        rows.append((*address_words(str(network.network_address)), *mask))
-    return np.array([*rows, (0, 0, -1, -1)], NETWORK)  # A log may not name the server.
+    lists_familiar: int  # Whether the baselines were learned, and are not only from verdicts.
+    allowances: Uses
 
 
 @helper
 def _is_resolver(site: Site, query: np.void) -> bool:
     for index in range(len(site.resolvers)):
-        network = site.resolvers[index]
-        head = query["server_head"] & network["head_mask"] ^ network["head"]
-        if not head | query["server_tail"] & network["tail_mask"] ^ network["tail"]:
+        if is_within(site.resolvers[index], query["server_head"], query["server_tail"]):
             return True
-    return bool(query["flags"] & TO_RESOLVER)
+    # A log may not name the server.
+    return bool(query["flags"] & TO_RESOLVER or not query["server_head"] | query["server_tail"])
 
 
 @helper
@@ -115,7 +110,7 @@ def _familiar_before(site: Site, clock: np.void) -> int:
 
 @helper
 def _is_familiar(site: Site, key: np.void, clock: np.void) -> bool:
-    if len(site.baselines.hashes):
+    if site.lists_familiar or key["baseline_row"] >= 0:
         return bool(key["baseline_row"] >= 0)
     return bool(key["first_seconds"] * SECOND < _familiar_before(site, clock))
 
@@ -125,6 +120,7 @@ def _post(charge: np.void, key: np.void, slot: int, now: int, bits: float, new_b
     key["day_bytes"], key["last_time"] = bytes_today(key, now) + bits / 8, now
     charge["key_hash"], charge["slot"], charge["bytes"] = key["hash"], slot, bits / 8
     charge["baseline_row"], charge["burst_line"] = key["baseline_row"], key["burst_line"]
+    charge["day_bytes"], charge["first_seconds"] = key["day_bytes"], key["first_seconds"]
     charge["burst"] = 0
     if new_bits:
         decay = math.exp((key["burst_time"] - now) / (BURST_SECONDS * SECOND))
@@ -137,6 +133,7 @@ def _charge(
     rows: Queries,
     text: Bytes,
     names: Names,
+    choices: Choices,
     meter: Meter,
     site: Site,
     clocks: Annotated[np.ndarray, CLOCK],
@@ -152,6 +149,7 @@ def _charge(
         to_domain, to_client = charges[2 * index + DOMAIN], charges[2 * index + CLIENT]
         client_hash = hash_client(meter.hash_key, query["client_head"], query["client_tail"])
         to_domain["slot"], to_client["slot"], to_client["key_hash"] = 0, 0, client_hash
+        to_domain["key_hash"] = name["key_hash"] if query["content"] == ANSWER else 0
         if query["content"] == ANSWER:
             continue
         now = clock["now"] = max(clock["now"], query["time"])
@@ -162,33 +160,40 @@ def _charge(
 
         client_bits = 8.0 * query["unread_bytes"]
         new_bits = client_bits if query["content"] == GARBAGE else 0.0
-        is_direct = not _is_resolver(site, query)
+        is_direct, envelope_bits, case_bits = not _is_resolver(site, query), 0.0, 0.0
         if query["content"] == QUESTION or query["content"] == FORWARDED:
             observe_case(client, name)
             envelope_bits, is_new_envelope = charge_envelope(meter, client_slot, query, text)
-            client_bits += envelope_bits
             if is_new_envelope:
                 new_bits += 8 * max(query["envelope_length"] - _ORDINARY_ENVELOPE, 0)
             if is_direct:  # A cookie ends at the server, so it can leak only if that is outside.
-                client_bits += 8 * query["cookie_bytes"]
+                envelope_bits += 8 * query["cookie_bytes"]
             if query["flags"] & RECASED:  # A forwarder pays for all that it adds to a question.
-                client_bits += name["letters"]
+                case_bits += name["letters"]
         if query["content"] == QUESTION:
             slot = _slot(meter, site, name["key_hash"], DOMAIN, now, client_slot)
             key, is_random = keys.rows[slot], randomises_case(client)
-            bits, is_new = charge_domain(meter, slot, query, text, name, names.paths, not is_random)
+            bits, is_new = charge_domain(
+                meter, slot, query, text, name, names.paths, not is_random, to_domain
+            )
             unknown_bits = 8.0 * query["unknown_bytes"]  # They may be new even in a repeat.
             bits += unknown_bits
             new_name_bits = bits if is_new else unknown_bits
-            _post(to_domain, key, slot, now, bits, new_name_bits)
+            is_free = False
+            if len(choices) and choices[index] >= 0:
+                is_free = is_allowed(site.allowances[choices[index]], now, bits / 8)
+            _post(to_domain, key, slot, now, bits * (not is_free), new_name_bits * (not is_free))
 
             # Uncharged case would be a free channel for whoever poses as such a source.
-            client_bits += is_random * name["letters"]
-            if is_direct or not name["has_suffix"] or not _is_familiar(site, key, clock):
+            case_bits += is_random * name["letters"]
+            is_strange = not name["has_suffix"] or not _is_familiar(site, key, clock)
+            if is_direct or (is_strange and not is_free):
                 choice, is_new_key = charge_choice_of_domain(meter, client_slot, query, text, name)
                 client_bits += bits + choice
                 if not name["has_suffix"] and key["burst"] < _HANDED_TO_DOMAIN:
                     new_bits += new_name_bits + is_new_key * choice
+        client_bits += envelope_bits + case_bits
+        to_client["aside"], to_client["case_bits"] = envelope_bits, case_bits
         # Even a client that costs nothing gets a window now and then, so that history knows it.
         if client_bits or client["last_time"] < now - HOUR_SECONDS * SECOND:
             _post(to_client, client, client_slot, now, client_bits, new_bits)
@@ -203,7 +208,9 @@ def look_up_baselines(meter: Meter, site: Site) -> int:
     return 0
 
 
-def charge(batch: Batch, names: Names, meter: Meter, site: Site, clock: np.ndarray) -> np.ndarray:
+def charge(
+    batch: Batch, names: Names, choices: np.ndarray, meter: Meter, site: Site, clock: np.ndarray
+) -> np.ndarray:
     charges = np.empty(2 * len(batch), CHARGE)
-    _charge(batch.rows, batch.text, names, meter, site, clock, charges)
+    _charge(batch.rows, batch.text, names, choices, meter, site, clock, charges)
     return charges

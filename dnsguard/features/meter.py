@@ -140,8 +140,12 @@ def charge_domain(
     name: np.void,
     paths: np.ndarray,
     counts_case: bool,
+    parts: np.void,
 ) -> tuple[float, bool]:
-    """The bits that a question costs its domain, and whether it holds something new."""
+    """The bits that a question costs its domain, and whether it holds something new.
+
+    `parts` gets the chance of its type, and the bits for its case if it has capitals.
+    """
     key = meter.keys.rows[slot]
     is_repeat = name["hash"] == key["last_name"]
     probability = (1 - END_PROBABILITY) * _flag(
@@ -154,12 +158,14 @@ def charge_domain(
         probability *= chance
     chance, is_new_type = _type_cost(meter, key, query["type"], is_repeat)
     probability *= chance
+    parts["aside"], parts["case_bits"] = chance, 0
     if counts_case:
         probability *= _flag(key["capitals"], 0, name["capitals"] > 0)
         if name["capitals"]:
             family = name["hash"] ^ CASE_SEED
             chance, is_new_case = choose_among(meter.tree, family, name["spelling"])
             probability *= chance
+            parts["case_bits"] = is_new_case * name["letters"] - math.log2(chance)
             if is_new_case:
                 bits, is_new = bits + name["letters"], True
     if probability > 2**-LEAST_BITS and not bits:

@@ -27,6 +27,7 @@ from dnsguard.records import (
     WINDOW,
     WINDOW_SECONDS,
     Batch,
+    Checkpoint,
     Queries,
     WindowRows,
     Windows,
@@ -191,6 +192,31 @@ class Windower:
     @property
     def late_queries(self) -> int:
         return int(self._place["late_queries"])
+
+    @property
+    def now(self) -> int:
+        return int(self._place["now"])
+
+    def arrays(self) -> Checkpoint:
+        """The open windows, between two batches."""
+        buffers, count = self._buffers, self._place["windows"]
+        rows = buffers.windows[:count].copy()
+        names = Windows(rows, buffers.text).names()
+        rows["start"] = np.cumsum(rows["name_length"], dtype=int) - rows["name_length"]
+        return {"open_windows": rows, "open_names": np.frombuffer(b"".join(names), np.uint8)}
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        if len(rows := checkpoint.get("open_windows", ())):
+            buffers, text = self._buffers, checkpoint["open_names"]
+            _tick(self._place, int(checkpoint["open_windows"]["time"].max()))
+            buffers.windows[: len(rows)], buffers.costliest[: len(rows)] = rows, 0
+            buffers.rows_by_slot[checkpoint["open_windows"]["slot"]] = np.arange(len(rows))
+            buffers.text[: len(text)] = text
+            self._place["windows"], self._place["text"] = len(rows), len(text)
+
+    def rewind(self) -> None:
+        """Once all is closed, so that the next query may be of any time."""
+        self._place["now"] = self._place["window_end"] = 0
 
     def use(self, baselines: Baselines) -> None:
         _look_up_baselines(self._buffers.windows[: self._place["windows"]], baselines)

@@ -45,6 +45,9 @@ class LiveSource:
         """What it needs to go on, after a restart, from just after all that it has given."""
         return {}
 
+    def acknowledge(self, positions: Checkpoint) -> None:
+        """A checkpoint with these is saved. This alone is called from another thread."""
+
     def notes(self) -> list[str]:
         """What the operator should know of it. Each is said once."""
         return []
@@ -102,6 +105,10 @@ class Feed:
     def ask_for_positions(self) -> None:
         """A coming batch will carry them, as the last one always does."""
         self._wants_positions = True
+
+    def acknowledge(self, positions: Checkpoint) -> None:
+        for source in self._sources:
+            source.acknowledge(positions)
 
     def positions(self) -> Checkpoint:
         """Only before the first batch: later, rows are in flight."""

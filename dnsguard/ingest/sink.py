@@ -78,9 +78,14 @@ class Tally:
         return int(self.counts[LOST])
 
     @property
+    def unparsed(self) -> int:
+        """Records that should have been queries."""
+        return int(self.counts[[CUT_SHORT, MALFORMED, TOO_LONG, NO_TIME]].sum())
+
+    @property
     def is_much_broken(self) -> bool:
         """Whether more than a tenth of what should have been queries could not be read."""
-        return bool(9 * self.counts[[CUT_SHORT, MALFORMED, TOO_LONG, NO_TIME]].sum() > self.used)
+        return 9 * self.unparsed > self.used
 
     def skipped(self) -> dict[str, int]:
         return dict(zip(OUTCOMES[1:], self.counts[1 : len(OUTCOMES)].tolist(), strict=True))

@@ -1,6 +1,7 @@
 """The model in force, its budget and its bounds: as JSON, and in plain words."""
 
 import textwrap
+import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,8 +10,9 @@ import numpy as np
 
 from dnsguard.bounds import bounds_of, daily_bounds
 from dnsguard.config import Config
+from dnsguard.config.allowances import Allowance
 from dnsguard.model import STARTER_PATH, Learning, Model
-from dnsguard.outputs.text import bytes_text, duration_text, key_text, time_text
+from dnsguard.outputs.text import bytes_text, duration_text, key_text, name_text, time_text
 from dnsguard.records import DOMAIN, HOUR_SECONDS, SECOND, Health
 from dnsguard.retrain.timeline import Timeline, learning_state
 from dnsguard.store import Store
@@ -44,6 +46,18 @@ def _to_review(model: Model, lessons: Sequence[Lesson]) -> list[dict[str, Any]]:
     ]
 
 
+def allowance_text(allowance: Allowance) -> str:
+    """With its cost to the bound."""
+    suffix = name_text(allowance.name()) or "any domain"
+    if allowance.ends_at() <= time.time():
+        return f"The allowance for {suffix} expired with {allowance.expires}, and costs nothing."
+    return (
+        f"The allowance for {suffix} adds {bytes_text(allowance.daily_bytes())} a day to what can "
+        f"leak under it, from {', '.join(allowance.clients) or 'any client'}"
+        f"{f', until {allowance.expires}' if allowance.expires else ''}: {allowance.reason!a}."
+    )
+
+
 def exclusion_text(exclusion: Exclusion) -> str:
     parts = [
         f"Exclusion {exclusion.id}: {key_text(exclusion.key) if exclusion.key else 'all traffic'}",
@@ -54,11 +68,11 @@ def exclusion_text(exclusion: Exclusion) -> str:
     return " ".join(map(str, filter(None, parts))) + "."
 
 
-def summary(store: Store | None, config: Config) -> dict[str, Any]:
-    """Of the starter, if there is no state."""
+def summary(store: Store | None, config: Config, health: Health | None = None) -> dict[str, Any]:
+    """Of the starter, if there is no state. The health is the state's, unless one is given."""
     model = store.model() if store else Model.load(STARTER_PATH)
     learning = _learning(model, Timeline.of(store, config) if store else Timeline([], config))
-    bounds, health = bounds_of(model), store.health() if store else Health()
+    bounds, health = bounds_of(model), health or (store.health.last_day() if store else Health())
     return {
         "generation": model.generation,
         "pinned": bool(store and store.models.is_pinned),
@@ -109,24 +123,30 @@ def summary(store: Store | None, config: Config) -> dict[str, Any]:
             {"client": key_text(bytes.fromhex(key)), "incidents_per_day_beyond_cap": beyond}
             for key, beyond in learning.capped_clients.items()
         ],
+        "allowances": list(map(allowance_text, config.allowances)),
         "exclusions": list(map(exclusion_text, store.guidance.exclusions() if store else [])),
         "degraded": bounds.is_degraded(health),
         "health": asdict(health),
     }
 
 
-def summary_text(facts: dict[str, Any]) -> str:
-    sections = {
+def sections(facts: dict[str, Any]) -> dict[str, list[str]]:
+    found = {
         f"Model {facts['generation']}{', pinned' * facts['pinned']}": _about_model(facts),
         "Views": _about_views(facts),
         "What can leak": _about_bounds(facts),
+        "Allowances": facts["allowances"],
         "Baselines to review": _about_review(facts["baselines_to_review"]),
         "Left out of learning": facts["exclusions"] + _about_caps(facts["capped_clients"]),
-        "Health over the last day on record": _about_health(facts),
+        "Health": _about_health(facts),
     }
+    return {title: lines for title, lines in found.items() if lines}
+
+
+def summary_text(facts: dict[str, Any]) -> str:
     wrapper = textwrap.TextWrapper(79, "  ", "    ", break_long_words=False, break_on_hyphens=False)
     return "\n\n".join(
-        "\n".join([title, *map(wrapper.fill, lines)]) for title, lines in sections.items() if lines
+        "\n".join([title, *map(wrapper.fill, lines)]) for title, lines in sections(facts).items()
     )
 
 

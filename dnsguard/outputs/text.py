@@ -19,7 +19,6 @@ from dnsguard.records import (
     SECOND,
     Batch,
     Queries,
-    address_from_words,
     address_text,
 )
 
@@ -143,14 +142,9 @@ def key_text(key: bytes) -> str:
 
 def query_lines(batch: Batch) -> memoryview:
     """A line for each question: epoch seconds, client, name and type."""
-    rows = batch[batch.rows["content"] == QUESTION].rows
-    heads, head_numbers = np.unique(rows["client_head"], return_inverse=True)
-    tails, tail_numbers = np.unique(rows["client_tail"], return_inverse=True)
-    pairs, clients = np.unique(head_numbers * len(tails) + tail_numbers, return_inverse=True)
-    addresses = [
-        address_text(address_from_words(heads[pair // len(tails)], tails[pair % len(tails)]))
-        for pair in pairs.tolist()
-    ]
+    questions = batch[batch.rows["content"] == QUESTION]
+    rows, (distinct, clients) = questions.rows, questions.addresses("client")
+    addresses = list(map(address_text, distinct))
     out = np.empty(4 * int(rows["name_length"].sum()) + _LONGEST_FIXED_PART * len(rows), np.uint8)
     return out[: _lines(rows, batch.text, clients, _Pieces.of(addresses), out)].data
 

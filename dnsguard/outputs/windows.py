@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from dnsguard.detect.detector import period_of
 from dnsguard.features.totals import Totals
 from dnsguard.model import View
 from dnsguard.outputs.text import PIECE, key_text, table_lines
@@ -77,7 +78,7 @@ class WindowPrinter:
         is_flagged = np.zeros(len(rows))
         for index in np.flatnonzero(rows["probability"]).tolist():
             start, _, key, _, probability = rows[index].item()
-            period = detector.period(model, self._view.seconds, start)
+            period = period_of(model, self._view.seconds, start)
             is_flagged[index] = detector.draws.draw(key, period) < probability
         _, firsts, numbers = np.unique(rows["hash"], True, True)
         pieces = [*self._verdicts, *map(self._label, rows["key"][firsts])]

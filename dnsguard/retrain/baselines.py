@@ -17,6 +17,7 @@ from dnsguard.store.history import UNKNOWN
 
 # A quiet site could afford less, but an incident over a few names would tell an analyst nothing.
 LEAST_VALUES: dict[KeyKind, float] = {"domain": 100.0, "client": 1000.0}
+MOST_BASELINES = 2**19  # The daemon holds them all, so a flood must not add to them without end.
 _REVIEWED, _RESTING_SHARE = 100, 0.9
 
 
@@ -78,8 +79,10 @@ class Baselines:
         known, every = np.flatnonzero(self._strengths), list(range(len(self._taught)))
         baselines = np.stack([self._learned(view, every)[known] for view in views], axis=1)
         baselines *= self._strengths[known, None, None]
-        has_any = baselines.any(axis=(1, 2))
-        return [self._keys[number] for number in known[has_any].tolist()], baselines[has_any]
+        kept = np.flatnonzero(baselines.any(axis=(1, 2)))
+        widest = np.argsort(-baselines[kept, :, BYTES].max(axis=1), kind="stable")
+        kept = np.sort(kept[widest[:MOST_BASELINES]])
+        return [self._keys[number] for number in known[kept].tolist()], baselines[kept]
 
     def to_review(self, views: Sequence[View]) -> dict[str, list[str]]:
         """The widest domains whose bytes came almost wholly from one or two clients."""

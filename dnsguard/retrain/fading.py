@@ -9,6 +9,7 @@ import numpy as np
 
 from dnsguard.records import HOUR_SECONDS, pack_keys, unpack_keys
 from dnsguard.store import Store
+from dnsguard.store.salvage import arrays_or_set_aside
 
 GRACE_DAYS, HALVING_DAYS, GONE_DAYS = 21, 7, 49
 # Hours are counted only while there was traffic. A lesson has an entry of its own.
@@ -24,8 +25,8 @@ def strengths(store: Store, keys: Sequence[bytes], lessons: np.ndarray, end: int
     absences, start = np.zeros(len(keys), _ABSENCE), 0
     absences["lesson"] = lessons
     is_counted = np.ones(len(keys), bool)
-    if saved := store.arrays(_FILE):
-        start, before = int(saved["end"]), saved["absences"]
+    if saved := arrays_or_set_aside(store, _FILE):
+        start, before = min(int(saved["end"]), end), saved["absences"]
         known = zip(unpack_keys(saved["keys"].tobytes()), before["lesson"].tolist(), strict=True)
         places = dict(zip(known, range(len(before)), strict=True))
         entries = zip(keys, lessons.tolist(), strict=True)

@@ -5,7 +5,6 @@ import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,8 @@ from dnsguard.retrain.blocks import Block, Reader, Rows
 from dnsguard.retrain.calibration import calibrate
 from dnsguard.retrain.spending import AS_SEEN, SMOOTHED, Benign, HeldOut, Spending, may_pass
 from dnsguard.retrain.timeline import SHORT_BLOCK, Timeline, learning_state
-from dnsguard.store import Recorder, Store
+from dnsguard.store import Store
+from dnsguard.store.history import Recorder
 
 CLIENT_VIEWS_SHARE = 0.1  # Of the incident budget.
 _DAYS_FOR_DAY_BLOCKS = 2.85
@@ -32,13 +32,14 @@ def record_history(
     batches: Iterable[Batch], store: Store, config: Config
 ) -> tuple[Pipeline, list[bytes]]:
     """Store what the daemon would have. Return the pipeline, and the keys that opened incidents."""
-    recorder, detector = Recorder(store.history.add), Detector(store.secret, {})
+    config = replace(config, pseudonyms=store.has_pseudonyms(config))
+    recorder, detector = Recorder(store.history.add), Detector(store.secret)
     pipeline = Pipeline(config, Model.load(STARTER_PATH), store.secret, detector, recorder.add)
     checkpoint = store.checkpoint()
     incidents = [alert.key for alert in pipeline.run(batches, checkpoint) if alert.opens]
     recorder.flush()
     if not checkpoint or checkpoint["clock"]["now"][0] <= pipeline.tables.now:
-        store.save_checkpoint(pipeline.tables.arrays())
+        store.save_checkpoint(pipeline.arrays())
     return pipeline, incidents
 
 
@@ -72,12 +73,7 @@ class Study:
         }
 
     def _basis(self) -> str:
-        config = self._config
-        parts = (
-            *(config.incidents_per_day, config.phi, config.learning_hours, config.draw),
-            *(config.baseline_multiple, config.cover_ratio, config.history_days),
-            *(config.defences, config.views, self._reader.exclusions),
-        )
+        parts = self._config.for_learning(), [exclusion.id for exclusion in self._reader.exclusions]
         text = re.sub(r"\.0\b", "", repr(parts))  # 5 and 5.0 are one setting.
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -148,14 +144,14 @@ class Study:
             ]
             peaks.append(HeldOut.join(parts[::2]))
             windows.append((rows := HeldOut.join(parts[1::2]))[may_pass(view, rows.excess, least)])
-        matters: Any = np.logical_or.reduce(
+        matters = np.logical_or.reduce(
             [may_pass(v, rows.excess, least) for v, rows in zip(views, peaks, strict=True)]
         )
         usable_from, starts = self._timeline.usable_from(kind), [block.start for block in held]
         cap = config.defences.client_share if config.baseline_multiple else None
         return Benign(
             views,
-            [rows[matters] for rows in peaks],
+            [rows[np.flatnonzero(matters)] for rows in peaks],
             windows,
             np.array([[block.samples[v.name].weights.sum() for block in held] for v in views]),
             np.array([self._timeline.seconds(max(b.start, usable_from), b.end) for b in held]),

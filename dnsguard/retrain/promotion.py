@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.model import Model
+from dnsguard.errors import InputError
+from dnsguard.model import STARTER_PATH, Model
 from dnsguard.retrain.blocks import Reader
 from dnsguard.retrain.learn import Study
 from dnsguard.retrain.timeline import LEAST_BLOCKS
@@ -52,7 +53,10 @@ def retrain(
     is_asked: bool = False,
 ) -> Decision:
     """A person who asks for one gets the best of the whole history, with no day held back."""
-    in_force = store.models.load(store.models.standing().generation)
+    try:
+        in_force = store.models.load(store.models.standing().generation)
+    except InputError:  # A new one is the cure for a damaged one.
+        in_force = Model.load(STARTER_PATH)
     study = Study(store, config, reader)
     if study.learning.is_starter and not in_force.learning.is_starter:
         reason = "There is too little history to replace a learned model."

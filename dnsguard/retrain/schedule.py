@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict
 
 from dnsguard.config import Config
 from dnsguard.errors import InputError
@@ -52,16 +51,21 @@ class Retrainer:
         self.stop()
         self._is_wanted = True
 
+    def postpone(self) -> None:
+        """One that is running starts again at the next poll."""
+        if self._worker:
+            self.request()
+
     def poll(self, config: Config, now: float) -> Model | None:
         """The model in force, if a retrain or a command has just changed it."""
         if self._worker is None:
             period = min(config.retrain_seconds, HOUR_SECONDS if self._has_failed else float("inf"))
-            if self._is_wanted or now // period > self._started // period:
+            if self._is_wanted or now // period != self._started // period:
                 self._start(config, now)
         elif (status := self._worker.poll()) is not None:
             self._worker = None
             self._finish(config, status, now)
-        elif now - self._started > config.retrain_timeout_seconds:
+        elif abs(now - self._started) > config.retrain_timeout_seconds:
             self.stop()
             self._fail(f"no result in {config.retrain_timeout_seconds:g} s", now, "timed_out")
         return self._changed_model()
@@ -72,7 +76,12 @@ class Retrainer:
         self._flush_history()
         try:
             self._worker = subprocess.Popen(
-                [*_WORKER, str(self._store.folder), json.dumps(asdict(config)), str(int(now))],
+                [
+                    *_WORKER,
+                    str(self._store.folder),
+                    json.dumps(config.for_learning()),
+                    str(int(now)),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"OMP_NUM_THREADS": "1"},

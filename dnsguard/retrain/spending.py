@@ -15,7 +15,7 @@ from dnsguard.records import BURST, DAY_SECONDS
 SMOOTHED = ((0.5, 0.25), (1.0, 0.5), (2.0, 0.25))
 AS_SEEN = ((1.0, 1.0),)
 # By chance alone a few clients pass their caps, so the value may go this far past what caps give.
-_LEEWAY = 1.2
+_LEEWAY = 1.3
 _ROUNDING = 1e-6
 _LEAST_CAP_DAYS = 3  # With less history, one incident would be more than a client's share.
 

@@ -1,25 +1,30 @@
 """The state directory: the secret, a SQLite database, the models and the checkpoint."""
 
-import fcntl
 import os
 import secrets
 import sqlite3
 import zipfile
-from dataclasses import astuple
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 
 import numpy as np
 
-from dnsguard.errors import InputError
+from dnsguard.config import Config
+from dnsguard.errors import DamageError, InputError
 from dnsguard.model import Model
-from dnsguard.records import HOUR_SECONDS, SECOND, Alert, Checkpoint, Health
-from dnsguard.store.database import connect, transaction
+from dnsguard.records import CHANGED_SLOTS, Checkpoint
+from dnsguard.store import lock
+from dnsguard.store.changes import with_changes
+from dnsguard.store.database import connect, connect_in_memory, transaction
 from dnsguard.store.files import write_whole
 from dnsguard.store.guidance import Guidance
-from dnsguard.store.history import History, Recorder
+from dnsguard.store.health import HealthLog
+from dnsguard.store.history import History
+from dnsguard.store.incidents import Incidents
 from dnsguard.store.models import Models
-
-__all__ = ["SECRET_BYTES", "Recorder", "Store", "write_whole"]
+from dnsguard.store.outbox import Outbox
+from dnsguard.store.requests import Requests
 
 SECRET_BYTES = 32
 
@@ -27,52 +32,76 @@ SECRET_BYTES = 32
 class Store:
     """One process at a time feeds it traffic. Others may edit it meanwhile, or only read."""
 
-    def __init__(self, folder: Path, *, writable: bool = False, editable: bool = False) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        writable: bool = False,
+        editable: bool = False,
+        is_checked: bool = False,
+    ) -> None:
+        """`is_checked` reads the whole database first, which can take a second or two."""
         self._lock: int | None = None
+        path = folder / "state.db"
         try:
             if writable:
-                self._claim()
-            elif not (folder / "state.db").exists():
+                self._claim(folder)
+            elif not path.exists():
                 raise InputError(
                     f"{folder} holds no dnsguard state. Make one with `dnsguard train` or `run`."
                 )
-            self._database = connect(
-                folder / "state.db",
-                may_write=writable or editable,
-                may_upgrade=writable or (editable and not self.has_writer()),
-            )
-            self.secret = (folder / "secret").read_bytes()
+            if len(secret := (folder / "secret").read_bytes()) != SECRET_BYTES:
+                raise OSError("its secret is damaged")
+            may_upgrade = writable or (editable and not lock.is_held(folder))
+            self._use(folder, secret, connect(path, writable, editable, may_upgrade, is_checked))
         except (OSError, sqlite3.Error) as error:
-            raise InputError(
-                f"Cannot open the state {folder}: {error}. Check its owner, or --state."
+            raise DamageError(
+                f"Cannot open the state {folder}: {error}. Check its owner, or restore it."
             ) from None
-        if len(self.secret) != SECRET_BYTES:
-            raise InputError(f"{folder / 'secret'} is damaged. Restore it, or give a new --state.")
-        self.history, self.guidance = History(self._database), Guidance(self._database)
-        self.models = Models(self._database, folder / "models")
-        self.add_history = self.history.add
 
-    def _claim(self) -> None:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._lock = os.open(self.folder, os.O_RDONLY)
-        if not _take(self._lock):
+    def _use(self, folder: Path, secret: bytes, database: sqlite3.Connection) -> None:
+        self.folder, self.secret, self._database = folder, secret, database
+        self.is_lasting = True
+        self.history, self.guidance = History(database), Guidance(database)
+        self.models = Models(database, folder / "models")
+        self.incidents, self.health = Incidents(database), HealthLog(database)
+        self.outbox, self.requests = Outbox(database), Requests(database)
+
+    @staticmethod
+    def in_memory(folder: Path, secret: bytes) -> "Store":
+        """It stands in for the one in `folder`, and writes nothing there."""
+        store = Store.__new__(Store)
+        store._use(folder, secret, connect_in_memory())
+        store.is_lasting, store._lock = False, None
+        return store
+
+    def _claim(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (descriptor := lock.take(folder)) is None:
             raise InputError(
-                f"Another dnsguard is writing to {self.folder}. Stop it, or give another --state."
+                f"Another dnsguard is writing to {folder}. Stop it, or give another --state."
             )
-        (self.folder / "models").mkdir(mode=0o700, exist_ok=True)
-        if not (self.folder / "state.db").exists():
-            write_whole(
-                self.folder / "secret", lambda f: f.write(secrets.token_bytes(SECRET_BYTES))
-            )
-            (self.folder / "state.db").touch(mode=0o600)
+        self._lock, path = descriptor, folder / "state.db"
+        if not path.exists() or not path.stat().st_size:
+            if (folder / "checkpoint.npz").exists() or Models.files_in(folder / "models"):
+                raise OSError("state.db is empty or gone")
+            if not (folder / "secret").exists():
+                write_whole(folder / "secret", lambda f: f.write(secrets.token_bytes(SECRET_BYTES)))
+            path.touch(mode=0o600)
+        (folder / "models").mkdir(mode=0o700, exist_ok=True)
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def has_writer(self) -> bool:
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            return not _take(descriptor)
-        finally:
-            os.close(descriptor)
+        return lock.is_held(self.folder)
+
+    def copy_database(self, path: Path) -> None:
+        with closing(sqlite3.connect(path)) as copy:
+            self._database.backup(copy)
 
     def close(self) -> None:
         self._database.close()
@@ -83,37 +112,48 @@ class Store:
         """A number that changes whenever another process has written to the database."""
         return int(self._database.execute("PRAGMA data_version").fetchone()[0])
 
-    def add_alerts(self, alerts: list[Alert]) -> None:
-        with transaction(self._database):
-            self._database.executemany(
-                "INSERT INTO incidents VALUES (?1, ?2, ?3, ?3) "
-                "ON CONFLICT (id) DO UPDATE SET last_alert = ?3",
-                [(alert.incident_id, alert.key, alert.time // SECOND) for alert in alerts],
-            )
+    def transaction(self) -> AbstractContextManager[None]:
+        return transaction(self._database)
 
-    def incidents_since(self, seconds: int) -> dict[bytes, tuple[str, int]]:
-        """By key: the incident's id, and the time of its last alert."""
-        query = (
-            "SELECT key, id, last_alert FROM incidents WHERE last_alert >= ? ORDER BY last_alert"
+    def has_pseudonyms(self, config: Config) -> bool:
+        """The first writer decides: a history with both kinds of client would be of no use."""
+        query = "SELECT value FROM settings WHERE name = 'pseudonyms'"
+        is_on = bool(self._database.execute(query).fetchone())
+        if config.pseudonyms and not is_on:
+            if self.history.spans() or self.incidents.listed():
+                raise InputError(
+                    f"{self.folder} holds real addresses already. Pseudonyms need a new state."
+                )
+            if self._lock is not None:
+                self._database.execute("INSERT INTO settings VALUES ('pseudonyms', 1)")
+        return is_on or config.pseudonyms
+
+    def size(self) -> int:
+        """In bytes, less the room in the database that is free to use again."""
+        free, page = (
+            self._database.execute(f"PRAGMA {name}").fetchone()[0]
+            for name in ("freelist_count", "page_size")
         )
-        return {key: (id_, last) for key, id_, last in self._database.execute(query, (seconds,))}
+        total = 0
+        for path in self.folder.rglob("*.*"):
+            with suppress(FileNotFoundError):  # The worker may have replaced it.
+                total += path.stat().st_size
+        return int(total - free * page)
 
-    def add_health(self, seconds: int, health: Health) -> None:
-        with transaction(self._database):
-            self._database.execute(
-                "INSERT INTO health VALUES (?1, ?2, ?3, ?4) ON CONFLICT (hour) DO UPDATE SET "
-                "lost_packets = lost_packets + ?2, "
-                "largest_evicted_bytes = max(largest_evicted_bytes, ?3), case_randomisers = ?4",
-                (seconds // HOUR_SECONDS, *astuple(health)),
-            )
+    def edit_notes(self, change: Callable[[str], str]) -> None:
+        """All that people typed."""
+        self._database.create_function("change", 1, lambda text: text and change(text))
+        for table, text in (
+            ("incidents", "note"),
+            ("exclusions", "reason"),
+            ("decisions", "reason"),
+        ):
+            self._database.execute(f"UPDATE {table} SET {text} = change({text})")
 
-    def health(self) -> Health:
-        """Over the last 24 hours on record."""
-        lost, evicted, randomisers = self._database.execute(
-            "SELECT total(lost_packets), max(largest_evicted_bytes), max(case_randomisers) "
-            "FROM health WHERE hour > (SELECT max(hour) FROM health) - 24"
-        ).fetchone()
-        return Health(int(lost), evicted or 0.0, randomisers or 0)
+    def purge(self) -> bool:
+        """Leave no deleted byte in the database or its log. False if a reader stood in the way."""
+        self._database.execute("VACUUM")
+        return not self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
     def model(self) -> Model:
         """The model in force."""
@@ -125,10 +165,11 @@ class Store:
         try:
             with np.load(path) as file:
                 return dict(file)
-        except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
-            raise InputError(
-                f"Cannot read {path}: {error}. Move it away to start its counts again."
-            ) from None
+        except FileNotFoundError:  # Its writer has just deleted it.
+            return None
+        except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise DamageError(f"Cannot read {path}: {cause}.") from None
 
     def save_arrays(self, name: str, arrays: dict[str, np.ndarray]) -> None:
         write_whole(
@@ -136,15 +177,12 @@ class Store:
         )
 
     def checkpoint(self) -> Checkpoint | None:
-        return self.arrays("checkpoint")
+        return with_changes(self.arrays("checkpoint"), self.arrays("changes"))
 
     def save_checkpoint(self, arrays: Checkpoint) -> None:
-        self.save_arrays("checkpoint", arrays)
-
-
-def _take(lock: int) -> bool:
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+        """A whole one, or the changes since the last whole one."""
+        if CHANGED_SLOTS in arrays:
+            self.save_arrays("changes", arrays)
+        else:
+            self.save_arrays("checkpoint", arrays)
+            (self.folder / "changes.npz").unlink(missing_ok=True)

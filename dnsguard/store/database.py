@@ -55,17 +55,48 @@ _MIGRATIONS = (
         first INTEGER NOT NULL,
         last INTEGER NOT NULL,
         reason TEXT NOT NULL
-    )
+    );
+    ALTER TABLE incidents ADD COLUMN closed INTEGER;
+    ALTER TABLE incidents ADD COLUMN client BLOB;
+    ALTER TABLE incidents ADD COLUMN bytes REAL;
+    ALTER TABLE incidents ADD COLUMN verdict TEXT;
+    ALTER TABLE incidents ADD COLUMN note TEXT;
+    ALTER TABLE incidents ADD COLUMN judged INTEGER;
+    ALTER TABLE incidents ADD COLUMN lesson INTEGER;
+    ALTER TABLE incidents ADD COLUMN exclusion INTEGER;
+    ALTER TABLE incidents ADD COLUMN is_heard INTEGER NOT NULL DEFAULT 1;
+    UPDATE incidents SET closed = (last_alert / 86400 + 2) * 86400
+        WHERE (last_alert / 86400 + 2) * 86400 < CAST(strftime('%s', 'now') AS INTEGER);
+    CREATE TABLE evidence (incident TEXT PRIMARY KEY, state TEXT NOT NULL);
+    CREATE TABLE events (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, seconds INTEGER NOT NULL, line TEXT NOT NULL
+    );
+    CREATE TABLE deliveries (output TEXT PRIMARY KEY, event INTEGER NOT NULL);
+    CREATE TABLE requests (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        seconds INTEGER NOT NULL,
+        forget BLOB,
+        is_heard INTEGER NOT NULL DEFAULT 0
+    );
+    CREATE TABLE settings (name TEXT PRIMARY KEY, value);
+    ALTER TABLE health ADD COLUMN queries INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE health ADD COLUMN unparsed INTEGER NOT NULL DEFAULT 0
     """,
 )
 SCHEMA_VERSION = len(_MIGRATIONS)
+_LOG_BYTES = 2**23
+_WAIT_SECONDS, _DAEMONS_WAIT_SECONDS = 60, 2  # For another writer.
 
 
-def connect(path: Path, *, may_write: bool, may_upgrade: bool) -> sqlite3.Connection:
+def connect(
+    path: Path, is_daemon: bool, is_editor: bool, may_upgrade: bool, is_checked: bool
+) -> sqlite3.Connection:
+    may_write = is_daemon or is_editor
     # With no log file the database is at rest, and a plain reader would create one.
     is_at_rest = not path.with_name(f"{path.name}-wal").exists()
     mode = "mode=rw" if may_write else "immutable=1" if is_at_rest else "mode=ro"
-    database = sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", 30, uri=True)
+    wait = _DAEMONS_WAIT_SECONDS if is_daemon else _WAIT_SECONDS
+    database = sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", wait, uri=True)
     database.isolation_level = None
     (found,) = database.execute("PRAGMA user_version").fetchone()
     if found > SCHEMA_VERSION:
@@ -73,20 +104,33 @@ def connect(path: Path, *, may_write: bool, may_upgrade: bool) -> sqlite3.Connec
             f"{path.parent} was written by a newer dnsguard (schema {found}; this one reads up "
             f"to {SCHEMA_VERSION}). Upgrade dnsguard, or give --state an empty directory."
         )
+    if is_checked and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        raise sqlite3.DatabaseError("state.db is damaged")
     if may_write:
         database.execute("PRAGMA journal_mode = WAL")
-        database.execute("PRAGMA synchronous = NORMAL")
-    if found == SCHEMA_VERSION:
-        return database
-    if not may_write:  # A reader changes nothing, so it upgrades a temporary copy.
+        database.execute(f"PRAGMA synchronous = {'NORMAL' if is_daemon else 'FULL'}")
+        database.execute("PRAGMA secure_delete = ON")  # Retention and `forget` must leave no trace.
+        database.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+        if found < SCHEMA_VERSION and not may_upgrade:
+            raise InputError(f"An older dnsguard is running on {path.parent}. Restart it first.")
+        database.execute("BEGIN IMMEDIATE")  # SQLite opens a read-only file without a word.
+        database.execute("ROLLBACK")
+    elif found < SCHEMA_VERSION:  # A reader changes nothing, so it upgrades a temporary copy.
         with closing(database) as original:
             original.backup(database := sqlite3.connect("", isolation_level=None))
-    elif not may_upgrade:
-        raise InputError(f"An older dnsguard is running on {path.parent}. Restart it first.")
-    with transaction(database):
-        for statement in ";".join(_MIGRATIONS[found:]).split(";"):
-            database.execute(statement)
-        database.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+    return _upgraded(database, found)
+
+
+def connect_in_memory() -> sqlite3.Connection:
+    return _upgraded(sqlite3.connect(":memory:", isolation_level=None), 0)
+
+
+def _upgraded(database: sqlite3.Connection, found: int) -> sqlite3.Connection:
+    if found < SCHEMA_VERSION:
+        with transaction(database):
+            for statement in ";".join(_MIGRATIONS[found:]).split(";"):
+                database.execute(statement)
+            database.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
     return database
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -18,8 +19,13 @@ def open_private(path: Path) -> IO[bytes]:
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Write a file that only its owner can read, and that is never seen half written."""
     draft = path.with_name(f"{path.name}.draft")
-    with open_private(draft) as file:
-        write(file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    try:
+        with open_private(draft) as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        with suppress(OSError):  # On a full disk it would hold on to the last of the room.
+            draft.unlink()
+        raise

@@ -1,6 +1,7 @@
 """What people have told the learning: traffic to take as normal, and traffic to leave out."""
 
 import sqlite3
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,6 +66,15 @@ class Guidance:
             (lesson.peaks.tobytes(), lesson.is_settled, lesson.strength, lesson.id),
         )
 
+    def withdraw(self, lesson: int) -> None:
+        self._database.execute("DELETE FROM lessons WHERE id = ?", (lesson,))
+
+    def forget(self, is_chosen: Callable[[bytes], bool]) -> None:
+        for table in ("lessons", "exclusions"):
+            keys = self._database.execute(f"SELECT key FROM {table} WHERE key IS NOT NULL")
+            chosen = [row for row in keys if is_chosen(*row)]
+            self._database.executemany(f"DELETE FROM {table} WHERE key = ?", chosen)
+
     def exclusions(self) -> list[Exclusion]:
         query = "SELECT id, key, first, last, reason FROM exclusions ORDER BY id"
         return [Exclusion(*row) for row in self._database.execute(query)]
@@ -78,11 +88,12 @@ class Guidance:
         query = "DELETE FROM exclusions WHERE id = ?"
         return self._database.execute(query, (exclusion,)).rowcount > 0
 
-    def applied_to(self, model: Model) -> Model:
-        """With no wait for a retrain, and whichever model is pinned."""
+    def applied_to(self, model: Model, seconds: int = FOREVER) -> Model:
+        """With no wait for a retrain, whichever model is pinned. Lessons count up to `seconds`."""
         banned = {e.key for e in self.exclusions() if e.key and (e.first, e.last) == (0, FOREVER)}
         raised = [
             (lesson.key, np.array([lesson.baseline(rule.view) for rule in model.rules]))
             for lesson in self.lessons()
+            if lesson.last <= seconds
         ]
         return model.without(banned).raised(raised)

@@ -1,6 +1,7 @@
 """The state's models, and the decisions that say which one is in force."""
 
 import sqlite3
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -65,8 +66,12 @@ class Models:
     def _path(self, generation: int) -> Path:
         return self._folder / f"{generation:06}.npz" if generation else STARTER_PATH
 
+    @staticmethod
+    def files_in(folder: Path) -> list[Path]:
+        return sorted(path for path in folder.glob("*.npz") if path.stem.isdigit())
+
     def kept(self) -> list[int]:
-        return sorted(int(path.stem) for path in self._folder.glob("[0-9]*.npz"))
+        return [int(path.stem) for path in self.files_in(self._folder)]
 
     def load(self, generation: int) -> Model:
         """As it was learned."""
@@ -100,6 +105,20 @@ class Models:
         served = {d.generation for d in self.decisions() if d.action != "refused"}
         in_force = self.standing().generation
         return max((g for g in served.intersection(self.kept()) if g < in_force), default=None)
+
+    def in_force_at(self, seconds: int) -> int:
+        return self._last(f"action != 'refused' AND seconds <= {seconds:d}").generation
+
+    def rewrite(self, change: Callable[[Model], Model]) -> None:
+        for generation in self.kept():
+            write_whole(self._path(generation), change(self.load(generation)).save)
+
+    def delete_oldest(self) -> bool:
+        """Whether there was one besides that in force."""
+        spare = [g for g in self.kept() if g != self.standing().generation]
+        if spare:
+            self._path(spare[0]).unlink(missing_ok=True)
+        return bool(spare)
 
     def _delete_old(self) -> None:
         """Refused ones do not push out those that served, so a long pin loses nothing."""

@@ -46,6 +46,7 @@ class _Campaign:
         self._attacker, self._config, self._recorder = attacker, config, Recorder(save)
         self._random, self._cost = np.random.default_rng(0), 1.5
         self._pipeline: Pipeline | None = None
+        self._observer = Observer()
         self._charged: dict[bytes, float] = {}
 
     def _note(self, closed: Windows) -> None:
@@ -57,13 +58,13 @@ class _Campaign:
         """What he moves."""
         streams = self._attacker.plan(model, number)
         queries, payloads = as_queries(streams, _MARGIN * self._cost, midnight, self._random)
-        observer, self._charged = Observer(), {}
+        observer, self._charged = self._observer, {}
+        observer.rises.clear()
         if self._pipeline is None:
             self._pipeline = Pipeline(
                 self._config, model, secrets.token_bytes(), observer, self._note
             )
         self._pipeline.use(self._config, model)
-        self._pipeline.detector = observer
         list(self._pipeline.run(queries.pieces(BATCH_ROWS)))
         self._recorder.flush()
         leaks = [pair for pair in zip(streams, payloads, strict=True) if pair[0].carries_data]
@@ -111,7 +112,7 @@ class Siege:
         days, models, flagged = [], [], np.zeros(0)
         with _new_store() as store:
             reader, model = Reader(store, config.views), store.model()
-            site = Pipeline(self._config, model, store.secret, Detector(store.secret, {}))
+            site = Pipeline(self._config, model, store.secret, Detector(store.secret))
             campaign = attacker and _Campaign(attacker, config, store.history.add)
             for number in range(self._count):
                 midnight, moved = self._days.midnight + number * DAY, 0.0

@@ -1,20 +1,23 @@
 """Prometheus metrics. No label ever holds a domain or a client."""
 
 import math
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from dnsguard.bounds import Bounds
+from dnsguard.daemon.keeper import Keeper
 from dnsguard.errors import InputError
 from dnsguard.ingest.live import Feed
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import Health
 from dnsguard.retrain.schedule import Retrainer
+from dnsguard.store.history import Recorder
 
 
 @dataclass(eq=False)
@@ -24,16 +27,15 @@ class Metrics(Collector):
     feed: Feed
     pipeline: Pipeline
     retrainer: Retrainer
+    keeper: Keeper
+    recorder: Recorder
     bounds: Bounds
-    health: Health
-    incidents: int = 0
-    alerts: int = 0
     reloads: dict[str, int] = field(default_factory=lambda: {"applied": 0, "refused": 0})
     fed_until: float = field(default_factory=time.time)
 
     def collect(self) -> Iterator[Metric]:
         tally, pipeline = self.feed.tally, self.pipeline
-        retrainer, bounds = self.retrainer, self.bounds
+        retrainer, bounds, keeper = self.retrainer, self.bounds, self.keeper
         tables, model = pipeline.tables, pipeline.model
         views = {v.name: 0 for v in pipeline.config.views} | {r.view.name: 1 for r in model.rules}
         for name, about, value in [
@@ -45,24 +47,47 @@ class Metrics(Collector):
                 pipeline.windower.late_queries,
             ),
             ("windows_total", "20-second windows of domains closed.", pipeline.window_count),
-            ("incidents_total", "Incidents opened.", self.incidents),
-            ("alerts_total", "Events written.", self.alerts),
+            ("incidents_total", "Incidents opened.", keeper.actions["opened"]),
+            ("alerts_total", "Events of incidents.", keeper.actions.total()),
+            (
+                "last_incident_timestamp_seconds",
+                "When one last opened or escalated.",
+                keeper.last_trouble,
+            ),
+            (
+                "incident_budget_per_day",
+                "False incidents.",
+                pipeline.config.incidents_per_day or math.inf,
+            ),
+            ("records_unparsed_total", "Records that should have been queries.", tally.unparsed),
+            (
+                "unrecorded_windows_total",
+                "Windows of a flood left out of the history.",
+                self.recorder.skipped,
+            ),
+            (
+                "state_healthy",
+                "0 if the state is damaged, or cannot be written.",
+                not keeper.faults,
+            ),
+            ("state_bytes", "The state's size.", keeper.size),
+            ("disk_free_bytes", "Free on the state's disk.", _free_bytes(keeper.store.folder)),
             ("key_evictions_total", "Keys evicted from the full table.", tables.evictions),
             (
                 "open_incidents",
-                "Incidents with an alert today or yesterday.",
-                len(pipeline.detector.incidents),
+                "Incidents that are open.",
+                len(pipeline.detector.casework),
             ),
             ("keys", "Domains and clients in the table.", tables.key_count),
             (
                 "largest_evicted_bytes",
                 "The largest total evicted in 24 hours.",
-                self.health.largest_evicted_bytes,
+                keeper.health.largest_evicted_bytes,
             ),
             (
                 "case_randomisers",
                 "Sources that randomise letter case.",
-                self.health.case_randomisers,
+                keeper.health.case_randomisers,
             ),
             ("lag_seconds", "How far detection trails the clock.", time.time() - self.fed_until),
             ("model_generation", "The model in force; 0 is the starter.", model.generation),
@@ -82,7 +107,7 @@ class Metrics(Collector):
             (
                 "leak_bound_degraded",
                 "1 if traffic was lost in 24 hours.",
-                bounds.is_degraded(self.health),
+                bounds.is_degraded(keeper.health),
             ),
         ]:
             yield _family(name, about, "", {"": value})
@@ -91,6 +116,16 @@ class Metrics(Collector):
         )
         yield _family("retrains_total", "Retrains ended.", "outcome", retrainer.outcomes)
         yield _family("reloads_total", "Reloads of the configuration.", "outcome", self.reloads)
+        for name, about, field_name in (
+            ("output_events_total", "Events delivered.", "sent"),
+            ("output_failures_total", "Tries that failed.", "failures"),
+            ("output_dropped_total", "Events that it will never get.", "dropped"),
+            ("output_waiting_events", "Events not yet delivered.", "waiting"),
+        ):
+            couriers = keeper.delivery.couriers.items()
+            yield _family(
+                name, about, "output", {kind: getattr(c, field_name) for kind, c in couriers}
+            )
         yield _family("view_in_force", "1 if the view is in force.", "view", views)
 
     def serve(self, host: str, port: int) -> None:
@@ -103,6 +138,13 @@ class Metrics(Collector):
             raise InputError(
                 f"Cannot serve metrics on {host}:{port}: {error.strerror}. Give another --metrics."
             ) from None
+
+
+def _free_bytes(folder: Path) -> int:
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return 0
 
 
 def _family(name: str, about: str, label: str, values: Mapping[str, float]) -> Metric:

@@ -1,18 +1,24 @@
-"""The configuration. `configs/dnsguard.yaml` explains each key."""
+"""Every key, with its default and its limits."""
 
-import difflib
 import ipaddress
-import json
-import re
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from datetime import tzinfo
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from dnsguard.errors import InputError
+from dnsguard.config.allowances import MOST_ALLOWANCES, Allowance
+from dnsguard.config.outputs import Outputs
 from dnsguard.model import Defences, Draw, View
-from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, KEY_KINDS, WINDOW_SECONDS
+from dnsguard.records import (
+    DAY_SECONDS,
+    HOUR_SECONDS,
+    KEY_KINDS,
+    WINDOW_SECONDS,
+    Network,
+    address_text,
+)
 
 DEFAULT_VIEWS = (
     View(
@@ -29,6 +35,14 @@ DEFAULT_VIEWS = (
     View("client-24h", "client", DAY_SECONDS),
 )
 EVERY_INTERFACE = "any"
+NEED_RESTART = (
+    *("interface", "follow", "dnstap", "ports", "timezone", "ring_mib", "state", "metrics"),
+    "pseudonyms",
+)
+_FOR_LEARNING = (
+    *("incidents_per_day", "phi", "learning_hours", "draw", "baseline_multiple", "cover_ratio"),
+    *("views", "history_days", "defences"),
+)
 _PRIVATE_NETWORKS = (
     *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
     *("127.0.0.0/8", "169.254.0.0/16", "::1/128", "fc00::/7", "fe80::/10"),
@@ -57,6 +71,12 @@ class Config:
     retrain_timeout_seconds: float = 1800
     history_days: float = 7
     defences: Defences = Defences()  # noqa: RUF009
+    allowances: tuple[Allowance, ...] = ()
+    roles: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    outputs: Outputs = field(default_factory=Outputs)
+    evidence_days: float = 30
+    state_mib: float = 4096
+    pseudonyms: bool = False
 
     __pydantic_config__ = View.__pydantic_config__
 
@@ -71,7 +91,14 @@ class Config:
         ):
             if getattr(self, key) is not None and getattr(self, key) <= 0:
                 raise ValueError(f"{key} must be above 0")
-        for key in ("baseline_multiple", "cover_ratio", "history_days", "ring_mib"):
+        for key in (
+            "baseline_multiple",
+            "cover_ratio",
+            "history_days",
+            "ring_mib",
+            "evidence_days",
+            "state_mib",
+        ):
             if getattr(self, key) is not None and getattr(self, key) < 1:
                 raise ValueError(f"{key} must be at least 1")
         if self.ring_mib > 2048:
@@ -79,6 +106,7 @@ class Config:
         if not 1 <= len(self.ports) <= 16 or not all(0 < port < 2**16 for port in self.ports):
             raise ValueError("ports must list 1 to 16 numbers from 1 to 65535")
         self._check_views()
+        self._check_allowances()
         try:
             self.resolver_networks()
         except ValueError as error:
@@ -94,11 +122,38 @@ class Config:
         if any(len({v.reward for v in self.views if v.key == key}) > 1 for key in KEY_KINDS):
             raise ValueError("views with the same key must have the same reward")
 
+    def _check_allowances(self) -> None:
+        if len(self.allowances) > MOST_ALLOWANCES:
+            raise ValueError(f"allowances must list at most {MOST_ALLOWANCES:,}")
+        try:
+            self.networks_of(list(self.roles))
+            self.networks_of([client for each in self.allowances for client in each.clients])
+        except ValueError as error:
+            raise ValueError(f"a client must be an address, a network or a role: {error}") from None
+        if empty := [role for role, networks in self.roles.items() if not networks]:
+            raise ValueError(f"the role {empty[0]!r} lists no address")
+
+    def networks_of(self, clients: Sequence[str]) -> list[Network]:
+        """Roles among them stand for their networks."""
+        return [ipaddress.ip_network(n) for c in clients for n in self.roles.get(c, (c,))]
+
+    def role_of(self, address: bytes) -> str | None:
+        """By the narrowest network that holds it."""
+        client = ipaddress.ip_address(address_text(address))
+        fitting = (
+            (n.prefixlen, r) for r in self.roles for n in self.networks_of([r]) if client in n
+        )
+        return max(fitting, default=(0, None))[1]
+
+    def for_learning(self) -> dict[str, Any]:
+        """The keys that shape a model. The others may hold passwords, and the worker needs none."""
+        return {key: value for key, value in asdict(self).items() if key in _FOR_LEARNING}
+
     @property
     def state_folder(self) -> Path | None:
         return Path(self.state).expanduser() if self.state else None
 
-    def resolver_networks(self) -> list[ipaddress.IPv4Network | ipaddress.IPv6Network]:
+    def resolver_networks(self) -> list[Network]:
         return [ipaddress.ip_network(network) for network in self.resolvers]
 
     def zone(self) -> tzinfo | None:
@@ -116,6 +171,10 @@ class Config:
     def interfaces(self) -> list[str]:
         """With no source at all, every interface."""
         return _listed(self.interface or (None if self.follow or self.dnstap else EVERY_INTERFACE))
+
+    def is_fed_once(self) -> bool:
+        """Whether a source would be taken from a running daemon by a second reader."""
+        return bool(self.dnstap)
 
     def followed_logs(self) -> list[Path]:
         return list(
@@ -149,66 +208,3 @@ def _host_and_port(text: str, rule: str) -> tuple[str, int]:
     except ValueError:
         pass
     raise ValueError(f"{rule}, not {text!r}")
-
-
-def load_config(path: Path | None) -> Config:
-    if path is None:
-        return Config()
-    return parse_config(json.dumps(_read_yaml(path), default=str), str(path))
-
-
-def parse_config(text: str, origin: str) -> Config:
-    """From JSON, in which strict checking still lets a list stand for a tuple."""
-    from pydantic import TypeAdapter, ValidationError  # Slow to import, and only a file needs it.
-
-    try:
-        return TypeAdapter(Config).validate_json(text, strict=True)
-    except ValidationError as error:
-        faults = sorted(error.errors(), key=lambda fault: fault["type"] == "missing")
-        raise InputError(f"{origin}: {_explain(faults[0])}.") from None
-
-
-def _explain(fault: Any) -> str:
-    is_source = fault["loc"][:1] in (("interface",), ("follow",), ("dnstap",))
-    key = ".".join(map(str, fault["loc"][: 1 if is_source else None]))  # Then comes a type's name.
-    if fault["type"] == "unexpected_keyword_argument":
-        part: Any = {"views": View, "defences": Defences}.get(fault["loc"][0], Config)
-        known = [field.name for field in fields(part)]
-        nearest = difflib.get_close_matches(fault["loc"][-1].lower(), known, n=1, cutoff=0)[0]
-        return f"unknown key {key!r}. The nearest valid one is {nearest!r}"
-    if fault["type"] == "value_error":
-        return f"{key}: {fault['ctx']['error']}".removeprefix(": ")
-    if fault["type"] == "missing":
-        return f"the key {key!r} is missing"
-    if not key:
-        return "it must hold `key: value` lines, as configs/dnsguard.yaml does"
-    return f"the key {key!r} is {fault['input']!r}. {fault['msg']}"
-
-
-def _read_yaml(path: Path) -> Any:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            keys = [key.value for key, _ in node.value]
-            for index, (key, value) in enumerate(node.value):
-                if value.value == "" and not value.style:  # YAML would take it for null.
-                    raise InputError(f"{path}: {key.value!r} has no value. Give one, or null.")
-                if key.value in keys[:index]:  # YAML would keep the last without a word.
-                    line = key.start_mark.line + 1
-                    raise InputError(
-                        f"{path}: {key.value!r} is set again on line {line}. Keep one."
-                    )
-            return super().construct_mapping(node, deep)
-
-    # YAML 1.1 takes 1e-3 for text.
-    exponent = re.compile(r"[-+]?[0-9.]+[eE][-+]?[0-9]+$")
-    Loader.add_implicit_resolver("tag:yaml.org,2002:float", exponent, list("+-.0123456789"))
-    try:
-        with path.open("rb") as file:
-            content = yaml.load(file, Loader)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check --config.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    return {} if content is None else content

@@ -1,0 +1,147 @@
+"""`dnsguard check`."""
+
+import importlib.util
+import json
+import os
+import shutil
+import sys
+import textwrap
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from dnsguard.cli import options
+from dnsguard.errors import InputError
+from dnsguard.folders import default_state_folder
+
+if TYPE_CHECKING:
+    from dnsguard.config import Config
+
+_Finding = tuple[str, str, str]
+
+
+@click.command()
+@click.argument("names", metavar="[INPUT]...", nargs=-1)
+@click.option("--interface", metavar="IF", multiple=True, help="Where to listen.")
+@click.option(
+    "--seconds", type=click.FloatRange(0), default=10, show_default=True, help="For how long."
+)
+@options.state
+@options.as_json
+@options.config
+def check(
+    names: list[str],
+    interface: tuple[str, ...],
+    seconds: float,
+    state: Path | None,
+    as_json: bool,
+    config_file: Path | None,
+) -> None:
+    """Tell whether the install works, and send a test event through every output.
+
+    It listens where the daemon would, or reads INPUT. The exit status is 1 if anything fails.
+    """
+    from dnsguard.config import load_config
+    from dnsguard.outputs.summary import allowance_text
+
+    config, has_failed = load_config(config_file), False
+    config = replace(config, interface=interface or config.interface)
+    folder = state or config.state_folder or default_state_folder()
+    found = [("ok", "Settings", f"{config_file} is valid." if config_file else "The defaults.")]
+    found += [("ok", "Allowance", allowance_text(allowance)) for allowance in config.allowances]
+    parts = (
+        found,
+        _training(),
+        _state(folder, config),
+        _tap(names, config, seconds, folder),
+        _outputs(config),
+    )
+    for level, subject, text in (finding for part in parts for finding in part):
+        has_failed = has_failed or level == "FAIL"
+        head = f"{level:5}{subject:11}"
+        line = textwrap.fill(text, 79, initial_indent=head, subsequent_indent=" " * len(head))
+        print(
+            json.dumps({"level": level.lower(), "check": subject.lower(), "message": text})
+            if as_json
+            else line,
+            flush=True,
+        )
+    sys.exit(has_failed)
+
+
+def _training() -> Iterator[_Finding]:
+    if importlib.util.find_spec("torch"):
+        yield "ok", "Training", "torch is installed."
+    else:
+        yield "FAIL", "Training", "torch is missing, so retrains can fail. See docs/install.md."
+
+
+def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
+    from dnsguard.outputs.summary import status_line
+    from dnsguard.outputs.text import bytes_text
+    from dnsguard.store import Store
+
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        yield "FAIL", "State", f"This user cannot write to {nearest}."
+        return
+    if (free := shutil.disk_usage(nearest).free) < config.state_mib * 2**20:
+        yield "note", "Disk", f"{bytes_text(free)} is free, which is less than state_mib."
+    if not (folder / "state.db").exists():
+        yield "ok", "State", f"{folder} will be made at the first start."
+        return
+    try:
+        with Store(folder, is_checked=True) as store:
+            store.checkpoint(), store.has_pseudonyms(config)
+            running = " The daemon is running." * store.has_writer()
+            yield "ok", "State", f"{folder} is whole. {status_line(store.model())}{running}"
+    except InputError as error:
+        yield "FAIL", "State", str(error)
+    if exposed := [p for p in folder.rglob("*") if p.is_file() and p.stat().st_mode & 0o077]:
+        yield "FAIL", "Secrecy", f"Others can read {exposed[0]}. Run: chmod -R go= {folder}"
+
+
+def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> Iterator[_Finding]:
+    from dnsguard.ingest.inputs import Inputs
+    from dnsguard.ingest.live import Feed
+    from dnsguard.ingest.sources import check_sources, open_sources
+    from dnsguard.store.lock import is_held
+    from dnsguard.triage.survey import Survey
+
+    survey = Survey(config)
+    try:
+        if names:
+            survey.add(source := Inputs.of(names, config))
+            yield from survey.findings(source.tally)
+            return
+        if is_held(folder) and config.is_fed_once():
+            yield "note", "Capture", "The running daemon holds the listener. See its metrics."
+            return
+        check_sources(config)
+        feed = Feed(open_sources(config, {}))
+        yield "ok", "Capture", f"Listening to {feed.names()} for {seconds:g} s."
+        threading.Timer(seconds, feed.stop).start()
+        survey.add(feed)
+        yield from survey.findings(feed.tally)
+    except (InputError, OSError) as error:
+        yield "FAIL", "Capture", str(error)
+
+
+def _outputs(config: "Config") -> Iterator[_Finding]:
+    from dnsguard.outputs.destinations import destinations
+    from dnsguard.outputs.events import event_line, test_event
+
+    line = event_line(test_event(time.time_ns()))
+    for destination in (found := destinations(config.outputs)):
+        try:
+            destination.send(line)
+            yield "ok", "Output", f"{destination.kind} took a test event."
+        except OSError as error:
+            yield "FAIL", "Output", f"{destination.kind} did not take a test event: {error}."
+    if not found:
+        yield "note", "Output", "There is none, so only `dnsguard incidents` shows what is found."

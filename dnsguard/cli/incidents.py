@@ -1,0 +1,176 @@
+"""The analyst's commands. All of them work while the daemon runs."""
+
+import json
+import logging
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import click
+
+from dnsguard.cli import options, values
+from dnsguard.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_VERDICTS = ("benign", "malicious", "exercise")
+
+
+@click.group()
+def incidents() -> None:
+    """List the incidents, read one's evidence, and give verdicts."""
+
+
+@incidents.command("list")
+@click.option("--open", "only_open", is_flag=True, help="Only those that are still open.")
+@click.option("--since", type=values.Time(), help="Only those opened since then.")
+@options.state
+@options.as_json
+@options.config
+def list_(
+    only_open: bool, since: int | None, state: Path | None, as_json: bool, config_file: Path | None
+) -> None:
+    """List the incidents, oldest first."""
+    from dnsguard.cli.states import opened
+    from dnsguard.outputs.incidents import print_records, record_facts
+
+    with opened(state, config_file) as (store, _):
+        records = store.incidents.still_open() if only_open else store.incidents.listed()
+    records = [record for record in records if record.opened >= (since or 0)]
+    if as_json:
+        sys.stdout.writelines(json.dumps(record_facts(record)) + "\n" for record in records)
+    else:
+        print_records(records)
+
+
+@incidents.command()
+@click.argument("incident_id", metavar="ID")
+@options.state
+@options.as_json
+@options.config
+def show(incident_id: str, state: Path | None, as_json: bool, config_file: Path | None) -> None:
+    """Show an incident's evidence. The start of its ID is enough."""
+    from dnsguard.cli.states import up_to_date
+    from dnsguard.outputs.events import incident_facts, message
+    from dnsguard.outputs.incidents import incident_text
+    from dnsguard.triage.records import load_incident
+
+    with up_to_date(state, config_file) as (store, _):
+        incident = load_incident(store, record := store.incidents.named(incident_id))
+    facts = {"message": message(incident, is_flag=False)}
+    facts |= incident_facts(incident, record, record.closed is None)
+    print(json.dumps(facts) if as_json else incident_text(facts))
+
+
+@incidents.command()
+@click.argument("incident_id", metavar="ID")
+@click.option("--as", "--verdict", "verdict", type=click.Choice(_VERDICTS), required=True)
+@click.option("--note", default="", metavar="TEXT", help="Why, for the record.")
+@options.state
+@options.config
+def close(
+    incident_id: str, verdict: str, note: str, state: Path | None, config_file: Path | None
+) -> None:
+    """Close an incident with a verdict, or change its verdict.
+
+    Benign traffic gets a baseline. An attack or an exercise is left out of learning.
+    """
+    from dnsguard.bounds import daily_bounds
+    from dnsguard.cli.states import opened, relearn
+    from dnsguard.outputs.summary import exclusion_text
+    from dnsguard.outputs.text import bytes_text, key_text
+    from dnsguard.records import KEY_KINDS
+    from dnsguard.triage.records import catch_up
+    from dnsguard.triage.verdicts import judge
+
+    with opened(state, config_file, editable=True) as (store, config):
+        catch_up(store)
+        before = store.incidents.named(incident_id)
+        record = judge(store, before, verdict, note, int(time.time()))  # type: ignore[arg-type]
+        log.info("Incident %s is closed as %s.", record.id, verdict)
+        if record.lesson:
+            model = store.model()
+            (cover,) = daily_bounds(model, KEY_KINDS[record.key[0]], model.rows_of([record.key]))
+            log.info("%s now has a baseline, and alerts again well above it.", key_text(record.key))
+            if cover < float("inf"):
+                log.info("An attacker could use it as cover for %s a day.", bytes_text(cover))
+        elif record.exclusion:
+            log.info("%s", exclusion_text(store.guidance.exclusions()[-1]))
+        else:
+            log.warning("Its traffic is no longer in the history, so it gets no baseline.")
+        if record.exclusion or before.exclusion:
+            relearn(store, config)
+
+
+@incidents.command()
+@options.state
+@options.config
+def rpz(state: Path | None, config_file: Path | None) -> None:
+    """Print a response policy zone of the domains judged malicious. It blocks nothing itself."""
+    from dnsguard.cli.states import opened
+    from dnsguard.outputs.rpz import zone
+
+    with opened(state, config_file) as (store, _):
+        print(zone(store.incidents.listed(), int(time.time())), end="")
+
+
+@click.command()
+@click.argument("key", type=values.Key(), metavar="DOMAIN|CLIENT")
+@click.option("--at", type=values.Time(), help="In ISO 8601. By default, the latest on record.")
+@options.state
+@options.as_json
+@options.config
+def explain(
+    key: bytes, at: int | None, state: Path | None, as_json: bool, config_file: Path | None
+) -> None:
+    """Say why a domain or a client did not alert, or which incident it was part of."""
+    from dnsguard.cli.states import as_stored, up_to_date
+    from dnsguard.outputs.tables import print_table
+    from dnsguard.outputs.text import bytes_text
+    from dnsguard.triage import explain
+
+    with up_to_date(state, config_file) as (store, config):
+        if at is None:
+            at = max((last - 1 for _, last in store.history.spans()), default=int(time.time()))
+        facts = explain.explain(store, config, as_stored(key, store, config), at)
+    if as_json:
+        print(json.dumps(facts))
+        return
+    print(f"{facts.get('domain') or facts['client']} at {facts['at']}: {facts['answer']}")
+    model = f"The lines are model {facts['model']['generation']}'s. {facts['model']['note']}"
+    for line in (facts["message"], *facts["allowances"], facts["health_message"], model):
+        print(textwrap.fill(line, 79))
+    if facts["views"]:
+        print()
+        sizes = "bytes", "baseline_bytes", "line_bytes", "burst", "line_burst"
+        print_table(
+            ("View", ">Most charged", ">Baseline", ">Line", ">Burst", ">Its line", ">Chance"),
+            [
+                (
+                    view["name"],
+                    *("" if view[size] is None else bytes_text(view[size]) for size in sizes),
+                    f"{view['probability']:.0%}",
+                )
+                for view in facts["views"]
+            ],
+        )
+
+
+@click.command()
+@click.argument("key", type=values.Key(keeps_whole_name=True), metavar="NAME|CLIENT")
+@options.state
+@options.config
+def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
+    """Erase a client, or a name and all below it, from the state. It cannot be undone."""
+    from dnsguard.cli.states import as_stored, opened
+    from dnsguard.features.domains import registered_domain
+    from dnsguard.outputs.text import key_text
+    from dnsguard.records import DOMAIN
+    from dnsguard.triage import forget
+
+    if key[0] == DOMAIN and registered_domain(b"\1a" + key[1:]) != registered_domain(key[1:]):
+        raise InputError(f"{key_text(key)} spans many domains. Give one of those, or a name in it.")
+    with opened(state, config_file, editable=True) as (store, config):
+        forget.forget(store, forget.Subject(as_stored(key, store, config)))
+    log.info("%s is forgotten. What outputs and backups hold is yours to remove.", key_text(key))

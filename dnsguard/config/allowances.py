@@ -1,0 +1,52 @@
+"""Traffic that the operator vouches for, up to so many bytes a day."""
+
+import calendar
+import re
+from dataclasses import dataclass
+from datetime import date
+
+from dnsguard.model import View
+from dnsguard.names import name_from_text
+from dnsguard.records import DAY_SECONDS
+
+MOST_ALLOWANCES = 1000
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+@dataclass(frozen=True)
+class Allowance:
+    suffix: str
+    bytes_per_day: float | str
+    reason: str
+    clients: tuple[str, ...] = ()  # Addresses, networks and roles. None at all is every client.
+    expires: str | None = None  # Its last UTC day.
+
+    __pydantic_config__ = View.__pydantic_config__
+
+    def __post_init__(self) -> None:
+        self.name()
+        if not self.daily_bytes() > 0:
+            raise ValueError("bytes_per_day must be above 0")
+        if not self.reason.strip():
+            raise ValueError("reason must say why")
+        try:
+            self.ends_at()
+        except ValueError:
+            raise ValueError(f"expires must be like 2026-01-31, not {self.expires!r}") from None
+
+    def name(self) -> bytes:
+        return name_from_text(self.suffix)
+
+    def daily_bytes(self) -> float:
+        if not isinstance(self.bytes_per_day, str):
+            return self.bytes_per_day
+        if found := re.fullmatch(
+            r"(\d+(?:\.\d+)?) *([kmg]i?)?b?", self.bytes_per_day.strip().lower()
+        ):
+            return float(found[1]) * _UNITS[found[2] or ""]
+        raise ValueError(f"bytes_per_day must be like 50000 or 50 kB, not {self.bytes_per_day!r}")
+
+    def ends_at(self) -> int:
+        """In epoch seconds."""
+        last_day = date.fromisoformat(self.expires or "2200-01-01")
+        return calendar.timegm(last_day.timetuple()) + DAY_SECONDS

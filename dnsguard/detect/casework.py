@@ -1,0 +1,263 @@
+"""The open incidents: gathering their evidence, and telling when they open, escalate and close."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.detect.draws import Draws
+from dnsguard.detect.excuses import Excuses
+from dnsguard.detect.incident import Action, Alert, Flag, Incident, Reason
+from dnsguard.detect.trail import Seen, Trail
+from dnsguard.features.domains import hash_keys
+from dnsguard.features.hashing import HashKey
+from dnsguard.features.names import NameReader
+from dnsguard.features.windows import Charged
+from dnsguard.records import (
+    ANSWER,
+    BURST,
+    BYTES,
+    DAY_SECONDS,
+    DOMAIN,
+    QUERIES,
+    SECOND,
+    WINDOW_SECONDS,
+    Windows,
+)
+
+MOST_FOLLOWED = 1000  # Past this many open incidents, a new one gathers no evidence.
+MOST_OPEN = 10_000  # Past this many, the oldest of those is closed.
+SHOWN_CLIENTS = 5
+_WAITING_ROWS, _WAITING_PIECES = 2**16, 64
+_MANY_DOMAINS = 200  # In the trail's recent minutes: more than one person's browsing.
+_SHARED_ROLES = ("nat", "forwarder", "resolver", "proxy", "vpn")
+_WINDOW = WINDOW_SECONDS * SECOND
+
+
+@dataclass(frozen=True)
+class Lookups:
+    """What only the pipeline can answer."""
+
+    hash_key: HashKey
+    real_address: Callable[[bytes], bytes]
+
+
+@dataclass
+class _Case:
+    incident: Incident
+    key_hash: int
+    is_followed: bool
+    heard_until: int = 0  # Earlier queries are in its dossier from before a restart.
+    waiting: list[Seen] = field(default_factory=list)
+
+
+class Casework:
+    def __init__(self, draws: Draws, incidents: Iterable[Incident]) -> None:
+        self._draws, self.trail, self.excuses = draws, Trail(), Excuses()
+        self._cases = {
+            incident.key: _Case(incident, 0, n < MOST_FOLLOWED, incident.dossier.last_time + 1)
+            for n, incident in enumerate(incidents)
+        }
+        self._changed: set[bytes] = set()
+        self._ids: set[str] = set()
+        self._waiting_rows = 0
+
+    def use(self, config: Config, lookups: Lookups, follows: bool, burst_line: float) -> None:
+        self._config, self._lookups = config, lookups
+        self._follows, self._burst_line = follows, burst_line
+        for key, key_hash in zip(
+            self._cases, hash_keys(lookups.hash_key, [*self._cases]), strict=True
+        ):
+            self._cases[key].key_hash = int(key_hash)
+        self._refollow()
+
+    @cached_property
+    def _reader(self) -> NameReader:
+        """The pipeline's own is busy in another thread."""
+        return NameReader(self._lookups.hash_key)
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._cases
+
+    def id_of(self, key: bytes) -> str | None:
+        return self._cases[key].incident.id if key in self._cases else None
+
+    def _refollow(self) -> None:
+        cases = [case for case in self._cases.values() if case.is_followed and self._follows]
+        self.followed = {case.key_hash: case for case in cases}
+        self._ids = {case.incident.id for case in cases}
+        self.trail.follow(self.followed)
+
+    def see(self, charged: Charged) -> None:
+        if self._waiting_rows > _WAITING_ROWS:
+            self.incidents()
+        if (seen := self.trail.add(charged)) is None:
+            return
+        for key_hash in self.followed.keys() & set(np.unique(seen.hashes).tolist()):
+            if len((case := self.followed[key_hash]).waiting) > _WAITING_PIECES:
+                self._gather(case)
+            self._hand(case, Seen.join([seen.of_key(case.incident.key[0], key_hash)]))
+
+    def _hand(self, case: _Case, seen: Seen) -> None:
+        case.waiting.append(seen.between(case.heard_until, 2**63 - 1))
+        self._changed.add(case.incident.key)
+        self._waiting_rows += len(seen)
+        if case.incident.key[0] == DOMAIN:
+            self.excuses.add(case.incident.id, seen)
+
+    def _gather(self, case: _Case, until: int = 2**63 - 1, count: int | None = None) -> None:
+        """Add to its dossier what came before a time, or so many rows. A batch runs on."""
+        if case.waiting:
+            seen = Seen.join(case.waiting)
+            count = int(np.searchsorted(seen.times, until)) if count is None else count
+            case.incident.dossier.add(seen[:count], case.incident.key[0], self._reader.describe)
+            case.waiting = [seen[count:]] if count < len(seen) else []
+
+    def open(
+        self, key: bytes, look: np.void, flag: Flag, usual_day: float, is_whole: bool
+    ) -> Alert:
+        """`is_whole` if the look is at a window that has closed."""
+        seconds = flag.time // _WINDOW * WINDOW_SECONDS
+        incident = Incident(self._draws.incident_id(key, seconds), key, flag.time, seconds, flag)
+        case = _Case(incident, int(look["key_hash"]), len(self.followed) < MOST_FOLLOWED)
+        self._cases[key] = case
+        incident.day, incident.told_at = seconds - seconds % DAY_SECONDS, seconds
+        incident.told_bytes = max(flag.features["bytes"], usual_day)
+        incident.told_burst = flag.features["burst"]
+        if case.is_followed:
+            self._refollow()
+            seen = self.trail.of_key(key[0], case.key_hash, seconds * SECOND)
+            self._hand(case, seen)
+            queries = np.flatnonzero(seen.batch.rows["content"] != ANSWER)
+            own = queries[seen.times[queries] // _WINDOW == flag.time // _WINDOW]
+            if len(own := own if is_whole else own[: int(look["features"][QUERIES])]):
+                first, last = seen.charges[own[[0, -1]], key[0]]
+                incident.day_bytes = max(float(first["day_bytes"] - first["bytes"]), 0)
+                incident.told_bytes = max(incident.told_bytes, float(last["day_bytes"]))
+                self._gather(case, count=own[-1] + 1)
+            incident.tell_of_clients()
+            case.is_followed = self._follows
+            case.waiting *= self._follows
+        return self._tell(case, "opened", flag.time)
+
+    def flag_again(self, key: bytes, flag: Flag) -> list[Alert]:
+        """Only the paper's detector, which draws for each window, tells of each flag."""
+        incident = self._cases[key].incident
+        incident.last_flagged, incident.flag = flag.time // SECOND, incident.flag or flag
+        self._changed.add(key)
+        if self._follows:
+            return []
+        incident.event_count += 1
+        bare = Incident(incident.id, key, incident.opened, incident.last_flagged, flag)
+        return [
+            Alert(
+                self._event_id(incident, incident.event_count - 1),
+                "continued",
+                flag.time,
+                None,
+                bare,
+            )
+        ]
+
+    def add_window(self, windows: Windows, row: int) -> list[Alert]:
+        window = windows.rows[row]
+        if (case := self.followed.get(int(window["key_hash"]))) is None:
+            return []
+        time, features = int(window["time"]), window["features"].tolist()
+        reason = case.incident.add_window(
+            *(time // _WINDOW * WINDOW_SECONDS, features[BYTES], features[BURST]),
+            *(windows[row : row + 1].clients()[0].hex(), float(window["client_bytes"][0])),
+            self._burst_line,
+        )
+        if not reason:
+            return []
+        self._gather(case, time + 1)
+        return [self._tell(case, "escalated", time, reason)]
+
+    def advance(self, seconds: int) -> None:
+        self.excuses.advance(seconds, self._ids)
+
+    def close_quiet(self, seconds: int) -> list[Alert]:
+        ends = sorted((case.incident.ends_at, key) for key, case in self._cases.items())
+        return [self.close(key, end * SECOND, "quiet") for end, key in ends if end <= seconds]
+
+    def make_room(self, time: int) -> list[Alert]:
+        if len(self._cases) < MOST_OPEN:
+            return []
+        oldest = (key for key, case in self._cases.items() if not case.is_followed)
+        return [self.close(next(oldest), time, "overflow")]
+
+    def rewind(self, seconds: int) -> None:
+        for case in self._cases.values():
+            self._gather(case)
+            incident, case.heard_until = case.incident, 0
+            incident.counted_until, incident.told_at = 0, min(incident.told_at, seconds)
+            incident.last_flagged = min(incident.last_flagged, seconds)
+        self.trail.clear()
+
+    def close_all(self, time: int) -> list[Alert]:
+        return [self.close(key, time, "end of input") for key in list(self._cases)]
+
+    def close(self, key: bytes, time: int, reason: Reason) -> Alert:
+        case = self._cases[key]
+        self._gather(case, time if reason == "quiet" else 2**63 - 1)
+        alert = self._tell(case, "closed", time, reason)
+        self.drop(key)
+        return alert
+
+    def drop(self, key: bytes) -> None:
+        if (case := self._cases.pop(key, None)) and case.is_followed:
+            self._refollow()
+        self._changed.discard(key)
+
+    def incidents(self) -> list[Incident]:
+        """All the open ones, brought up to date. Call it between two batches."""
+        for case in self._cases.values():
+            self._gather(case)
+        self._waiting_rows = 0
+        return [case.incident for case in self._cases.values()]
+
+    def take_changed(self) -> list[Incident]:
+        cases, self._changed = [self._cases[key] for key in self._changed], set()
+        for case in cases:
+            self._gather(case)
+        return [case.incident for case in cases]
+
+    def _event_id(self, incident: Incident, number: int) -> str:
+        return self._draws.event_id(f"{incident.id} {number}")
+
+    def _tell(self, case: _Case, action: Action, time: int, reason: Reason | None = None) -> Alert:
+        incident = case.incident
+        clients = list(incident.dossier.clients.items())[:SHOWN_CLIENTS]
+        recent = self.trail.recent(time) if clients and action != "closed" else []
+        for name, client in clients:
+            address = bytes.fromhex(name)
+            client.role = self._config.role_of(self._lookups.real_address(address)) or client.role
+            if client.role and client.role.lower().startswith(_SHARED_ROLES):
+                client.shared = "role"
+            client.shared = client.shared or _why_shared(address, recent)
+        return incident.alert(self._event_id(incident, incident.event_count), action, time, reason)
+
+
+def _why_shared(address: bytes, recent: list[Seen]) -> str | None:
+    head, tail = np.frombuffer(address, "<i8")
+    domains: set[int] = set()
+    for seen in recent:
+        rows = seen.batch.rows
+        asked = np.flatnonzero(rows["server_tail"] == tail)
+        if np.any((rows["server_head"][asked] == head) & (rows["client_tail"][asked] != tail)):
+            return "forwarder"
+        own = np.flatnonzero(rows["client_tail"] == tail)
+        own = own[(rows["client_head"][own] == head) & (seen.charges["slot"][own, DOMAIN] != 0)]
+        # Its charged queries may be the leak itself, spread over many domains.
+        is_familiar = seen.charges["baseline_row"][own, DOMAIN] >= 0
+        own = own[is_familiar] if is_familiar.any() else own
+        domains.update(np.unique(seen.charges["key_hash"][own, DOMAIN]).tolist())
+        if len(domains) >= _MANY_DOMAINS:
+            return "many domains"
+    return None

@@ -1,0 +1,53 @@
+"""What clients were charged under domains that have an incident. One tunnel is one incident."""
+
+import heapq
+from collections.abc import Container, Iterable
+
+import numpy as np
+
+from dnsguard.detect.trail import Seen
+from dnsguard.records import CLIENT, SECOND, WINDOW_SECONDS
+
+_SAVED = np.dtype([("client", "<i8"), ("start", "<i8"), ("seconds", "<i8"), ("bytes", "<f8")])
+
+
+class Excuses:
+    def __init__(self) -> None:
+        self.spans: list[int] = []  # Of the client views that hold bytes to a value.
+        self._coming: list[tuple[int, int, float, str]] = []
+        self._totals: dict[tuple[int, int], dict[int, float]] = {}
+
+    def add(self, incident_id: str, seen: Seen) -> None:
+        if not self.spans or not len(seen := seen[seen.charges["slot"][:, CLIENT] != 0]):
+            return
+        windows = seen.times // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
+        clients, numbers = np.unique(seen.hashes[CLIENT], return_inverse=True)
+        pairs, places = np.unique(windows * len(clients) + numbers, return_inverse=True)
+        amounts = np.bincount(places, seen.charges["bytes"][:, CLIENT])
+        columns = pairs // len(clients), clients[pairs % len(clients)], amounts
+        for window, client, amount in zip(*(column.tolist() for column in columns), strict=True):
+            heapq.heappush(self._coming, (window, client, amount, incident_id))
+
+    def advance(self, seconds: int, open_ids: Container[str]) -> None:
+        """Take in the windows that began by then."""
+        self._totals = {period: t for period, t in self._totals.items() if sum(period) > seconds}
+        while self._coming and self._coming[0][0] <= seconds:
+            window, client, amount, incident_id = heapq.heappop(self._coming)
+            for span in self.spans if incident_id in open_ids else ():
+                totals = self._totals.setdefault((window - window % span, span), {})
+                totals[client] = totals.get(client, 0) + amount
+
+    def of(self, client_hash: int, span: int, seconds: int) -> float:
+        return self._totals.get((seconds - seconds % span, span), {}).get(client_hash, 0)
+
+    def forget(self, client_hash: int) -> None:
+        for totals in self._totals.values():
+            totals.pop(client_hash, None)
+
+    def array(self) -> np.ndarray:
+        rows = [(c, *period, x) for period, t in self._totals.items() for c, x in t.items()]
+        return np.array(rows, _SAVED)
+
+    def resume(self, saved: Iterable[np.void]) -> None:
+        for client, start, span, amount in (row.item() for row in saved):
+            self._totals.setdefault((start, span), {})[client] = amount

@@ -1,0 +1,165 @@
+"""Recent queries, kept so that an incident can tell what led up to it.
+
+All of the last few minutes are kept, as the batches that they came in. For a day, so are those of
+keys that are on their way to the line.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dnsguard.features.charges import CHARGE, Charges
+from dnsguard.features.windows import Charged
+from dnsguard.kernels import Bytes, Floats, Ints, kernel
+from dnsguard.records import (
+    ANSWER,
+    CLIENT,
+    DAY_SECONDS,
+    DOMAIN,
+    KEY_KINDS,
+    SECOND,
+    WINDOW_SECONDS,
+    Batch,
+    Queries,
+)
+
+RECENT_SECONDS = 600
+_SHELF_ROWS = 2**18
+_SMALL_PIECE, _LOOSE_PIECES = 2**12, 64
+_FILTER_SIZE = 2**16
+_WARM, _FOLLOWED = 1, 2
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Rows of a batch, with what they were charged."""
+
+    batch: Batch
+    charges: np.ndarray  # A row for each, by kind of key.
+    times: np.ndarray  # When each was counted, which never goes back.
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def __getitem__(self, which: slice | np.ndarray) -> "Seen":
+        opaque = self.charges.view(f"V{CHARGE.itemsize}")[which]
+        return Seen(self.batch[which], opaque.view(CHARGE), self.times[which])
+
+    @staticmethod
+    def join(parts: Sequence["Seen"]) -> "Seen":
+        """It shares no memory with the parts."""
+        charges = np.concatenate([part.charges.view(f"V{CHARGE.itemsize}") for part in parts])
+        times = np.concatenate([part.times for part in parts])
+        return Seen(Batch.join([part.batch for part in parts]), charges.view(CHARGE), times)
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        return self.charges["key_hash"].T.copy()
+
+    def of_key(self, kind: int, key_hash: int) -> "Seen":
+        """What the key was charged for, and the responses to it."""
+        own = self[np.flatnonzero(self.hashes[kind] == key_hash)]
+        return own[(own.charges["slot"][:, kind] != 0) | (own.batch.rows["content"] == ANSWER)]
+
+    def between(self, start: int, end: int) -> "Seen":
+        return self[slice(*np.searchsorted(self.times, (start, end)))]
+
+
+class _Shelf:
+    """It drops its oldest pieces to stay within a number of rows."""
+
+    def __init__(self, seconds: int) -> None:
+        self._age, self._rows, self._loose = seconds * SECOND, 0, 0
+        self.pieces: deque[Seen] = deque()
+        self.whole_from = 0  # No row since this time was dropped for lack of room.
+
+    def add(self, piece: Seen) -> None:
+        while self.pieces and (
+            self.pieces[0].times[-1] < piece.times[0] - self._age or self._rows > _SHELF_ROWS
+        ):
+            dropped = self.pieces.popleft()
+            self._rows, self.whole_from = self._rows - len(dropped), int(dropped.times[-1]) + 1
+        is_small = len(piece) < _SMALL_PIECE  # It may be a corner of a large buffer.
+        self.pieces.append(Seen.join([piece]) if is_small else piece)
+        self._rows, self._loose = self._rows + len(piece), min(self._loose + 1, len(self.pieces))
+        if self._loose == _LOOSE_PIECES:
+            self.pieces.append(Seen.join([self.pieces.pop() for _ in range(self._loose)][::-1]))
+        self._loose *= is_small and self._loose < _LOOSE_PIECES
+
+
+class _Sieve(NamedTuple):
+    lines: Floats  # A day's bytes that make a key warm: by kind with no baseline, then by row.
+    followed: Bytes  # By the low bits of a key's hash.
+
+
+@kernel
+def _sift(
+    rows: Queries, charges: Charges, sieve: _Sieve, now: int, times: Ints, marks: Bytes
+) -> int:
+    for index in range(len(rows)):
+        if rows[index]["content"] != ANSWER:
+            now = max(now, rows[index]["time"])
+        times[index], mark = now, 0
+        for kind in range(DOMAIN, CLIENT + 1):
+            charge = charges[2 * index + kind]
+            mark |= sieve.followed[charge["key_hash"] & _FILTER_SIZE - 1]
+            if charge["slot"]:
+                row = charge["baseline_row"]
+                mark |= (
+                    charge["day_bytes"] > sieve.lines[len(KEY_KINDS) + row if row >= 0 else kind]
+                )
+        marks[index] = mark
+    return now
+
+
+class Trail:
+    def __init__(self) -> None:
+        self._sieve = _Sieve(np.full(len(KEY_KINDS), np.inf), np.zeros(_FILTER_SIZE, np.uint8))
+        self.clear()
+
+    def clear(self) -> None:
+        self._now = 0
+        self._recent = _Shelf(RECENT_SECONDS + 2 * WINDOW_SECONDS)
+        self._warm = _Shelf(DAY_SECONDS + RECENT_SECONDS)
+
+    def use(self, lines: np.ndarray) -> None:
+        self._sieve = self._sieve._replace(lines=lines)
+
+    def follow(self, key_hashes: Iterable[int]) -> None:
+        self._sieve.followed[:] = 0
+        self._sieve.followed[[key_hash & _FILTER_SIZE - 1 for key_hash in key_hashes]] = _FOLLOWED
+
+    def add(self, charged: Charged) -> Seen | None:
+        """Return the rows that may be of followed keys, if there are any."""
+        batch, charges = charged.batch, charged.charges
+        if not len(batch):
+            return None
+        times, marks = np.empty(len(batch), np.int64), np.empty(len(batch), np.uint8)
+        self._now = _sift(batch.rows, charges, self._sieve, self._now, times, marks)
+        seen = Seen(batch, charges.reshape(-1, len(KEY_KINDS)), times)
+        self._recent.add(seen)
+        if len(warm := np.flatnonzero(marks & _WARM)):
+            self._warm.add(Seen.join([seen[warm]]))
+        return seen[followed] if len(followed := np.flatnonzero(marks & _FOLLOWED)) else None
+
+    def of_key(self, kind: int, key_hash: int, time: int) -> Seen:
+        """From a day before `time`, to the end of what has been added."""
+        split = max(time - RECENT_SECONDS * SECOND, self._recent.whole_from)
+        spans = (self._warm, time - DAY_SECONDS * SECOND, split), (self._recent, split, 2**63 - 1)
+        return Seen.join(
+            [
+                piece.of_key(kind, key_hash).between(start, end)
+                for shelf, start, end in spans
+                for piece in shelf.pieces
+                if piece is self._recent.pieces[-1] or key_hash in piece.hashes[kind]
+            ]
+        )
+
+    def recent(self, time: int) -> list[Seen]:
+        """The few minutes before `time`."""
+        start = time - RECENT_SECONDS * SECOND
+        return [part for piece in self._recent.pieces if len(part := piece.between(start, time))]

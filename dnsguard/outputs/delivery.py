@@ -1,0 +1,121 @@
+"""Delivering stored events. Each output has a thread, so none holds up capture or another."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from dnsguard.config import Outputs
+from dnsguard.outputs.destinations import Destination, RejectedError, destinations
+from dnsguard.store.outbox import Outbox
+
+log = logging.getLogger(__name__)
+
+_HANDED_OVER, _MOST_UNSTORED = 256, 2048
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10
+
+
+class Courier:
+    def __init__(self, destination: Destination, delivered: int) -> None:
+        self.destination, self.is_up = destination, True
+        self.delivered = self.handed = self.marked = delivered  # Events, by number.
+        self.sent = self.failures = self.dropped = self.waiting = 0
+        self.queue: deque[tuple[int, str]] = deque()
+        self.is_stopped, self._wake = False, threading.Event()
+        self._changing = threading.Lock()
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def take(self, events: list[tuple[int, str]]) -> None:
+        self.queue.extend(events)
+        self._wake.set()
+
+    def withhold(self, is_chosen: Callable[[str], bool]) -> None:
+        with self._changing:
+            self.queue = deque(
+                (n, "" if line and is_chosen(line) else line) for n, line in self.queue
+            )
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        self._wake.set()
+
+    def _run(self) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while not self.is_stopped:
+            self._wake.clear()
+            if not self.queue:
+                self._wake.wait(1)
+            elif self._deliver(*self.queue[0]):
+                with self._changing:
+                    self.queue.popleft()
+                pause = _FIRST_PAUSE_SECONDS
+            else:
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _deliver(self, number: int, line: str) -> bool:
+        kind = self.destination.kind
+        try:
+            if line:
+                self.destination.send(line)
+                self.sent += 1
+        except RejectedError as error:
+            log.error("The %s output rejected an event (%s), so will not get it.", kind, error)
+            self.dropped += 1
+        except OSError as error:
+            if self.is_up:
+                log.error("The %s output is down (%s). Its events wait.", kind, error)
+            self.is_up, self.failures = False, self.failures + 1
+            return False
+        if not self.is_up:
+            log.info("The %s output is up again.", kind)
+        self.is_up, self.delivered = True, max(self.delivered, number)
+        return True
+
+
+class Delivery:
+    """Only the thread that owns the outbox calls it."""
+
+    def __init__(self, outbox: Outbox, outputs: Outputs) -> None:
+        self._outbox = outbox
+        self.couriers: dict[str, Courier] = {}
+        self.use(outputs)
+
+    def use(self, outputs: Outputs) -> None:
+        """What waits for an output goes to its new address."""
+        couriers = {}
+        for destination in destinations(outputs):
+            kept = self.couriers.get(kind := destination.kind)
+            couriers[kind] = kept or Courier(destination, self._outbox.delivered(kind))
+            couriers[kind].destination = destination
+        for kind in self.couriers.keys() - couriers.keys():
+            self.couriers[kind].stop()
+        self.couriers = couriers
+
+    def pump(self) -> None:
+        for courier in self.couriers.values():
+            if (room := _HANDED_OVER - len(courier.queue)) > 0 and (
+                events := self._outbox.after(courier.handed, room)
+            ):
+                courier.handed = events[-1][0]
+                courier.take(events)
+            courier.waiting = len(courier.queue) + self._outbox.count_after(courier.handed)
+        for kind, courier in self.couriers.items():
+            if (delivered := courier.delivered) != courier.marked:
+                self._outbox.mark_delivered(kind, delivered)
+                courier.marked = delivered
+
+    def send_unstored(self, lines: list[str]) -> None:
+        """When the state cannot take them, they wait in memory."""
+        for courier in self.couriers.values():
+            room = max(_MOST_UNSTORED - len(courier.queue), 0)
+            courier.take([(0, line) for line in lines[:room]])
+            courier.dropped += len(lines[room:])
+
+    def withhold(self, is_chosen: Callable[[str], bool]) -> None:
+        for courier in self.couriers.values():
+            courier.withhold(is_chosen)
+
+    def is_busy(self) -> bool:
+        return any(c.is_up and (c.queue or c.waiting) for c in self.couriers.values())

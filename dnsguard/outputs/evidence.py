@@ -1,0 +1,98 @@
+"""An incident's evidence, as its events, its page and its listing all give it."""
+
+import re
+from typing import Any
+
+from dnsguard.detect.casework import SHOWN_CLIENTS
+from dnsguard.detect.dossier import EXACT_NAMES, Dossier
+from dnsguard.features.pseudonyms import is_pseudonym
+from dnsguard.outputs.text import name_text, time_text
+from dnsguard.records import CLIENT, SECOND, address_text, labels_of
+
+_SHOWN_CODES = 8
+_TYPES = {
+    **{1: "A", 2: "NS", 5: "CNAME", 6: "SOA", 10: "NULL", 12: "PTR", 13: "HINFO", 15: "MX"},
+    **{16: "TXT", 25: "KEY", 28: "AAAA", 33: "SRV", 35: "NAPTR", 43: "DS", 46: "RRSIG"},
+    **{48: "DNSKEY", 52: "TLSA", 64: "SVCB", 65: "HTTPS", 99: "SPF", 255: "ANY", 257: "CAA"},
+}
+_RCODES = dict(enumerate(("NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED")))
+
+
+def _name(spelled: str | None) -> str | None:
+    return None if spelled is None else name_text(bytes.fromhex(spelled)) or "."
+
+
+def _mix(counts: dict[str, float], known: dict[int, str], unknown: str) -> dict[str, int]:
+    """Largest first, with the rest as one."""
+    named = [(known.get(int(code), unknown + code), int(count)) for code, count in counts.items()]
+    rest = sum(count for _, count in named[_SHOWN_CODES:])
+    return dict(named[:_SHOWN_CODES]) | ({"other": rest} if rest else {})
+
+
+def _timeline(dossier: Dossier) -> dict[str, Any]:
+    steps = {int(start): (int(count), round(size)) for start, count, size in dossier.timeline}
+    starts = range(min(steps), max(steps) + 1, dossier.step)
+    counts, sizes = zip(*(steps.get(start, (0, 0)) for start in starts), strict=True)
+    start = time_text(starts[0] * SECOND, "seconds")
+    return {"start": start, "step_seconds": dossier.step, "queries": counts, "bytes": sizes}
+
+
+def tshark_filter(key: bytes) -> str | None:
+    """It holds no backslash and no single quote, so it can be pasted between single quotes."""
+    if key[0] == CLIENT:
+        address = address_text(key[1:])
+        family = "ipv6" if ":" in address else "ip"
+        return None if is_pseudonym(key[1:]) else f"dns && {family}.addr == {address}"
+    labels = [x.decode() if re.fullmatch(rb"[\w-]+", x) else ".+" for x in labels_of(key[1:])]
+    if not labels:
+        return "dns.qry.name.len == 0"
+    return f'dns.qry.name matches "(?i)(^|[.]){"[.]".join(labels)}$"'
+
+
+def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
+    facts: dict[str, Any] = {"tshark_filter": tshark_filter(key)}
+    if not dossier.queries:
+        return facts
+    subtree, answers = dossier.dominant_subtree(), int(sum(dossier.rcodes.values()))
+    shown = {dossier.first_name, dossier.costliest_name}
+    return {
+        "since": time_text(dossier.first_time),
+        "until": time_text(dossier.last_time),
+        "first_seen": time_text(dossier.first_seen * SECOND, "seconds"),
+        "queries": dossier.queries,
+        "distinct_names": dossier.distinct_names,
+        "distinct_names_estimated": len(dossier.hashes) >= EXACT_NAMES,
+        "bytes_charged": {
+            part: round(amount, 1)
+            for part, amount in {"total": dossier.total, **dossier.parts}.items()
+        },
+        "subtree": subtree and {"name": name_text(subtree[0]), "share": round(subtree[1], 3)},
+        "clients": [
+            {
+                "ip": address_text(bytes.fromhex(address)),
+                "bytes_charged": round(client.bytes, 1),
+                "queries": client.queries,
+                "shared": bool(client.shared),
+                "shared_because": client.shared,
+                "role": client.role,
+                "port": client.port or None,
+                "time": time_text(client.time, "microseconds"),
+            }
+            for address, client in list(dossier.clients.items())[:SHOWN_CLIENTS]
+        ],
+        "types": _mix(dossier.types, _TYPES, "TYPE"),
+        "timeline": _timeline(dossier),
+        "names": {
+            "first": _name(dossier.first_name),
+            "costliest": _name(dossier.costliest_name),
+            "later": [_name(name) for name in dossier.later_names if name not in shown],
+        },
+        "responses": {
+            "count": answers,
+            "codes": _mix(dossier.rcodes, _RCODES, "RCODE"),
+            "mean_bytes": round(dossier.answer_bytes / answers, 1),
+            "largest_bytes": dossier.largest_answer,
+        }
+        if answers
+        else None,
+    } | facts

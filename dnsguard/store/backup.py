@@ -1,0 +1,82 @@
+"""A state as one zip file, and back."""
+
+import os
+import shutil
+import sqlite3
+import tempfile
+import zipfile
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from dnsguard.errors import InputError
+from dnsguard.store import Store
+from dnsguard.store.files import open_private, write_whole
+
+_FILES = ("secret", "checkpoint.npz", "changes.npz", "absences.npz")
+
+
+def back_up(store: Store, path: Path) -> None:
+    """The database is copied as of one moment, and every other file is only ever replaced whole."""
+
+    def write(file: IO[bytes]) -> None:
+        with (
+            tempfile.TemporaryDirectory(dir=path.parent) as folder,
+            zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        ):
+            store.copy_database(copy := Path(folder, "state.db"))
+            models = store.models.files_in(store.folder / "models")
+            for part in (*(store.folder / name for name in _FILES), *models):
+                with suppress(FileNotFoundError), part.open("rb") as source:
+                    name = part.relative_to(store.folder).as_posix()
+                    with archive.open(name, "w", force_zip64=True) as target:
+                        shutil.copyfileobj(source, target)
+            archive.write(copy, "state.db")
+
+    try:
+        write_whole(path, write)
+    except (OSError, sqlite3.Error) as error:
+        raise InputError(f"Cannot write {path}: {error}.") from None
+
+
+def restore(path: Path, folder: Path) -> None:
+    """Into a folder that is empty or absent. Nothing is left there unless all of it opens."""
+    if folder.exists() and any(folder.iterdir()):
+        raise InputError(f"{folder} is not empty. Move it away first: nothing is overwritten.")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    try:
+        _unpack(path, folder)
+        with Store(folder, is_checked=True) as store:
+            store.model(), store.checkpoint()
+    except BaseException:
+        shutil.rmtree(folder / "models", ignore_errors=True)
+        for part in folder.iterdir():
+            part.unlink()
+        raise
+
+
+def _unpack(path: Path, folder: Path) -> None:
+    (folder / "models").mkdir(0o700)
+    if os.geteuid() == 0:
+        os.chown(folder / "models", folder.stat().st_uid, folder.stat().st_gid)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = sorted(archive.namelist(), key=lambda name: name == "state.db")
+            if not {"state.db", "secret"} <= set(names) or not all(map(_is_of_a_state, names)):
+                raise zipfile.BadZipFile("it holds other files than a state's")
+            if (
+                sum(entry.file_size for entry in archive.infolist())
+                > shutil.disk_usage(folder).free
+            ):
+                raise InputError(f"{folder} has too little room for {path}.")
+            for name in names:
+                with archive.open(name) as source, open_private(folder / name) as target:
+                    shutil.copyfileobj(source, target)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{path} is no whole backup of dnsguard's: {error}.") from None
+
+
+def _is_of_a_state(name: str) -> bool:
+    number = name.removeprefix("models/").removesuffix(".npz")
+    return name in (*_FILES, "state.db") or (number.isdigit() and name == f"models/{number}.npz")

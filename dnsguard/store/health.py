@@ -1,0 +1,38 @@
+"""The capture's health, hour by hour."""
+
+import sqlite3
+from dataclasses import astuple
+
+from dnsguard.records import HOUR_SECONDS, Health
+
+
+class HealthLog:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def add(self, seconds: int, health: Health) -> None:
+        self._database.execute(
+            "INSERT INTO health VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (hour) DO UPDATE SET "
+            "lost_packets = lost_packets + ?2, "
+            "largest_evicted_bytes = max(largest_evicted_bytes, ?3), case_randomisers = ?4, "
+            "queries = queries + ?5, unparsed = unparsed + ?6",
+            (seconds // HOUR_SECONDS, *astuple(health)),
+        )
+
+    def _over(self, hours: str) -> Health | None:
+        count, *figures = self._database.execute(
+            "SELECT count(*), sum(lost_packets), max(largest_evicted_bytes), "
+            f"max(case_randomisers), sum(queries), sum(unparsed) FROM health WHERE {hours}"
+        ).fetchone()
+        return Health(*figures) if count else None
+
+    def forget_after(self, seconds: int) -> None:
+        self._database.execute("DELETE FROM health WHERE hour > ?", (seconds // HOUR_SECONDS,))
+
+    def last_day(self) -> Health:
+        """Over the last 24 hours on record."""
+        return self._over("hour > (SELECT max(hour) FROM health) - 24") or Health()
+
+    def at(self, seconds: int) -> Health | None:
+        """Of that hour, if anything was running."""
+        return self._over(f"hour = {seconds // HOUR_SECONDS:d}")

@@ -1,0 +1,106 @@
+"""The incidents on record, with their verdicts. Their evidence is kept apart, and for less long."""
+
+import sqlite3
+from dataclasses import astuple, dataclass, fields
+from typing import Literal, get_args
+
+from dnsguard.errors import InputError
+from dnsguard.store.database import transaction
+
+Verdict = Literal["benign", "malicious", "exercise"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+
+
+@dataclass(frozen=True)
+class Record:
+    """Times are in seconds."""
+
+    id: str
+    key: bytes
+    opened: int
+    last_alert: int
+    closed: int | None = None
+    client: bytes | None = None
+    bytes: float | None = None
+    verdict: Verdict | None = None
+    note: str | None = None
+    judged: int | None = None
+    lesson: int | None = None  # What its verdict gave rise to.
+    exclusion: int | None = None
+
+
+_COLUMNS = ", ".join(field.name for field in fields(Record))
+
+
+class Incidents:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def _where(self, condition: str, *values: object) -> list[Record]:
+        query = f"SELECT {_COLUMNS} FROM incidents WHERE {condition} ORDER BY opened, id"
+        return [Record(*row) for row in self._database.execute(query, values)]
+
+    def listed(self) -> list[Record]:
+        return self._where("1")
+
+    def still_open(self) -> list[Record]:
+        return self._where("closed IS NULL")
+
+    def of_key(self, key: bytes) -> list[Record]:
+        return self._where("key = ?", key)
+
+    def last_opened(self) -> int:
+        return int(self._database.execute("SELECT max(opened) FROM incidents").fetchone()[0] or 0)
+
+    def named(self, start: str) -> Record:
+        """By its id, or enough of the start of it."""
+        found = self._where("substr(id, 1, ?) = ?", len(start := start.strip()), start.lower())
+        if not start or len(found) != 1:
+            count = "No incident's id starts" if not found else f"{len(found)} incidents' ids start"
+            raise InputError(f"{count} with {start!a}. `dnsguard incidents list` shows them.")
+        return found[0]
+
+    def save(self, record: Record, state: str) -> None:
+        """A verdict may have come meanwhile from another process, and stays."""
+        with transaction(self._database):
+            self._database.execute(
+                "INSERT INTO incidents (id, key, opened, last_alert, closed, client, bytes) "
+                "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (id) DO UPDATE SET "
+                "last_alert = ?4, closed = coalesce(closed, ?5), client = ?6, bytes = ?7",
+                astuple(record)[:7],
+            )
+            self._database.execute("REPLACE INTO evidence VALUES (?, ?)", (record.id, state))
+
+    def state(self, incident_id: str) -> str | None:
+        query = "SELECT state FROM evidence WHERE incident = ?"
+        return next(iter(self._database.execute(query, (incident_id,)).fetchone() or ()), None)
+
+    def judge(self, record: Record) -> None:
+        self._database.execute(
+            "UPDATE incidents SET closed = ?, verdict = ?, note = ?, judged = ?, lesson = ?, "
+            "exclusion = ?, is_heard = 0 WHERE id = ?",
+            (record.closed, *astuple(record)[-5:], record.id),
+        )
+
+    def unheard(self) -> list[Record]:
+        """Those whose verdicts the daemon has not acted on."""
+        return self._where("NOT is_heard")
+
+    def mark_heard(self, record: Record) -> None:
+        query = "UPDATE incidents SET is_heard = 1 WHERE id = ? AND verdict = ?"
+        self._database.execute(query, (record.id, record.verdict))
+
+    def delete(self, incident_id: str) -> None:
+        self._database.execute("DELETE FROM incidents WHERE id = ?", (incident_id,))
+        self._database.execute("DELETE FROM evidence WHERE incident = ?", (incident_id,))
+
+    def expire(self, seconds: int) -> None:
+        """Of those closed before then, only the key and the verdict of a judged one remain."""
+        with transaction(self._database):
+            for statement in (
+                "DELETE FROM evidence WHERE incident IN "
+                "(SELECT id FROM incidents WHERE closed < ?)",
+                "DELETE FROM incidents WHERE closed < ? AND verdict IS NULL",
+                "UPDATE incidents SET client = NULL WHERE closed < ? AND client IS NOT NULL",
+            ):
+                self._database.execute(statement, (seconds,))

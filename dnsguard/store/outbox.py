@@ -1,0 +1,39 @@
+"""Events, kept so that each output gets them whenever it is up."""
+
+import sqlite3
+from collections.abc import Callable
+
+
+class Outbox:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def add(self, seconds: int, line: str) -> None:
+        self._database.execute("INSERT INTO events VALUES (NULL, ?, ?)", (seconds, line))
+
+    def after(self, event: int, most: int) -> list[tuple[int, str]]:
+        query = "SELECT id, line FROM events WHERE id > ? ORDER BY id LIMIT ?"
+        return self._database.execute(query, (event, most)).fetchall()
+
+    def count_after(self, event: int) -> int:
+        query = "SELECT count(*) FROM events WHERE id > ?"
+        return int(self._database.execute(query, (event,)).fetchone()[0])
+
+    def delivered(self, output: str) -> int:
+        """The last event that it got. One that is new gets only those from now on."""
+        self._database.execute(
+            "INSERT OR IGNORE INTO deliveries SELECT ?, coalesce(max(id), 0) FROM events", (output,)
+        )
+        query = "SELECT event FROM deliveries WHERE output = ?"
+        return int(self._database.execute(query, (output,)).fetchone()[0])
+
+    def mark_delivered(self, output: str, event: int) -> None:
+        self._database.execute("UPDATE deliveries SET event = ? WHERE output = ?", (event, output))
+
+    def expire(self, seconds: int) -> None:
+        self._database.execute("DELETE FROM events WHERE seconds < ?", (seconds,))
+
+    def delete_where(self, is_chosen: Callable[[str], bool]) -> None:
+        events = self._database.execute("SELECT id, line FROM events")
+        chosen = [(event,) for event, line in events if is_chosen(line)]
+        self._database.executemany("DELETE FROM events WHERE id = ?", chosen)

@@ -1,0 +1,1 @@
+"""The daily work around the detector: verdicts, explanations, retention and forgetting."""

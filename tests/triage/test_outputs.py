@@ -1,0 +1,172 @@
+"""Each output, against a real receiver on loopback."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from dnsguard.config import Outputs
+from dnsguard.evaluate.capture import Question, write_capture
+from dnsguard.outputs.destinations import destinations
+from dnsguard.records import wire_name
+from tests.following import free_port
+from tests.lab import stop, wait_for
+from tests.support import ROOT, run
+from tests.traffic import query, tunnel
+
+RSYSLOGD = shutil.which("rsyslogd", path=f"{os.environ['PATH']}:/usr/sbin")
+
+
+@contextmanager
+def webhook(port, statuses=()):
+    """It gives the requests that it accepted, and answers first with `statuses`."""
+    accepted, statuses = [], list(statuses)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            event = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            self.send_response(status := statuses.pop(0) if statuses else 204)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            if status == 204:
+                accepted.append((self.path, self.headers["Authorization"], event))
+
+    with HTTPServer(("127.0.0.1", port), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield accepted
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def rsyslog(folder, port):
+    (folder / "rsyslog.conf").write_text(f"""
+        module(load="imtcp") input(type="imtcp" address="127.0.0.1" port="{port}")
+        module(load="imudp") input(type="imudp" address="127.0.0.1" port="{port}")
+        module(load="imuxsock" SysSock.Use="off") input(type="imuxsock" Socket="{folder}/socket")
+        template(name="plain" type="string" string="%programname% %pri-text% %msg%\\n")
+        action(type="omfile" file="{folder}/received" template="plain")
+    """)
+    (folder / "received").touch()
+    process = subprocess.Popen(
+        [RSYSLOGD, "-n", "-f", folder / "rsyslog.conf", "-i", folder / "pid"]
+    )
+    try:
+        wait_for((folder / "pid").exists)
+        yield lambda: [
+            line.split(None, 2) for line in (folder / "received").read_text().splitlines()
+        ]
+    finally:
+        stop(process)
+
+
+def test_a_dead_webhook_holds_up_nothing_and_gets_all_when_it_returns(following):
+    port = free_port()
+    hook = {
+        "webhook": f"http://127.0.0.1:{port}/in?token=t0ken",
+        "webhook_headers": {"Authorization": "k3y"},
+    }
+    following.configure(outputs=hook | {"file": str(following.folder / "file")})
+    following.start().send(tunnel("a.com", 80))
+    assert following.opened() == ["a.com"]
+    assert following.metrics()['dnsguard_output_waiting_events{output="webhook"}'] == 1
+    following.kill()
+    following.start().send(tunnel("b.com", 80))
+    with webhook(port, [503, 302]) as accepted:
+        wait_for(lambda: len(accepted) == 2, 40)
+    assert accepted == [("/in?token=t0ken", "k3y", event) for event in following.events()]
+    assert (following.folder / "file").read_text() == (following.folder / "events").read_text()
+    assert "t0ken" not in following.log() + str(following.metrics())
+
+
+def test_an_event_that_is_rejected_blocks_no_other(following):
+    following.configure(outputs={"webhook": f"http://127.0.0.1:{(port := free_port())}"})
+    with webhook(port, [400]) as accepted:
+        following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80)])
+        assert wait_for(lambda: accepted)[0][2] == following.events()[1]
+    assert following.metrics()['dnsguard_output_dropped_total{output="webhook"}'] == 1
+
+
+def test_a_blocked_standard_output_stalls_no_capture(following):
+    following.start(stdout=subprocess.PIPE)
+    for part in range(2):
+        following.send(p for n in range(100) for p in tunnel(f"d{part}-{n}.com", 60))
+    assert following.metrics()["dnsguard_incidents_total"] == 200
+    assert following.metrics()['dnsguard_output_waiting_events{output="stdout"}'] > 100
+    events = [json.loads(following.process.stdout.readline()) for _ in range(200)]
+    assert len({event["event"]["id"] for event in events}) == 200
+
+
+def test_the_file_rotates_and_keeps_whole_lines(tmp_path):
+    outputs = Outputs(stdout=False, file=str(tmp_path / "events"), file_mib=0.001, files_kept=2)
+    (file,) = destinations(outputs)
+    lines = [f"{number:0499}\n" for number in range(9)]
+    for line in lines:
+        file.send(line)
+    kept = [(tmp_path / name).read_text() for name in ("events.2", "events.1", "events")]
+    assert (len(list(tmp_path.iterdir())), "".join(kept)) == (3, "".join(lines[4:]))
+
+
+@pytest.mark.skipif(not RSYSLOGD, reason="needs rsyslog")
+@pytest.mark.parametrize(
+    "address", ["tcp://127.0.0.1:{port}", "udp://127.0.0.1:{port}", "{folder}/socket"]
+)
+def test_rsyslog_gets_whole_events_from_before_it_started(following, address):
+    port = free_port()
+    following.configure(outputs={"syslog": address.format(port=port, folder=following.folder)})
+    longest = wire_name([b"\n" * 63] * 2 + [b"\xff" * 63, b"b", b"com"])
+    odd = [
+        p._replace(question=Question(p.question.name[:-6] + longest)) for p in tunnel("a.com", 80)
+    ]
+    following.start().send([*tunnel("a.com", 80), *odd])
+    with rsyslog(following.folder, port) as received:
+        rows = wait_for(lambda: len(received()) >= 2 and received(), 30)
+    assert [row[:2] for row in rows] == [["dnsguard", "daemon.warning"]] * 2
+    plain, shortened = (json.loads(row[2]) for row in rows)
+    assert plain == following.events()[0]
+    assert shortened["dnsguard"]["shortened"]
+    assert shortened["message"] == following.events()[1]["message"]
+
+
+def findings(*arguments, status):
+    lines = map(json.loads, run("check", *arguments, "--json", status=status).stdout.splitlines())
+    return [(line["level"], line["check"], line["message"]) for line in lines if "level" in line]
+
+
+def test_check_sends_a_marked_event_through_every_output(following):
+    file, port = following.folder / "file", free_port()
+    following.configure(outputs={"file": str(file), "webhook": f"http://127.0.0.1:{port}"})
+    arguments = ROOT / "pcaps" / "ordinary.pcap", "--config", following.config
+    with webhook(port) as accepted:
+        found = findings(*arguments, status=0)
+    assert [check for _, check, _ in found].count("output") == 3
+    assert accepted[0][2] == json.loads(file.read_text())
+    assert (accepted[0][2]["tags"], accepted[0][2]["event"]["kind"]) == (["test"], "event")
+    assert findings(*arguments, status=1)[-1][:2] == ("fail", "output")
+    assert not following.state.exists()
+
+
+def test_check_tells_what_the_tap_sees(following, trained_state):
+    source, packets = random.Random(1), []
+    for n in range(400):
+        asked = query(n, text := f"www.somewhere{n}.com", f"192.168.1.{n % 5 + 1}")
+        recased = "".join(source.choice([c, c.upper()]) for c in text)
+        packets += asked, asked, query(n + 0.001, recased, "192.168.1.53", "198.51.100.1")
+    write_capture(following.folder / "tap.pcap", packets)
+    (trained_state / "secret").chmod(0o644)
+    found = findings(following.folder / "tap.pcap", "--state", trained_state, status=1)
+    said = {check: message for _, check, message in found}
+    assert [check for level, check, _ in found if level == "fail"] == ["secrecy"]
+    assert said["clients"].startswith("5 seen")
+    assert said["forwarders"].startswith("192.168.1.53")
+    assert said["duplicates"].startswith("50%")
+    assert "(0x20): 1" in said["case"]
+    silent = findings("--config", following.config, "--seconds", 0.2, status=1)
+    assert any("No query was seen" in message for *_, message in silent)
