@@ -6,25 +6,29 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.twin import DNSGUARD, Targets, as_pcap
-from tests.lab import Lab, stop, wait_for
+from benchmarks.twin import Targets, as_pcap, megabytes
+from tests.lab import Daemon, Lab, stop
 
 RATES = (200_000, 400_000, 800_000, None)  # None is as fast as tcpreplay can send.
 
 
-def measure(lab, pcap, rate):
-    state = lab.folder / f"state-{rate}"
-    daemon = lab.outside.start(DNSGUARD, "run", "--interface", "vb", "--state", state)
-    wait_for(lab.outside.metrics, 90)
+def send(lab, pcap, rate):
+    """How many packets went, and at what rate. With no rate, as fast as tcpreplay can."""
     pace = ["--pps", rate] if rate else ["--topspeed"]
     report = lab.inside.run("tcpreplay", "-i", "va", "--preload-pcap", *pace, pcap).stdout.decode()
-    sent = int(re.search(r"Successful packets:\s+(\d+)", report)[1])
-    reached = float(re.search(r"([\d.]+) pps", report)[1])
     time.sleep(3)
-    read = lab.outside.metrics()["dnsguard_queries_total"]
-    peak = int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1])
-    stop(daemon)
-    return reached, sent, sent - int(read), peak * 1024 / 1e6
+    return int(re.search(r"Successful packets:\s+(\d+)", report)[1]), float(
+        re.search(r"([\d.]+) pps", report)[1]
+    )
+
+
+def measure(lab, pcap, rate):
+    daemon = Daemon(lab, port=9000 + RATES.index(rate))
+    sent, reached = send(lab, pcap, rate)
+    read = lab.outside.metrics(daemon.port)["dnsguard_queries_total"]
+    peak = megabytes(daemon.process.pid)
+    stop(daemon.process)
+    return reached, sent, sent - int(read), peak
 
 
 def main(logs):
@@ -32,12 +36,10 @@ def main(logs):
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
         pcap = as_pcap([logs], lab.folder / "day.pcap")
         for rate in RATES:
-            reached, sent, lost, megabytes = measure(lab, pcap, rate)
-            figure = (
-                f"{reached:,.0f} a second: {lost:,} of {sent:,} lost, {megabytes:.0f} MB at most"
-            )
+            reached, sent, lost, peak = measure(lab, pcap, rate)
+            figure = f"{reached:,.0f} a second: {lost:,} of {sent:,} lost, {peak:.0f} MB at most"
             if rate == RATES[0]:
-                is_met = reached >= 0.99 * rate and not lost and megabytes < 400
+                is_met = reached >= 0.99 * rate and not lost and peak < 400
                 targets.check(figure, "none lost at 200,000, in under 400 MB", is_met)
             else:
                 print(f"        {figure}", flush=True)

@@ -1,8 +1,10 @@
 """What the benchmarks share: a day of Zeek logs as a pcap, and printing a figure by its target."""
 
 import random
+import re
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from dnsguard.evaluate.capture import Packet, Question, write_capture
@@ -37,6 +39,14 @@ def packets(inputs, change_name=lambda name: name):
 def as_pcap(inputs, path, **options):
     write_capture(path, packets(inputs, **options))
     return path
+
+
+def megabytes(pid, field="VmHWM"):
+    """A process's peak memory, or with VmRSS its present one. 0 once it has ended."""
+    with suppress(OSError):
+        if found := re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text()):
+            return int(found[1]) * 1024 / 1e6
+    return 0
 
 
 class Targets:

@@ -4,7 +4,10 @@ import re
 
 from dnsguard.records import MAX_LABEL, MAX_NAME, wire_name
 
-_NAME = re.compile(r"(?:[^\\\s/:*]|\\[01]\d\d|\\2[0-4]\d|\\25[0-5])+")
+_NAME = re.compile(r"(?:[^\\\s]|\\[01]\d\d|\\2[0-4]\d|\\25[0-5])+")
+_NO_NAME = re.compile(
+    r"://|^[\d.]+[/:]\d+$|^\[?[\da-fA-F]*:[\da-fA-F:./\]]*$"
+)  # A URL, or addresses.
 
 
 def name_from_text(text: str) -> bytes:
@@ -14,7 +17,7 @@ def name_from_text(text: str) -> bytes:
     labels = [
         re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1])]), _ascii(label))
         for label in text.strip(".").split(".")
-        if _NAME.fullmatch(text)
+        if _NAME.fullmatch(text) and not _NO_NAME.search(text)
     ]
     if not labels or not all(0 < len(label) <= MAX_LABEL for label in labels):
         raise ValueError(f"{text!r} is no domain name and no single address")

@@ -18,7 +18,7 @@ from tests.traffic import name, query, tunnel
 _SLOW = "site1.com"
 
 
-def _workers(daemon):
+def workers_of(daemon):
     lists = Path(f"/proc/{daemon.pid}/task").glob("*/children")
     return [int(child) for path in lists for child in path.read_text().split()]
 
@@ -59,11 +59,11 @@ def endure(following, rounds, random):
                 verdicts[records[0].id] = verdict = random.choice(["benign", "malicious"])
                 judge(store, records[0], verdict, "", int(time.time()))
                 time.sleep(random.uniform(0, 0.5))
-        workers = _workers(following.process)
+        workers = workers_of(following.process)
         if workers and random.random() < 0.5:
             _kill(workers)
             time.sleep(random.uniform(0, 0.3))
-            workers = _workers(following.process)
+            workers = workers_of(following.process)
             counts["workers alone"] += 1
         following.kill()
         _kill(workers)  # As systemd would.

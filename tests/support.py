@@ -53,6 +53,12 @@ def json_lines(*arguments):
     return [json.loads(line) for line in run(*arguments, "--json").stdout.splitlines()]
 
 
+def openings(*arguments):
+    """The events with which a replay's incidents open."""
+    events = json_lines("replay", *arguments)
+    return [event for event in events if event["event"]["action"] == "incident-opened"]
+
+
 def read(*paths, **options):
     """All the rows of some inputs, and their tally."""
     inputs = Inputs(paths, **options)

@@ -10,7 +10,7 @@ import pytest
 
 from dnsguard.evaluate.capture import write_capture
 from tests.lab import DNSGUARD
-from tests.support import ROOT, json_lines, real_files, refusal, run
+from tests.support import ROOT, json_lines, openings, real_files, refusal, run
 from tests.traffic import query, site, tunnel
 
 IODINE = ROOT / "pcaps" / "iodine.pcap"
@@ -25,12 +25,12 @@ def test_the_demo_shows_one_incident(tmp_path):
 
 
 def test_an_event_is_in_the_common_schema():
-    (event,) = json_lines("replay", IODINE, "--seed", 1)
+    (event,) = openings(IODINE, "--seed", 1)
     assert datetime.fromisoformat(event["@timestamp"]).tzname() == "UTC"
     assert (event["event"]["kind"], event["ecs"]["version"]) == ("alert", "8.11.0")
     assert event["dns"]["question"]["name"].endswith(".t.example.com")
     assert "example.com" in event["message"]
-    assert json_lines("replay", IODINE, "--seed", 1) == [event]
+    assert openings(IODINE, "--seed", 1) == [event]
     assert json_lines("replay", IODINE)[0]["event"]["id"] != event["event"]["id"]
 
 
@@ -41,7 +41,7 @@ def test_hostile_names_stay_text(tmp_path):
     for command in ("replay", "queries", "windows"):
         assert escaped in (output := run(command, tmp_path / "hostile").stdout)
         assert not set(output) & set('\x1b"<')
-    (event,) = json_lines("replay", tmp_path / "hostile")
+    (event,) = openings(tmp_path / "hostile")
     assert event["dns"]["question"]["registered_domain"] == escaped
 
 
@@ -117,7 +117,7 @@ def test_a_terminal_gets_a_progress_bar_and_data_stays_clean():
         env=environment,
     )
     assert b"Reading" in os.read(ours, 2**16)
-    assert json.loads(done.stdout)["event"]["kind"] == "alert"
+    assert json.loads(done.stdout.splitlines()[0])["event"]["kind"] == "alert"
 
 
 def test_a_closed_pipe_ends_quietly(site_day):
@@ -134,7 +134,7 @@ def test_a_closed_pipe_ends_quietly(site_day):
     "path", real_files("tunnels/korving/*", "tunnels/ndpi/*", "tunnels/elastic/*")
 )
 def test_the_starter_opens_one_incident_on_each_real_tunnel(path):
-    (event,) = json_lines("replay", path)
+    (event,) = openings(path)
     domain = event["dns"]["question"].get("registered_domain")
     assert domain in ("example.attack", "pirate.sea", "skullseclabs.org", None)
     assert (domain is None) == (path.name == "dns_exfiltration.pcap")

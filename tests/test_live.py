@@ -60,7 +60,10 @@ def test_a_real_tunnel_is_caught_and_scraped_and_a_retrain_takes_over(lab):
     secret = random.Random(0).randbytes(20_000)
     assert leak(secret) == secret
     event = wait_for(
-        lambda: [e for e in daemon.events() if e["dnsguard"]["incident"]["key"] == "domain"], 25
+        lambda: [
+            e for e in daemon.events() if "dns" in e and "registered_domain" in e["dns"]["question"]
+        ],
+        25,
     )[0]
     assert time.time() - started < 25
     assert started < datetime.fromisoformat(event["@timestamp"]).timestamp() < time.time()
@@ -214,7 +217,7 @@ def test_reloads_a_hung_retrain_and_systemd_notices(lab, trained_state):
     daemon.reaches('dnsguard_retrains_total{outcome="timed_out"}', 1)
     assert "ring_mib takes a restart" in daemon.log()
     send(lab, tunnel("example.com", 100))
-    assert wait_for(daemon.events)[0]["dnsguard"]["model"]["generation"] == 1
+    assert wait_for(lambda: daemon.events()[1:])[0]["dnsguard"]["model"]["generation"] == 1
 
     daemon.config.write_text("incidents_per_day: 3")
     daemon.process.send_signal(signal.SIGHUP)

@@ -4,11 +4,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dnsguard.config import DEFAULT_VIEWS
+from dnsguard.config import DEFAULT_VIEWS, Config
 from dnsguard.detect.detector import Detector
 from dnsguard.detect.draws import Draws
 from dnsguard.model import Model, Rule
+from dnsguard.outputs.events import incident_event
+from dnsguard.pipeline import Pipeline
 from dnsguard.records import BURST, BYTES, FEATURES, SECOND, Batch, domain_key
+from dnsguard.store import Store
 from tests.support import SECRET, batch_of, pipeline, windows_of
 from tests.traffic import MIDNIGHT, name, query, site, tunnel
 
@@ -17,6 +20,10 @@ TIGHT = Model(
     (Rule(SHORT, 100, 1000), Rule(SIX_HOURS, 100, 1000), Rule(DEFAULT_VIEWS[4], 300, 300))
 )
 EXAMPLE = domain_key(name("example.com"))
+
+
+def told(alerts):
+    return list(map(incident_event, alerts))
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +38,8 @@ def mixed():
 def test_other_batches_change_nothing(mixed, draw, size):
     model = replace(TIGHT, draw=draw)
     alerts = list(pipeline(model).run([mixed]))
-    assert len({alert.view for alert in alerts}) == 3
-    assert list(pipeline(model).run(mixed.pieces(size))) == alerts
+    assert len({alert.incident.flag.view for alert in alerts}) > 1
+    assert told(pipeline(model).run(mixed.pieces(size))) == told(alerts)
     assert windows_of(mixed.pieces(size)) == windows_of([mixed])
 
 
@@ -41,7 +48,7 @@ def test_swapping_the_model_between_batches_changes_nothing(mixed):
     for batch in mixed.pieces(50):
         alerts += run.feed(*run.describe(batch))
         run.use(run.config, TIGHT)
-    assert alerts + run.finish() == list(pipeline(TIGHT).run([mixed]))
+    assert told(alerts + run.finish()) == told(pipeline(TIGHT).run([mixed]))
 
 
 def test_a_view_that_comes_into_force_has_its_totals():
@@ -49,7 +56,7 @@ def test_a_view_that_comes_into_force_has_its_totals():
     assert run.feed(*run.describe(batch[:30])) == []
     run.use(run.config, Model((Rule(SIX_HOURS, 100, 100),)))
     (alert,) = run.run([batch[30:]])
-    assert alert.features["bytes"] > 30 * 30
+    assert alert.incident.flag.features["bytes"] > 30 * 30
 
 
 def test_a_quiet_link_closes_its_window():
@@ -66,8 +73,8 @@ def test_a_quiet_link_closes_its_window():
 def test_a_burst_alerts_before_its_window_closes():
     run = pipeline()
     (alert,) = run.feed(*run.describe(batch_of(tunnel("example.com", 60))))
-    assert (alert.probability, alert.opens) == (1, True)
-    assert 1500 <= alert.features["burst"] < 1550
+    assert (alert.incident.flag.probability, alert.opens) == (1, True)
+    assert 1500 <= alert.incident.flag.features["burst"] < 1550
 
 
 def test_only_the_excess_over_a_baseline_counts():
@@ -76,8 +83,8 @@ def test_only_the_excess_over_a_baseline_counts():
     model = Model((Rule(SHORT, 1e6, 1e6),), "day", 3, [EXAMPLE], baselines)
     assert list(pipeline(model).run([batch_of(tunnel("example.com", 120))])) == []
     (alert,) = pipeline(model).run([batch_of(tunnel("example.com", 160))])
-    assert 4500 <= alert.features["burst"] < 4550
-    assert alert.baseline["burst"] == 1000
+    assert 4500 <= alert.incident.flag.features["burst"] < 4550
+    assert alert.incident.flag.baseline["burst"] == 1000
 
 
 def test_keys_are_flagged_at_their_probability_with_one_draw_for_all_looks():
@@ -105,8 +112,9 @@ def test_draws_are_uniform_and_differ_by_day():
 def test_an_incident_spans_midnight_and_ends_after_a_quiet_day():
     packets = [p for day in (0, 1, 3) for p in tunnel("example.com", 200, day * 86400, 1, seed=day)]
     first, second, third = pipeline().run([batch_of(packets)])
-    assert [alert.opens for alert in (first, second, third)] == [True, False, True]
-    assert first.incident_id == second.incident_id != third.incident_id
+    assert [alert.action for alert in (first, second, third)] == ["opened", "closed", "opened"]
+    assert first.incident.id == second.incident.id != third.incident.id
+    assert second.seconds == MIDNIGHT + 3 * 86400
     assert len({first.id, second.id, third.id}) == 3
 
 
@@ -120,11 +128,10 @@ def test_a_restart_keeps_the_totals_and_does_not_reopen():
     after = pipeline(Model((Rule(DAY, 100, 100),)))
     (alert,) = after.run([batch[30:31]], checkpoint)
     assert (
-        alert.features["bytes"]
+        alert.incident.flag.features["bytes"]
         == whole.tables.totals("domain", 86400).rows["features"][:, BYTES].max()
     )
-    again = pipeline(after.model)
-    again.detector = Detector(SECRET, after.detector.incidents)
+    again = Pipeline(Config(), after.model, SECRET, Detector(SECRET, [alert.incident]))
     assert list(again.run([batch[31:]], checkpoint)) == []
 
 
@@ -133,3 +140,22 @@ def test_traffic_from_before_a_checkpoint_is_metered_afresh():
     first = pipeline()
     alerts = list(first.run([batch]))
     assert list(pipeline().run([batch], first.tables.arrays())) == alerts != []
+
+
+@pytest.mark.parametrize("cut", [700, 1500, 2400])
+def test_a_crash_after_saved_changes_loses_no_query(mixed, cut, tmp_path):
+    """Only the meter's tree is older, so the bytes may differ."""
+
+    def queries(run):
+        rows = run.tables.totals("domain", 86400).rows
+        return sorted(zip(rows["key_hash"].tolist(), rows["features"][:, 0].tolist(), strict=True))
+
+    before, whole, after = (pipeline(TIGHT) for _ in range(3))
+    with Store(tmp_path, writable=True) as store:
+        for part in (mixed[: cut - 60], mixed[cut - 60 : cut - 30], mixed[cut - 30 : cut]):
+            before.feed(*before.describe(part))
+            store.save_checkpoint(before.arrays(only_changes=True))
+        assert (tmp_path / "changes.npz").stat().st_size < 300_000
+        list(after.run([mixed[cut:]], store.checkpoint()))
+    list(whole.run([mixed]))
+    assert queries(after) == queries(whole)

@@ -69,11 +69,13 @@ def replay(
     run = Replay(Inputs.of(names, config), config, folder := state or config.state_folder, seed)
     closings, count = [], 0
     for alert in run.alerts(prints_data=as_json):
-        count += 1
-        if as_json:
-            sys.stdout.write(event_line(incident_event(alert)))
+        event = incident_event(alert)
         if alert.action == "closed":
-            closings.append(incident_event(alert))
+            closings.append(event)
+        if alert.action != "closed" or run.pipeline.model.draw == "day":  # The paper's only flags.
+            count += 1
+            if as_json:
+                sys.stdout.write(event_line(event))
     closings.sort(key=lambda event: event["dnsguard"]["incident"]["opened"])
     if not as_json:
         print_openings(closings)

@@ -55,7 +55,7 @@ class Detector:
 
     def use(self, config: Config, model: Model, lookups: Lookups) -> None:
         lines = [rule.view.certain_burst or np.inf for rule in model.rules]
-        self.casework.use(config, lookups, model.draw == "day", min(lines))
+        self.casework.use(config, lookups, model.draw == "day", min(lines, default=np.inf))
         self.casework.trail.use(_warm_lines(model))
         self.casework.excuses.spans = [
             rule.view.seconds for rule in model.rules if rule.view.key == "client" and rule.value
@@ -139,6 +139,7 @@ class Detector:
         """After a verdict, the same draw can be lost again."""
         self.casework.drop(key)
         self.casework.excuses.forget(key_hash)
+        self.casework.trail.start_afresh(key_hash)
         for standings in self._periods.values():
             standings.pop(key, None)
 

@@ -64,7 +64,9 @@ class Incident:
 
     @property
     def client(self) -> str | None:
-        """The one charged most."""
+        """The one charged most: in the look that opened it, and from its next event on, in all."""
+        if self.event_count <= 1 and self.flag and self.flag.client:
+            return self.flag.client
         return next(iter(self.dossier.clients), self.flag and self.flag.client) or None
 
     @property

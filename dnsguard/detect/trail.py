@@ -77,9 +77,10 @@ class _Shelf:
         self.pieces: deque[Seen] = deque()
         self.whole_from = 0  # No row since this time was dropped for lack of room.
 
-    def add(self, piece: Seen) -> None:
+    def add(self, piece: Seen, before: int) -> None:
+        """`before` is the time before the piece, whose window may be still to judge."""
         while self.pieces and (
-            self.pieces[0].times[-1] < piece.times[0] - self._age or self._rows > _SHELF_ROWS
+            self.pieces[0].times[-1] < before - self._age or self._rows > _SHELF_ROWS
         ):
             dropped = self.pieces.popleft()
             self._rows, self.whole_from = self._rows - len(dropped), int(dropped.times[-1]) + 1
@@ -123,11 +124,18 @@ class Trail:
 
     def clear(self) -> None:
         self._now = 0
+        self._judged_until: dict[int, int] = {}
         self._recent = _Shelf(RECENT_SECONDS + 2 * WINDOW_SECONDS)
         self._warm = _Shelf(DAY_SECONDS + RECENT_SECONDS)
 
     def use(self, lines: np.ndarray) -> None:
         self._sieve = self._sieve._replace(lines=lines)
+
+    def start_afresh(self, key_hash: int) -> None:
+        """What a verdict has settled is no evidence for the key's next incident."""
+        since = self._now - DAY_SECONDS * SECOND
+        self._judged_until = {h: time for h, time in self._judged_until.items() if time > since}
+        self._judged_until[key_hash] = self._now
 
     def follow(self, key_hashes: Iterable[int]) -> None:
         self._sieve.followed[:] = 0
@@ -139,20 +147,22 @@ class Trail:
         if not len(batch):
             return None
         times, marks = np.empty(len(batch), np.int64), np.empty(len(batch), np.uint8)
-        self._now = _sift(batch.rows, charges, self._sieve, self._now, times, marks)
+        before = self._now
+        self._now = _sift(batch.rows, charges, self._sieve, before, times, marks)
         seen = Seen(batch, charges.reshape(-1, len(KEY_KINDS)), times)
-        self._recent.add(seen)
+        self._recent.add(seen, before)
         if len(warm := np.flatnonzero(marks & _WARM)):
-            self._warm.add(Seen.join([seen[warm]]))
+            self._warm.add(Seen.join([seen[warm]]), before)
         return seen[followed] if len(followed := np.flatnonzero(marks & _FOLLOWED)) else None
 
     def of_key(self, kind: int, key_hash: int, time: int) -> Seen:
         """From a day before `time`, to the end of what has been added."""
         split = max(time - RECENT_SECONDS * SECOND, self._recent.whole_from)
+        first = self._judged_until.get(key_hash, -1) + 1
         spans = (self._warm, time - DAY_SECONDS * SECOND, split), (self._recent, split, 2**63 - 1)
         return Seen.join(
             [
-                piece.of_key(kind, key_hash).between(start, end)
+                piece.of_key(kind, key_hash).between(max(start, first), end)
                 for shelf, start, end in spans
                 for piece in shelf.pieces
                 if piece is self._recent.pieces[-1] or key_hash in piece.hashes[kind]

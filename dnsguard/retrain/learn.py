@@ -151,7 +151,7 @@ class Study:
         cap = config.defences.client_share if config.baseline_multiple else None
         return Benign(
             views,
-            [rows[np.flatnonzero(matters)] for rows in peaks],
+            [rows[matters] for rows in peaks],
             windows,
             np.array([[block.samples[v.name].weights.sum() for block in held] for v in views]),
             np.array([self._timeline.seconds(max(b.start, usable_from), b.end) for b in held]),
@@ -167,7 +167,7 @@ class Study:
             rows = block.samples[view.name]
             if self._taught:
                 own = self._baselines.met_by(rows, view, self._teachers_of(block))
-                rows = rows[own.any(axis=1)]
+                rows = rows[own.sum(axis=1) > 0]
             parts.append((rows.features[:, view.columns].astype(float), rows.weights))
         return Sample(*map(np.concatenate, zip(*parts, strict=True)))
 

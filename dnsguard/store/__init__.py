@@ -16,7 +16,7 @@ from dnsguard.model import Model
 from dnsguard.records import CHANGED_SLOTS, Checkpoint
 from dnsguard.store import lock
 from dnsguard.store.changes import with_changes
-from dnsguard.store.database import connect, connect_in_memory, transaction
+from dnsguard.store.database import Access, connect, connect_in_memory, transaction
 from dnsguard.store.files import write_whole
 from dnsguard.store.guidance import Guidance
 from dnsguard.store.health import HealthLog
@@ -52,8 +52,8 @@ class Store:
                 )
             if len(secret := (folder / "secret").read_bytes()) != SECRET_BYTES:
                 raise OSError("its secret is damaged")
-            may_upgrade = writable or (editable and not lock.is_held(folder))
-            self._use(folder, secret, connect(path, writable, editable, may_upgrade, is_checked))
+            access: Access = "write" if writable else "edit" if editable else "read"
+            self._use(folder, secret, connect(path, access, is_checked=is_checked))
         except (OSError, sqlite3.Error) as error:
             raise DamageError(
                 f"Cannot open the state {folder}: {error}. Check its owner, or restore it."

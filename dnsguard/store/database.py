@@ -4,8 +4,10 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Literal
 
 from dnsguard.errors import InputError
+from dnsguard.store.lock import is_held
 
 # A new database takes every step, so the steps of released versions never change.
 _MIGRATIONS = (
@@ -88,30 +90,41 @@ _LOG_BYTES = 2**23
 _WAIT_SECONDS, _DAEMONS_WAIT_SECONDS = 60, 2  # For another writer.
 
 
-def connect(
-    path: Path, is_daemon: bool, is_editor: bool, may_upgrade: bool, is_checked: bool
-) -> sqlite3.Connection:
-    may_write = is_daemon or is_editor
+# How a state is opened: to feed it traffic, to edit it meanwhile, or only to read it.
+Access = Literal["write", "edit", "read"]
+
+
+def connect(path: Path, access: Access, *, is_checked: bool) -> sqlite3.Connection:
     # With no log file the database is at rest, and a plain reader would create one.
     is_at_rest = not path.with_name(f"{path.name}-wal").exists()
-    mode = "mode=rw" if may_write else "immutable=1" if is_at_rest else "mode=ro"
-    wait = _DAEMONS_WAIT_SECONDS if is_daemon else _WAIT_SECONDS
+    mode = "mode=rw" if access != "read" else "immutable=1" if is_at_rest else "mode=ro"
+    wait = _DAEMONS_WAIT_SECONDS if access == "write" else _WAIT_SECONDS
     database = sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", wait, uri=True)
     database.isolation_level = None
+    try:
+        if is_checked and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+            raise sqlite3.DatabaseError("state.db is damaged")
+        return _prepared(database, path, access)
+    except BaseException:
+        database.close()
+        raise
+
+
+def _prepared(database: sqlite3.Connection, path: Path, access: Access) -> sqlite3.Connection:
     (found,) = database.execute("PRAGMA user_version").fetchone()
     if found > SCHEMA_VERSION:
         raise InputError(
             f"{path.parent} was written by a newer dnsguard (schema {found}; this one reads up "
             f"to {SCHEMA_VERSION}). Upgrade dnsguard, or give --state an empty directory."
         )
-    if is_checked and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
-        raise sqlite3.DatabaseError("state.db is damaged")
-    if may_write:
+    if not found and access != "write":
+        raise sqlite3.DatabaseError("state.db is empty")
+    if access != "read":
         database.execute("PRAGMA journal_mode = WAL")
-        database.execute(f"PRAGMA synchronous = {'NORMAL' if is_daemon else 'FULL'}")
+        database.execute(f"PRAGMA synchronous = {'NORMAL' if access == 'write' else 'FULL'}")
         database.execute("PRAGMA secure_delete = ON")  # Retention and `forget` must leave no trace.
         database.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
-        if found < SCHEMA_VERSION and not may_upgrade:
+        if found < SCHEMA_VERSION and access == "edit" and is_held(path.parent):
             raise InputError(f"An older dnsguard is running on {path.parent}. Restart it first.")
         database.execute("BEGIN IMMEDIATE")  # SQLite opens a read-only file without a word.
         database.execute("ROLLBACK")

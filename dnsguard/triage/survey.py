@@ -65,8 +65,8 @@ class Survey:
             else "None seen.",
         )
         yield from self._about_servers()
-        share = tally.counts[DUPLICATE] / (tally.used + tally.counts[DUPLICATE])
-        yield Finding("ok", "Duplicates", f"{share:.0%} of queries came twice, and count once.")
+        share = tally.counts[DUPLICATE] / (tally.used + copies + tally.counts[DUPLICATE])
+        yield Finding("ok", "Duplicates", f"{share:.0%} of queries were mirrored copies, left out.")
         sources = self._pipeline.tables.take_health().case_randomisers
         text = case_note(sources) if sources else "No source randomises letter case (0x20)."
         yield Finding("note" if sources else "ok", "Case", text)

@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 from dnsguard.evaluate.attacks import Attack, Cover, Span
 from dnsguard.evaluate.encodings import EDNS, ENCODINGS
 from dnsguard.features import tree
-from dnsguard.features.charges import Site, charge, network_table
+from dnsguard.features.allowed import USE
+from dnsguard.features.charges import Site, charge
 from dnsguard.features.keys import Baselines
 from dnsguard.features.meter import END_PROBABILITY
 from dnsguard.features.names import NameReader
+from dnsguard.features.networks import network_rows
 from dnsguard.features.spelling import SPELLER, spell
 from dnsguard.features.tables import Tables
 from dnsguard.records import DOMAIN, SECOND, labels_of
@@ -29,11 +31,20 @@ class Bench:
         self.tables = Tables(SECRET, 16, node_slots)
         self.reader = NameReader(self.tables.meter.hash_key)
         nothing = np.zeros(0, np.int64)
-        self.site = Site(network_table([]), Baselines(nothing, nothing), np.full(2, np.inf), 0)
+        self.site = Site(
+            network_rows([]),
+            Baselines(nothing, nothing),
+            np.full(2, np.inf),
+            0,
+            0,
+            np.zeros(0, USE),
+        )
 
     def bits(self, batch):
         names = self.reader.describe(batch)
-        charges = charge(batch, names, self.tables.meter, self.site, self.tables.clock)
+        charges = charge(
+            batch, names, np.zeros(0, "i2"), self.tables.meter, self.site, self.tables.clock
+        )
         return 8 * charges["bytes"][DOMAIN::2].sum()
 
     def bits_of_each_alone(self, batch):

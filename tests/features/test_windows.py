@@ -142,7 +142,7 @@ def test_a_full_table_evicts_small_totals_and_keeps_the_tunnel(monkeypatch):
     ]
     run = pipeline()
     alerts = list(run.run([batch_of([*flood, *tunnel("example.com", 120, gap=0.5)]).by_time()]))
-    assert [(alert.key, alert.client) for alert in alerts] == [(EXAMPLE, address(CLIENT))]
+    assert [(a.key, a.incident.client) for a in alerts] == [(EXAMPLE, address(CLIENT).hex())]
     assert run.tables.evictions > 10_000
     assert 0 < run.tables.take_health().largest_evicted_bytes < 10
 

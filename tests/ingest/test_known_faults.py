@@ -23,6 +23,7 @@ from tests.support import (
     counts,
     json_lines,
     names,
+    openings,
     questions,
     read,
     refusal,
@@ -110,7 +111,7 @@ def test_tagged_and_untagged_frames_are_read_alike(saved):
 
 def test_a_mirror_of_queries_alone_gives_its_incident(tmp_path):
     write_capture(tmp_path / "input", tunnel("example.com", 100))
-    assert len(json_lines("replay", tmp_path / "input")) == 1
+    assert len(openings(tmp_path / "input")) == 1
 
 
 def test_a_connection_opened_before_the_capture(saved):
@@ -151,7 +152,7 @@ def test_telemetry_gets_a_baseline_and_causes_no_look_up(trained_state, tmp_path
 
 def test_an_event_names_its_client_its_domain_and_a_query(tmp_path):
     write_capture(tmp_path / "input", tunnel("example.com", 100))
-    (event,) = json_lines("replay", tmp_path / "input")
+    (event,) = openings(tmp_path / "input")
     question = event["dns"]["question"]
     assert (event["source"]["ip"], question["registered_domain"]) == (CLIENT, "example.com")
     assert question["name"] in names(read(tmp_path / "input")[0])

@@ -38,7 +38,7 @@ def hostile_tunnel(owner):
 
 
 def is_plain(text):
-    return text.isascii() and text.replace("\n", "").isprintable()
+    return text.replace("─", "").isascii() and text.replace("\n", "").isprintable()
 
 
 def test_verdicts_are_given_while_it_runs_and_outlast_a_restart(following):

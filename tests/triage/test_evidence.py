@@ -125,7 +125,7 @@ def test_it_opens_escalates_tenfold_and_closes_after_a_quiet_day():
 
 @pytest.mark.parametrize(("client", "reason"), [(OTHER, "client"), (CLIENT, "burst")])
 def test_an_open_false_incident_hides_no_real_one(client, reason):
-    false = [*tunnel("av.a.com", 60, 0, 0.1), *tunnel("av.a.com", 300, 10, 60)]
+    false = [*tunnel("av.a.com", 60, 0, 0.1), *tunnel("av.a.com", 100, 10, 60)]
     assert story(events(false)) == [("opened", None), ("closed", "end of input")]
     real = tunnel("t.a.com", 100 if reason == "client" else 280, 2000, 0.01, client=client)
     (escalated,) = events([*false, *real])[1:-1]

@@ -11,9 +11,9 @@ import pytest
 import yaml
 
 from dnsguard.evaluate.capture import write_capture
-from tests.lab import INSIDE, Lab, stop, wait_for, what_is_missing
+from tests.lab import INSIDE, Daemon, Lab, stop, wait_for, what_is_missing
 from tests.support import ROOT, json_lines, run
-from tests.test_live import Daemon, send
+from tests.test_live import send
 from tests.traffic import query, tunnel
 
 MISSING = what_is_missing(
@@ -38,7 +38,7 @@ def test_the_walk_through(lab):
 
     def next_step():
         lines = next(steps).replace("ID", opened()[-1]["dnsguard"]["incident"]["id"]).splitlines()
-        return "".join(run(*shlex.split(line)[1:], cwd=lab.folder).stdout for line in lines)
+        return "".join(run(*shlex.split(line)[1:-1], daemon.state).stdout for line in lines)
 
     def antivirus(seed):
         send(lab, tunnel("av.example.com", 100, size=20, seed=seed, type=16), "--pps", 100)

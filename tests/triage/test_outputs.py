@@ -158,10 +158,10 @@ def test_check_tells_what_the_tap_sees(following, trained_state):
     for n in range(400):
         asked = query(n, text := f"www.somewhere{n}.com", f"192.168.1.{n % 5 + 1}")
         recased = "".join(source.choice([c, c.upper()]) for c in text)
-        packets += asked, asked, query(n + 0.001, recased, "192.168.1.53", "198.51.100.1")
-    write_capture(following.folder / "tap.pcap", packets)
+        packets += asked, query(n + 0.001, recased, "192.168.1.53", "198.51.100.1")
+    write_capture(tap := following.folder / "tap.pcap", packets)
     (trained_state / "secret").chmod(0o644)
-    found = findings(following.folder / "tap.pcap", "--state", trained_state, status=1)
+    found = findings(tap, shutil.copy(tap, f"{tap}.mirrored"), "--state", trained_state, status=1)
     said = {check: message for _, check, message in found}
     assert [check for level, check, _ in found if level == "fail"] == ["secrecy"]
     assert said["clients"].startswith("5 seen")

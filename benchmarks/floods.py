@@ -1,0 +1,77 @@
+"""`python -m benchmarks.floods`, as root: the real daemon under floods, with a tunnel in each."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.live import send
+from benchmarks.twin import Targets, megabytes
+from dnsguard.evaluate.capture import write_capture
+from tests.lab import Daemon, Lab, stop
+from tests.traffic import query
+
+RATE, CAP_MEGABYTES, TUNNEL_QUERIES = 200_000, 2**30 / 1e6, 400
+_LETTERS = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
+_FILE_HEADER, _CLIENT, _ID = 24, 16 + 14 + 12, 16 + 14 + 20 + 8
+# Each is a name, whose X are random, a number of packets, and whether each has a client of its own.
+FLOODS = {
+    "10 M domains": ("a.XXXXXXXXXXXX.com", 10**7, False),
+    "2 M clients": ("www.examplesite.com", 2 * 10**6, True),
+    "10 M names under one key": ("XXXXXXXXXX.big.com", 10**7, False),
+    "2 M domains, each from a new client": ("a.XXXXXXXXXXXX.com", 2 * 10**6, True),
+}
+
+
+def records(path, name, client, count, random):
+    write_capture(path, [query(0, name, client)])
+    header, record = np.split(np.fromfile(path, np.uint8), [_FILE_HEADER])
+    rows = np.tile(record, (count, 1))
+    for place in np.flatnonzero(record == ord("X")):
+        if place > _ID:
+            rows[:, place] = random.choice(_LETTERS, count)
+    rows[:, _ID : _ID + 2] = random.integers(256, size=(count, 2), dtype=np.uint8)
+    return header, rows
+
+
+def write_flood(path, name, count, is_spoofed):
+    random = np.random.default_rng(1)
+    header, flood = records(path, name, "10.0.0.1", count, random)
+    if is_spoofed:
+        flood[:, _CLIENT + 1 : _CLIENT + 4] = (
+            np.arange(count, dtype=">u4").view("u1").reshape(-1, 4)[:, 1:]
+        )
+    _, leak = records(path, "X" * 48 + ".leak.net", "192.168.1.10", TUNNEL_QUERIES, random)
+    with path.open("wb") as file:
+        file.write(header)
+        file.write(flood[: count // 2])  # The tunnel starts once the tables are full.
+        for part, record in zip(np.array_split(flood[count // 2 :], len(leak)), leak, strict=True):
+            file.writelines([part, record])
+
+
+def main():
+    targets = Targets()
+    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
+        for port, (title, flood) in enumerate(FLOODS.items(), 9000):
+            write_flood(pcap := lab.folder / "flood.pcap", *flood)
+            daemon = Daemon(lab, port=port)
+            sent, _ = send(lab, pcap, RATE)
+            daemon.reaches("dnsguard_windows_total", 1, 60)
+            metrics, peak = lab.outside.metrics(port), megabytes(daemon.process.pid)
+            stop(daemon.process)
+            lost = metrics["dnsguard_packets_dropped_total"]
+            is_caught = any("under leak.net" in event["message"] for event in daemon.events())
+            size = sum(path.stat().st_size for path in daemon.state.rglob("*")) / 1e6
+            targets.check(
+                f"{title}: {peak:.0f} MB, a state of {size:.0f} MB, {lost:,.0f} of {sent:,} lost, "
+                f"the tunnel {'caught' if is_caught else 'missed'}",
+                "under 1 GiB, caught, and degraded if any are lost",
+                peak < CAP_MEGABYTES
+                and is_caught
+                and bool(lost) <= metrics["dnsguard_leak_bound_degraded"],
+            )
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""`python -m benchmarks.scale LOGS`: one synthetic day at 1 and at 10 times the twin's traffic."""
+
+import ctypes
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.twin import Targets, megabytes
+from dnsguard.config import Config
+from dnsguard.evaluate.poisoning.days import Days
+from dnsguard.ingest.inputs import Inputs
+from dnsguard.ingest.sink import BATCH_ROWS
+from dnsguard.records import Batch
+from dnsguard.retrain.learn import record_history
+from dnsguard.store import Store
+
+
+def measure(days, times):
+    """Seconds of CPU a million queries, and megabytes of further memory and of disk."""
+    day = Batch.join([days.day(0) for _ in range(times)]).by_time()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
+    before, start = megabytes("self"), time.process_time()
+    with tempfile.TemporaryDirectory() as folder, Store(Path(folder), writable=True) as store:
+        record_history(day.pieces(BATCH_ROWS), store, Config())
+        cost = (time.process_time() - start) / len(day) * 1e6
+        figures = cost, megabytes("self") - before, store.size() / 1e6
+    print(
+        f"{len(day) / 1e6:.1f} M queries:",
+        "{:.2f} s a million, {:.0f} MB, a state of {:.0f} MB".format(*figures),
+    )
+    return figures
+
+
+def main(logs):
+    days, targets = Days(Batch.join(list(Inputs([logs]))), 1), Targets()
+    (cost, _, _), (large_cost, memory, size) = measure(days, 1), measure(days, 10)
+    targets.check(
+        f"a query costs {large_cost / cost:.2f} times as much", 1.5, large_cost < 1.5 * cost
+    )
+    targets.check(f"{memory:.0f} MB of memory", "under 1 GiB", memory < 1000)
+    targets.check(f"{size:.0f} MB of state", "under state_mib", size < Config.state_mib)
+    targets.exit()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
