@@ -1,4 +1,7 @@
-"""`python -m benchmarks.floods`, as root: the real daemon under floods, with a tunnel in each."""
+"""`python -m benchmarks.floods`, as root: the real daemon under floods, with a tunnel in each.
+
+Its model has as many baselines as one can have.
+"""
 
 import tempfile
 from pathlib import Path
@@ -7,9 +10,14 @@ import numpy as np
 
 from benchmarks.live import send
 from benchmarks.twin import Targets, megabytes
+from dnsguard.config import DEFAULT_VIEWS
 from dnsguard.evaluate.capture import write_capture
+from dnsguard.model import Learning, Model, Rule
+from dnsguard.records import FEATURES, domain_key
+from dnsguard.retrain.baselines import MOST_BASELINES
+from dnsguard.store import Store
 from tests.lab import Daemon, Lab, stop
-from tests.traffic import query
+from tests.traffic import name, query
 
 RATE, CAP_MEGABYTES, TUNNEL_QUERIES = 200_000, 2**30 / 1e6, 400
 _LETTERS = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
@@ -23,8 +31,8 @@ FLOODS = {
 }
 
 
-def records(path, name, client, count, random):
-    write_capture(path, [query(0, name, client)])
+def records(path, text, client, count, random):
+    write_capture(path, [query(0, text, client)])
     header, record = np.split(np.fromfile(path, np.uint8), [_FILE_HEADER])
     rows = np.tile(record, (count, 1))
     for place in np.flatnonzero(record == ord("X")):
@@ -34,9 +42,9 @@ def records(path, name, client, count, random):
     return header, rows
 
 
-def write_flood(path, name, count, is_spoofed):
+def write_flood(path, text, count, is_spoofed):
     random = np.random.default_rng(1)
-    header, flood = records(path, name, "10.0.0.1", count, random)
+    header, flood = records(path, text, "10.0.0.1", count, random)
     if is_spoofed:
         flood[:, _CLIENT + 1 : _CLIENT + 4] = (
             np.arange(count, dtype=">u4").view("u1").reshape(-1, 4)[:, 1:]
@@ -49,11 +57,20 @@ def write_flood(path, name, count, is_spoofed):
             file.writelines([part, record])
 
 
+def largest_model():
+    rules = tuple(Rule(view, 2000, 20_000) for view in DEFAULT_VIEWS)
+    keys = [domain_key(name(f"familiar-{number}.com")) for number in range(MOST_BASELINES)]
+    baselines = np.ones((len(keys), len(rules), len(FEATURES)), np.float32)
+    return Model(rules, "day", 3, keys, baselines, Learning(is_starter=False))
+
+
 def main():
     targets = Targets()
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
         for port, (title, flood) in enumerate(FLOODS.items(), 9000):
             write_flood(pcap := lab.folder / "flood.pcap", *flood)
+            with Store(lab.folder / f"state-{port}", writable=True) as store:
+                store.models.add(largest_model(), "imported", "", 0)
             daemon = Daemon(lab, port=port)
             sent, _ = send(lab, pcap, RATE)
             daemon.reaches("dnsguard_windows_total", 1, 60)

@@ -41,12 +41,13 @@ def main(logs):
             daemon.config.write_text("incidents_per_day: 2.5")
             daemon.process.send_signal(signal.SIGHUP)
             peak = 0
-            while (metrics := lab.outside.metrics())["dnsguard_retrain_duration_seconds"] == 0:
+            while lab.outside.metrics()["dnsguard_retrain_duration_seconds"] == 0:
                 peak = max([peak, *map(megabytes, workers_of(daemon.process))])
                 time.sleep(0.2)
             was_under_traffic = not sending.done()
         sent, _ = sending.result()
-        lost = sent - lab.outside.metrics()["dnsguard_queries_total"]
+        metrics = lab.outside.metrics()
+        lost = sent - metrics["dnsguard_queries_total"]
         seconds, own = metrics["dnsguard_retrain_duration_seconds"], megabytes(daemon.process.pid)
     is_promoted = metrics["dnsguard_model_generation"] == 2
     targets.check(f"the retrain takes {seconds:.0f} s", 120, is_promoted and seconds < 120)

@@ -162,7 +162,8 @@ class Model:
         if not self.rules or (self.keys and self.baselines.shape != shape):
             raise ValueError("its rules and baselines do not match")
         values = [v for rule in self.rules for v in (rule.value, rule.cover_value) if v is not None]
-        numbers = np.append(self.baselines, [*values, self.baseline_multiple])
+        ends = self.baselines.min(initial=0), self.baselines.max(initial=0)
+        numbers = np.array([*ends, *values, self.baseline_multiple], float)
         if not (np.isfinite(numbers).all() and (numbers >= 0).all() and all(self.keys)):
             raise ValueError("it holds a number or a key that cannot be")
         return self

@@ -8,6 +8,7 @@ import numpy as np
 from dnsguard.detect.trail import Seen
 from dnsguard.records import CLIENT, SECOND, WINDOW_SECONDS
 
+_MOST_ENTRIES = 2**16  # Past this a client is not excused, and may get an incident of its own.
 _SAVED = np.dtype([("client", "<i8"), ("start", "<i8"), ("seconds", "<i8"), ("bytes", "<f8")])
 
 
@@ -18,12 +19,16 @@ class Excuses:
         self._totals: dict[tuple[int, int], dict[int, float]] = {}
 
     def add(self, incident_id: str, seen: Seen) -> None:
-        if not self.spans or not len(seen := seen[seen.charges["slot"][:, CLIENT] != 0]):
+        if not self.spans or len(self._coming) >= _MOST_ENTRIES:
+            return
+        if not len(seen := seen[seen.charges["slot"][:, CLIENT] != 0]):
             return
         windows = seen.times // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
         clients, numbers = np.unique(seen.hashes[CLIENT], return_inverse=True)
         pairs, places = np.unique(windows * len(clients) + numbers, return_inverse=True)
         amounts = np.bincount(places, seen.charges["bytes"][:, CLIENT])
+        largest = np.argsort(-amounts, kind="stable")[: _MOST_ENTRIES - len(self._coming)]
+        pairs, amounts = pairs[largest], amounts[largest]
         columns = pairs // len(clients), clients[pairs % len(clients)], amounts
         for window, client, amount in zip(*(column.tolist() for column in columns), strict=True):
             heapq.heappush(self._coming, (window, client, amount, incident_id))
@@ -35,7 +40,8 @@ class Excuses:
             window, client, amount, incident_id = heapq.heappop(self._coming)
             for span in self.spans if incident_id in open_ids else ():
                 totals = self._totals.setdefault((window - window % span, span), {})
-                totals[client] = totals.get(client, 0) + amount
+                if client in totals or len(totals) < _MOST_ENTRIES:
+                    totals[client] = totals.get(client, 0) + amount
 
     def of(self, client_hash: int, span: int, seconds: int) -> float:
         return self._totals.get((seconds - seconds % span, span), {}).get(client_hash, 0)

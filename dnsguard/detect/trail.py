@@ -28,9 +28,10 @@ from dnsguard.records import (
 )
 
 RECENT_SECONDS = 600
-_SHELF_ROWS = 2**18
+_SHELF_ROWS = 2**17
 _SMALL_PIECE, _LOOSE_PIECES = 2**12, 64
 _FILTER_SIZE = 2**16
+_BUSY = 10_000  # Of a key with a line above this, only new names are kept: repeats are legion.
 _WARM, _FOLLOWED = 1, 2
 
 
@@ -110,9 +111,8 @@ def _sift(
             mark |= sieve.followed[charge["key_hash"] & _FILTER_SIZE - 1]
             if charge["slot"]:
                 row = charge["baseline_row"]
-                mark |= (
-                    charge["day_bytes"] > sieve.lines[len(KEY_KINDS) + row if row >= 0 else kind]
-                )
+                line = sieve.lines[len(KEY_KINDS) + row if row >= 0 else kind]
+                mark |= (charge["day_bytes"] > line) & ((line < _BUSY) | (charge["burst"] > 0))
         marks[index] = mark
     return now
 

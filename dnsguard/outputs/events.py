@@ -69,7 +69,7 @@ def _why(alert: Alert, record: Record | None) -> str:
         "quiet": "; it is closed after a whole day with no flag",
         "verdict": f"; it is closed as {record and record.verdict}",
         "overflow": "; it is closed because too many are open",
-        "end of input": "; the input ends here",
+        "end of input": "",
     }[alert.reason]
 
 

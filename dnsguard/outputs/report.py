@@ -30,7 +30,7 @@ def report_page(events: Sequence[Event], model: dict[str, Any], notes: Sequence[
         charged=_charged,
         most=MOST_INCIDENTS,
         model=model,
-        sections=summary.sections(model),
+        sections={"What can leak": []} | summary.sections(model),  # That one first.
         notes=notes,
         version=__version__,
     )
