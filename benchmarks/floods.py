@@ -9,19 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.live import send
+from benchmarks.shapes import CLIENT, records
 from benchmarks.twin import Targets, megabytes
 from dnsguard.config import DEFAULT_VIEWS
-from dnsguard.evaluate.capture import write_capture
 from dnsguard.model import Learning, Model, Rule
 from dnsguard.records import FEATURES, domain_key
 from dnsguard.retrain.baselines import MOST_BASELINES
 from dnsguard.store import Store
 from tests.lab import Daemon, Lab, stop
-from tests.traffic import name, query
+from tests.traffic import name
 
 RATE, CAP_MEGABYTES, TUNNEL_QUERIES = 200_000, 2**30 / 1e6, 400
-_LETTERS = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
-_FILE_HEADER, _CLIENT, _ID = 24, 16 + 14 + 12, 16 + 14 + 20 + 8
 # Each is a name, whose X are random, a number of packets, and whether each has a client of its own.
 FLOODS = {
     "10 M domains": ("a.XXXXXXXXXXXX.com", 10**7, False),
@@ -31,25 +29,14 @@ FLOODS = {
 }
 
 
-def records(path, text, client, count, random):
-    write_capture(path, [query(0, text, client)])
-    header, record = np.split(np.fromfile(path, np.uint8), [_FILE_HEADER])
-    rows = np.tile(record, (count, 1))
-    for place in np.flatnonzero(record == ord("X")):
-        if place > _ID:
-            rows[:, place] = random.choice(_LETTERS, count)
-    rows[:, _ID : _ID + 2] = random.integers(256, size=(count, 2), dtype=np.uint8)
-    return header, rows
-
-
 def write_flood(path, text, count, is_spoofed):
     random = np.random.default_rng(1)
-    header, flood = records(path, text, "10.0.0.1", count, random)
+    header, flood = records(path, text, count, random)
     if is_spoofed:
-        flood[:, _CLIENT + 1 : _CLIENT + 4] = (
+        flood[:, CLIENT + 1 : CLIENT + 4] = (
             np.arange(count, dtype=">u4").view("u1").reshape(-1, 4)[:, 1:]
         )
-    _, leak = records(path, "X" * 48 + ".leak.net", "192.168.1.10", TUNNEL_QUERIES, random)
+    _, leak = records(path, "X" * 48 + ".leak.net", TUNNEL_QUERIES, random, "192.168.1.10")
     with path.open("wb") as file:
         file.write(header)
         file.write(flood[: count // 2])  # The tunnel starts once the tables are full.
