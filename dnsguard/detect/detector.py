@@ -23,6 +23,7 @@ from dnsguard.records import (
 
 _WARM_BASELINES, _WARM_VALUES = 1.5, 0.25  # A key is on its way to the line past their sum.
 _MOST_STANDINGS = 2**18
+_FILTER_SIZE = 2**16
 _LAST = 2**31  # In the order of one second's looks.
 
 
@@ -70,7 +71,9 @@ class Detector:
         items, alerts = candidates(all_looks), []
         hashes = [looks.windows.rows["key_hash"][looks.probabilities > 0] for looks in all_looks]
         if len(watched := np.concatenate([np.array([*self.casework.followed], np.int64), *hashes])):
-            rows = np.flatnonzero(np.isin(closed.rows["key_hash"], watched) & (model.draw == "day"))
+            is_watched = np.zeros(_FILTER_SIZE, bool)  # A false match only costs a look.
+            is_watched[watched % _FILTER_SIZE] = model.draw == "day"
+            rows = np.flatnonzero(is_watched[closed.rows["key_hash"] & _FILTER_SIZE - 1])
             moments = zip(closed[rows].seconds().tolist(), rows.tolist(), strict=True)
             items = sorted(items + [(moment, _LAST, row, b"", 0.0) for moment, row in moments])
         for moment, order, row, key, probability in items:

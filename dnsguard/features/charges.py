@@ -7,13 +7,15 @@ import numpy as np
 
 from dnsguard.features.allowed import Choices, Uses, is_allowed
 from dnsguard.features.case import observe_case, randomises_case
-from dnsguard.features.hashing import hash_client
+from dnsguard.features.hashing import POOL_SEED, hash_client
 from dnsguard.features.keys import (
+    EVICTIONS,
     USED_SLOTS,
     Baselines,
     add_key,
     baseline_row,
     bytes_today,
+    expect_eviction,
     expect_key,
     find_key,
 )
@@ -140,11 +142,16 @@ def _charge(
     charges: Charges,
 ) -> int:
     clock, keys = clocks[0], meter.keys
+    is_flooded = keys.counters[EVICTIONS] > 0
     for index in range(len(rows)):
         coming = names.rows[min(index + _AHEAD, len(rows) - 1)]
         expect_key(keys, coming["key_hash"])
         expect(meter.tree, coming["key_hash"])
         expect(meter.tree, coming["hash"])
+        if is_flooded:
+            soon = names.rows[min(index + _AHEAD // 4, len(rows) - 1)]
+            expect_eviction(keys, soon["key_hash"])
+            expect(meter.tree, soon["key_hash"] ^ POOL_SEED)
         query, name = rows[index], names.rows[index]
         to_domain, to_client = charges[2 * index + DOMAIN], charges[2 * index + CLIENT]
         client_hash = hash_client(meter.hash_key, query["client_head"], query["client_tail"])

@@ -69,6 +69,17 @@ def expect_key(keys: Keys, key_hash: int) -> None:
 
 
 @helper
+def expect_eviction(keys: Keys, key_hash: int) -> None:
+    """In a full table, a new key weighs the totals of all its set. Call it after `expect_key`."""
+    first, tag, is_known = _first_way(keys, key_hash), tag_of(key_hash), False
+    for way in range(first, first + _WAYS):
+        is_known |= keys.ways[way]["tag"] == tag
+    if not is_known:
+        for way in range(first, first + _WAYS):
+            prefetch(keys.rows, keys.ways[way]["slot"])
+
+
+@helper
 def find_key(keys: Keys, key_hash: int) -> int:
     """The key's slot, or 0."""
     first, tag = _first_way(keys, key_hash), tag_of(key_hash)

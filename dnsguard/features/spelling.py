@@ -47,9 +47,10 @@ def spell(speller: np.void, text: np.ndarray, at: int, size: int, depth: int) ->
             if last[first + place]:
                 is_match, context = last[first + place] == symbol + 1, 2 * history
                 trust = (weights[context] + 0.5) / (weights[context] + weights[context + 1] + 1.5)
-                matched = trust if is_match else 0.0
-                chance = matched + (1 - trust) * chance
-                learned = 1 - matched / chance
+                chance *= 1 - trust
+                if is_match:  # Otherwise the next symbol need not wait for these divisions.
+                    chance += trust
+                    learned = 1 - trust / chance
                 weights[context] = 0.995 * weights[context] + (1 - learned)
                 weights[context + 1] = 0.995 * weights[context + 1] + learned
                 history = (2 * history + is_match) % _MATCH_CONTEXTS
