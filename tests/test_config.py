@@ -9,6 +9,17 @@ from dnsguard.errors import InputError
 from dnsguard.evaluate.comparison import PAPER_VIEW
 from tests.support import ROOT, refusal
 
+ALLOWANCE = "allowances: [{{suffix: a.com, reason: Ours, {}}}]"
+ALIAS_BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+
+
+def test_the_example_of_allowances_is_valid(tmp_path):
+    (tmp_path / "config").write_text(f"allowances: {ROOT}/configs/allowances.yaml")
+    config = load_config(tmp_path / "config")
+    (allowance,) = config.allowances
+    assert (allowance.daily_bytes(), allowance.ends_at()) == (200_000, 4_086_547_200)
+    assert list(map(str, config.networks_of(allowance.clients))) == ["192.0.2.0/28"]
+
 
 def test_the_commented_file_shows_every_default():
     path = ROOT / "configs" / "dnsguard.yaml"
@@ -53,6 +64,19 @@ def test_files_as_people_save_them(tmp_path, content):
         ("incidents_per_day:", "'incidents_per_day' has no value"),
         ("phi:0.1", "key: value"),
         ("phi: [", "not valid YAML"),
+        ("outputs: {webhok: x}", "'outputs.webhok'.*'webhook'"),
+        ("outputs: {syslog: 'siem:514'}", "tcp://HOST:PORT"),
+        ("allowances: absent.yaml", "Cannot read .*absent.yaml"),
+        (ALLOWANCE.format("bytes_per_day: '1,5 kB'"), "like 50000 or 50 kB"),
+        (ALLOWANCE.format("bytes_per_day: 1, expires: 01/02/2027"), "like 2026-01-31"),
+        (ALLOWANCE.format("bytes_per_day: 1, clients: [ofice]"), "a role: 'ofice'"),
+        (
+            ALLOWANCE.format("bytes_per_day: 1, expiry: 2027-01-01"),
+            "nearest valid one is 'expires'",
+        ),
+        pytest.param("#" * 2**20 + "\n", "over 1 MiB", id="long"),
+        pytest.param("[" * 10**5, "not valid YAML", id="deep"),
+        pytest.param(ALIAS_BOMB, "aliases make it too large", id="aliases"),
     ],
 )
 def test_a_bad_key_is_named(tmp_path, text, message):

@@ -19,7 +19,7 @@ from dnsguard.store import Store
 from tests import kills
 from tests.lab import wait_for
 from tests.support import json_lines, refusal, run
-from tests.traffic import name, query, tunnel
+from tests.traffic import MIDNIGHT, name, query, tunnel
 
 HEALTHY = "dnsguard_state_healthy"
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
@@ -144,17 +144,20 @@ time.time = lambda: time.time_ns() / 1e9
 """
 
 
-@pytest.mark.parametrize("steps", [[-3600], [5 * 365 * 86_400, 0]])
-def test_clock_steps_both_ways_blind_nothing_and_lose_nothing(following, steps):
+def stepped(following, seconds):
     """The host's clock is not the test's to set, so only the daemon's view of it steps."""
-    (clock := following.folder / "clock").write_text("0")
+    (draft := following.folder / "draft").write_text(str(seconds))
+    clock = draft.replace(following.folder / "clock")
     (following.folder / "sitecustomize.py").write_text(STEPPED_CLOCK)
     path = os.pathsep.join([str(following.folder), os.environ.get("PYTHONPATH", "")])
-    following.start(env=os.environ | {"CLOCK": str(clock), "PYTHONPATH": path})
-    following.send(tunnel("a.com", 80))
+    return os.environ | {"CLOCK": str(clock), "PYTHONPATH": path}
+
+
+@pytest.mark.parametrize("steps", [[-3600], [5 * 365 * 86_400, 0]])
+def test_clock_steps_both_ways_blind_nothing_and_lose_nothing(following, steps):
+    following.start(env=stepped(following, 0)).send(tunnel("a.com", 80))
     for step in steps:
-        (draft := following.folder / "draft").write_text(f"{step:+}")
-        draft.replace(clock)
+        stepped(following, step)
         time.sleep(1)
         following.send([query(0, "example.com")], ahead=step)
     assert "clock went back" in following.log()
@@ -167,7 +170,16 @@ def test_clock_steps_both_ways_blind_nothing_and_lose_nothing(following, steps):
     following.stop()
     with Store(following.state) as store:
         assert len(store.incidents.listed()) == 2
-        assert store.history.spans()[-1][1] < time.time() + 60
+
+
+def test_a_start_with_the_clock_years_behind_loses_no_history(following, trained_state):
+    trained_state.rename(following.state)
+    following.start(env=stepped(following, -9 * 365 * 86_400))
+    following.send(tunnel("a.com", 80), ahead=-9 * 365 * 86_400)
+    following.stop()
+    assert following.opened() == ["a.com"]
+    with Store(following.state) as store:
+        assert [first // 86_400 for first, _ in store.history.spans()] == [MIDNIGHT // 86_400] * 24
 
 
 def test_what_came_during_a_suspend_is_read_after_it(following):

@@ -8,10 +8,11 @@ import pytest
 from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
 from dnsguard.features.tables import Tables
-from dnsguard.records import QUERIES, Health
+from dnsguard.records import QUERIES, Health, domain_key
 from dnsguard.retrain.learn import learn
-from dnsguard.store import Store
-from tests.support import ROOT, json_lines, refusal, run
+from dnsguard.store import Store, history
+from tests.support import ROOT, batch_of, json_lines, pipeline, refusal, run
+from tests.traffic import name, query, tunnel
 
 SAMPLE = ROOT / "pcaps" / "iodine.pcap"
 
@@ -83,3 +84,15 @@ def test_a_damaged_part_is_named_and_left_alone(trained_state, part):
 def test_a_missing_state_is_not_taken_for_the_starter(tmp_path):
     assert "holds no dnsguard state" in refusal("replay", SAMPLE, "--state", tmp_path / "typo")
     assert "--state" in refusal("train", SAMPLE)
+
+
+def test_a_flood_does_not_fill_the_history(monkeypatch):
+    monkeypatch.setattr(history, "MOST_KEYS_AN_HOUR", 200)
+    flood = [query(second, f"junk{second}.com") for second in range(0, 7200, 2)]
+    batch = batch_of([*flood, *tunnel("large.com", 10, 3000)]).by_time()
+    recorder = history.Recorder((chunks := []).append)
+    list(pipeline(on_closed=recorder.add).run(batch.pieces(10)))
+    recorder.flush()
+    assert [100 < len(chunk.keys) < 130 for chunk in chunks] == [True, True]
+    assert domain_key(name("large.com")) in chunks[0].keys
+    assert recorder.skipped > 3000

@@ -13,9 +13,8 @@ from dnsguard.errors import InputError
 from dnsguard.outputs.delivery import Delivery
 from dnsguard.outputs.events import decision_event, event_line, incident_event
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import SECOND, Health
+from dnsguard.records import DAY_SECONDS, SECOND, Health
 from dnsguard.store import Store
-from dnsguard.store.guidance import FOREVER
 from dnsguard.store.history import Chunk
 from dnsguard.store.incidents import Record
 from dnsguard.triage.forget import Subject
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _REST_SECONDS = 5  # After a fault, since each try at a locked database waits.
 _MOST_OWED_CHUNKS, _MOST_OWED_INCIDENTS = 16, 1000
-_LAST_DELIVERY_SECONDS = 5
+_LAST_DELIVERY_SECONDS, _ESTABLISHED_HOURS = 5, 18
 
 
 class Keeper:
@@ -36,8 +35,8 @@ class Keeper:
         self.health, self.size = store.health.last_day(), store.size()
         self.faults: dict[str, str] = {}  # What cannot be done of late, and why.
         self.actions = Counter[str]()  # Events, since the start.
-        self.last_trouble = store.incidents.last_opened()  # Or escalated.
-        self._fits, self._rests_until = True, 0.0
+        self.last_trouble = store.incidents.last_opened(int(time.time()))  # Or escalated.
+        self._fits, self._rests_until, self._earliest = True, 0.0, 0
         self._chunks: deque[Chunk] = deque(maxlen=_MOST_OWED_CHUNKS)
         self._incidents: dict[str, tuple[Incident, int | None]] = {}
 
@@ -61,7 +60,7 @@ class Keeper:
         return [load_incident(self.store, record) for record in self.store.incidents.still_open()]
 
     def add_history(self, chunk: Chunk) -> None:
-        if self._fits and self.store.is_lasting:
+        if self._fits and self.store.is_lasting and chunk.windows["seconds"][0] >= self._earliest:
             self._chunks.append(chunk)
             self.attempt("write", self._write_owed)
 
@@ -152,11 +151,25 @@ class Keeper:
         return event_line(incident_event(alert, record))
 
     def drop_after(self, seconds: int) -> None:
-        self.attempt("write", lambda: self.store.history.forget(seconds, FOREVER))
+        """The clock has gone far back, and either time may be the wrong one, so history stays.
+
+        What now comes must not pass for the start of the learning period.
+        """
+        self.attempt("read", self._note_first_hour)
         self.attempt("write", lambda: self.store.health.forget_after(seconds))
+        self.last_trouble = min(self.last_trouble, int(time.time()))
+
+    def _note_first_hour(self) -> None:
+        spans = self.store.history.spans()
+        self._earliest = spans[0][0] if spans[_ESTABLISHED_HOURS:] else 0
 
     def tidy(self, config: Config) -> None:
-        self._fits, self.size = tidy(self.store, config, int(time.time())), self.store.size()
+        now = int(time.time())
+        if not self.store.is_lasting:  # The files are not its own.
+            self.store.outbox.expire(now - DAY_SECONDS)
+            self.store.incidents.expire(now)
+            return
+        self._fits, self.size = tidy(self.store, config, now), self.store.size()
         if not self._fits:
             raise OSError("the learning period alone fills it, so no more history is kept")
 

@@ -13,7 +13,7 @@ from dnsguard.detect.detector import Detector
 from dnsguard.game import Sample
 from dnsguard.model import STARTER_PATH, Model, Rule, View
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, Batch, KeyKind
+from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, Batch, KeyKind, is_by_slot
 from dnsguard.retrain import shares
 from dnsguard.retrain.baselines import LEAST_VALUES, Baselines
 from dnsguard.retrain.blocks import Block, Reader, Rows
@@ -21,6 +21,7 @@ from dnsguard.retrain.calibration import calibrate
 from dnsguard.retrain.spending import AS_SEEN, SMOOTHED, Benign, HeldOut, Spending, may_pass
 from dnsguard.retrain.timeline import SHORT_BLOCK, Timeline, learning_state
 from dnsguard.store import Store
+from dnsguard.store.guidance import FOREVER
 from dnsguard.store.history import Recorder
 
 CLIENT_VIEWS_SHARE = 0.1  # Of the incident budget.
@@ -39,7 +40,8 @@ def record_history(
     incidents = [alert.key for alert in pipeline.run(batches, checkpoint) if alert.opens]
     recorder.flush()
     if not checkpoint or checkpoint["clock"]["now"][0] <= pipeline.tables.now:
-        store.save_checkpoint(pipeline.arrays())
+        positions = {name: a for name, a in (checkpoint or {}).items() if not is_by_slot(name)}
+        store.save_checkpoint(positions | pipeline.arrays())
     return pipeline, incidents
 
 
@@ -50,9 +52,11 @@ def learn(store: Store, config: Config) -> Model:
 class Study:
     """A history, read once. Each recent block is held out from the baselines that it meets."""
 
-    def __init__(self, store: Store, config: Config, reader: Reader | None = None) -> None:
+    def __init__(
+        self, store: Store, config: Config, reader: Reader | None = None, until: int = FOREVER
+    ) -> None:
         self._config, self._reader = config, reader or Reader(store, config.views)
-        self._timeline = timeline = Timeline.of(store, config)
+        self._timeline = timeline = Timeline.of(store, config, until)
         self.views = [view for view in config.views if timeline.supports(view)]
         self.learning = replace(learning_state(timeline), basis=self._basis())
         self.held: list[Block] = []

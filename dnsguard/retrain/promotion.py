@@ -12,6 +12,7 @@ from dnsguard.retrain.blocks import Reader
 from dnsguard.retrain.learn import Study
 from dnsguard.retrain.timeline import LEAST_BLOCKS
 from dnsguard.store import Store
+from dnsguard.store.guidance import FOREVER
 from dnsguard.store.models import Action, Decision
 
 _DEVIATIONS = 2  # Of a Poisson count.
@@ -51,13 +52,14 @@ def retrain(
     reader: Reader | None = None,
     *,
     is_asked: bool = False,
+    until: int = FOREVER,
 ) -> Decision:
     """A person who asks for one gets the best of the whole history, with no day held back."""
     try:
         in_force = store.models.load(store.models.standing().generation)
     except InputError:  # A new one is the cure for a damaged one.
         in_force = Model.load(STARTER_PATH)
-    study = Study(store, config, reader)
+    study = Study(store, config, reader, until)
     if study.learning.is_starter and not in_force.learning.is_starter:
         reason = "There is too little history to replace a learned model."
         return store.models.add(study.model(), "refused", reason, seconds)

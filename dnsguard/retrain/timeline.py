@@ -31,9 +31,9 @@ class Timeline:
     config: Config
 
     @staticmethod
-    def of(store: Store, config: Config) -> "Timeline":
+    def of(store: Store, config: Config, until: int = FOREVER) -> "Timeline":
         """Nor is an excluded hour, so later ones make up the learning period."""
-        spans = store.history.spans()
+        spans = [span for span in store.history.spans() if span[0] < until]
         for left_out in store.guidance.exclusions():
             if left_out.key is None:
                 spans = [s for s in spans if s[0] < left_out.first or left_out.last < s[1]]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dnsguard.config import parse_config
 from dnsguard.errors import InputError
+from dnsguard.records import DAY_SECONDS
 from dnsguard.retrain.promotion import retrain
 from dnsguard.store import Store
 
@@ -14,6 +15,7 @@ if __name__ == "__main__":
     os.nice(19)
     try:
         with closing(Store(Path(sys.argv[1]), editable=True)) as store:
-            retrain(store, parse_config(sys.argv[2], "the worker"), int(sys.argv[3]))
+            config, now = parse_config(sys.argv[2], "the worker"), int(sys.argv[3])
+            retrain(store, config, now, until=now + DAY_SECONDS)  # Later hours had a wrong clock.
     except InputError as error:
         sys.exit(str(error))

@@ -17,6 +17,7 @@ def with_changes(whole: Checkpoint | None, changes: Checkpoint | None) -> Checkp
         if name in changes:
             merged[name][slots] = changes[name]
     merged["ways"][changes["changed_ways"]] = changes["ways"]
+    spent = "ways", "changed_ways", CHANGED_SLOTS
     return merged | {
-        name: a for name, a in changes.items() if not is_by_slot(name) and name != "ways"
+        n: array for n, array in changes.items() if not is_by_slot(n) and n not in spent
     }

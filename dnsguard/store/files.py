@@ -1,5 +1,6 @@
 """Writing the state's files."""
 
+import errno
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,8 @@ def open_private(path: Path) -> IO[bytes]:
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     """Write a file that only its owner can read, and that is never seen half written."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
+        raise OSError(errno.EINVAL, "it is no plain file")
     draft = path.with_name(f"{path.name}.draft")
     try:
         with open_private(draft) as file:

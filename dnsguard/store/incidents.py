@@ -49,8 +49,9 @@ class Incidents:
     def of_key(self, key: bytes) -> list[Record]:
         return self._where("key = ?", key)
 
-    def last_opened(self) -> int:
-        return int(self._database.execute("SELECT max(opened) FROM incidents").fetchone()[0] or 0)
+    def last_opened(self, now: int) -> int:
+        query = "SELECT coalesce(max(opened), 0) FROM incidents WHERE opened <= ?"
+        return int(self._database.execute(query, (now,)).fetchone()[0])
 
     def named(self, start: str) -> Record:
         """By its id, or enough of the start of it."""

@@ -1,5 +1,6 @@
 """Removing every trace of a client or a name from a state."""
 
+import logging
 import re
 from dataclasses import dataclass, replace
 from itertools import compress
@@ -15,6 +16,8 @@ from dnsguard.records import CLIENT, labels_of, pack_keys, unpack_keys
 from dnsguard.store import Store
 from dnsguard.store.history import UNKNOWN, Chunk
 from dnsguard.triage.records import load_incident, save_incident
+
+log = logging.getLogger(__name__)
 
 _DAEMONS_DELAY_SECONDS = 60
 
@@ -72,7 +75,8 @@ def forget(store: Store, subject: Subject) -> None:
             tables = Tables(store.secret)
             tables.resume(checkpoint, 2**62)
             tables.forget(subject.key)
-            store.save_checkpoint(checkpoint | tables.arrays())
+            kept = {name: a for name, a in checkpoint.items() if not name.startswith("open_")}
+            store.save_checkpoint(kept | tables.arrays())
         _strike(store, subject)
     else:  # The daemon rewrites the checkpoint, and starts no retrain while the request stands.
         with store.requests.asking(subject.key, _DAEMONS_DELAY_SECONDS) as is_heard:
@@ -81,6 +85,8 @@ def forget(store: Store, subject: Subject) -> None:
             _strike(store, subject)
     for draft in store.folder.rglob("*.draft"):
         draft.unlink(missing_ok=True)
+    for damaged in store.folder.glob("*.damaged-*"):
+        log.warning("%s cannot be read, so may still hold it. Delete that file.", damaged)
     if not store.purge():
         raise OSError("Another program is reading the state, so its log remains. Try again.")
 

@@ -3,9 +3,11 @@ import pytest
 from dnsguard.bounds import bounds_of
 from dnsguard.config import Config, load_config
 from dnsguard.model import Model
+from dnsguard.records import domain_key
+from dnsguard.retrain import baselines
 from dnsguard.retrain.learn import learn, record_history
 from tests.support import ROOT, batch_of, pipeline
-from tests.traffic import site, tunnel
+from tests.traffic import name, site, tunnel
 
 
 def taught(store, packets, config):
@@ -77,3 +79,9 @@ def test_a_burst_line_rises_if_it_alone_would_break_the_budget(store):
 def test_a_site_with_one_name_an_hour(store):
     model = taught(store, tunnel("example.com", 80, gap=3600), Config())
     assert bounds_of(model).leak == 101
+
+
+def test_only_the_widest_baselines_are_kept(store, monkeypatch):
+    monkeypatch.setattr(baselines, "MOST_BASELINES", 50)
+    model = taught(store, site(18), Config())
+    assert (len(model.keys), domain_key(name("antivirus.net")) in model.keys) == (50, True)

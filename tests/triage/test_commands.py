@@ -131,7 +131,7 @@ def test_forget_leaves_no_trace_in_any_file(following, trained_state, is_running
     following.send(tunnel("other.kept.com", 400, client="192.168.1.100"))
     following.command("explain", "kept.com")
     if not is_running:
-        following.stop()
+        following.kill()
     spellings = {
         CLIENT: [
             address(CLIENT),
