@@ -39,7 +39,8 @@ def _days_queries(store):
 
 def endure(following, rounds, random):
     """The state must be trained on an earlier day, and the run must not cross midnight, UTC."""
-    following.configure(retrain_seconds=1)
+    budget = {"incidents_per_day": 10**6, "phi": 1}  # Or retrains would give way to these tunnels.
+    following.configure(retrain_seconds=1, **budget)
     counts, verdicts, stored, sent = Counter(), {}, set(), 0
     day = time.time() // DAY_SECONDS
     for number in range(rounds):
@@ -79,7 +80,7 @@ def endure(following, rounds, random):
         assert all(records[incident].verdict == verdict for incident, verdict in verdicts.items())
         stored = set(records)
 
-    following.configure()
+    following.configure(**budget)
     following.start()
     wait_for(lambda: len(set(following.opened())) == rounds)
     following.stop()
