@@ -125,3 +125,16 @@ state: null
 
 # Where Prometheus scrapes, or null.
 metrics: 127.0.0.1:9853
+
+# Many sensors and one detector, joined by NATS. docs/fleet.md shows how.
+fleet:
+  server: null        # nats://HOST:PORT or tls://HOST:PORT, or several with commas between.
+                      # `forward` sends to it, and `run` takes it as its only source.
+  credentials: null   # A file: NATS's .creds, or a seed, USER:PASSWORD or a token.
+  tls_ca: null        # PEM files. With tls_ca or tls_cert, a server without TLS is refused.
+  tls_cert: null
+  tls_key: null
+  wait_seconds: 10    # For `run`: the longest that live queries wait for another sensor.
+  sensor: null        # For `forward`: its name,
+  spool: null         # where batches wait (by default, under ~/.local/state/dnsguard-spool),
+  spool_mib: 1024     # and that folder's cap.

@@ -51,6 +51,7 @@ QUERY = np.dtype(
         ("unknown_bytes", "u1"),  # Of the question: the log shows that they were there, no more.
         ("content", "u1"),
         ("flags", "u1"),
+        ("sensor", "u1"),  # Which one of a fleet saw it; 0 without a fleet.
     ],
     align=True,
 )
@@ -105,6 +106,14 @@ def text_size(row: np.void) -> int:
 
 
 @kernel
+def _add_text_sizes(rows: Queries) -> int:
+    total = 0
+    for index in range(len(rows)):
+        total += text_size(rows[index])
+    return total
+
+
+@kernel
 def _pack_text(rows: Queries, text: Bytes, packed: Bytes) -> int:
     at = 0
     for index in range(len(rows)):
@@ -124,6 +133,7 @@ class Batch:
     text: np.ndarray
     until: int = 0  # A live source's promise that nothing earlier is still to come.
     positions: Checkpoint | None = None  # Where live sources resume, if stopped just after this.
+    replayed_from: int = 0  # Set if files alone gave the rows: time may go back to this for them.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -138,9 +148,7 @@ class Batch:
     def join(batches: Sequence["Batch"]) -> "Batch":
         """The batches end to end, with only the text that their rows use."""
         rows = np.empty(sum(map(len, batches)), QUERY)
-        parts = ("name_length", "envelope_length", "cookie_bytes")
-        size = sum(int(batch.rows[part].sum()) for batch in batches for part in parts)
-        text, row, at = np.empty(size, np.uint8), 0, 0
+        text, row, at = np.empty(sum(batch.text_bytes() for batch in batches), np.uint8), 0, 0
         for batch in batches:
             part = rows[row : row + len(batch)]
             part.view(np.uint8)[:] = batch.rows.view(np.uint8)
@@ -148,6 +156,10 @@ class Batch:
             part["start"] += at
             row, at = row + len(batch), at + used
         return Batch(rows, text)
+
+    def text_bytes(self) -> int:
+        """How much text the rows use."""
+        return _add_text_sizes(self.rows)
 
     def pieces(self, size: int) -> Iterator["Batch"]:
         return (self[start : start + size] for start in range(0, len(self), size))

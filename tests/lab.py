@@ -66,7 +66,7 @@ class Lab(AbstractContextManager):
     """`inside` has the interface `va`, and `outside` has `vb`."""
 
     def __init__(self, folder: Path):
-        self.folder, self._processes = folder, []
+        self.folder, self._processes, self._branches = folder, [], []
         self.inside, self.outside = (
             Host(f"dnsguard-{os.getpid()}-{side}", self._processes) for side in "ab"
         )
@@ -90,8 +90,23 @@ class Lab(AbstractContextManager):
     def __exit__(self, *_):
         for process in reversed(self._processes):
             stop(process)
-        for host in (self.inside, self.outside):
+        for host in (self.inside, self.outside, *self._branches):
             subprocess.run(["ip", "netns", "del", host.name], check=False)
+
+    def add_branch(self):
+        """Another host, whose `uplink` reaches `outside` at the address that comes with it."""
+        number = len(self._branches) + 1
+        host = Host(f"dnsguard-{os.getpid()}-{number}", self._processes)
+        self._branches.append(host)
+        subprocess.run(["ip", "netns", "add", host.name], check=True)
+        host.run(
+            *f"ip link add uplink type veth peer name v{number} netns {self.outside.name}".split()
+        )
+        for end, link, last in ((host, "uplink", 1), (self.outside, f"v{number}", 2)):
+            end.run("ip", "address", "add", f"10.53.{number}.{last}/24", "dev", link)
+            end.run("ip", "link", "set", link, "up")
+        host.run("ip", "link", "set", "lo", "up")
+        return host, f"10.53.{number}.2"
 
     def start_iodine(self, domain, server=OUTSIDE):
         """Return a function that sends bytes through the tunnel, and gives back what arrived."""

@@ -3,7 +3,18 @@
 import click
 
 from dnsguard import __version__
-from dnsguard.cli import backup, check, evaluate, files, incidents, model, paper, run, train
+from dnsguard.cli import (
+    backup,
+    check,
+    evaluate,
+    files,
+    forward,
+    incidents,
+    model,
+    paper,
+    run,
+    train,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -16,6 +27,7 @@ for command in (files.demo, files.replay, train.train, files.queries, files.wind
     app.add_command(command)
 for command in (
     run.run,
+    forward.forward,
     check.check,
     incidents.explain,
     incidents.forget,

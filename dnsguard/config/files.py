@@ -9,13 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from dnsguard.config.allowances import Allowance
+from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
 from dnsguard.config.settings import Config
 from dnsguard.errors import InputError
 from dnsguard.model import Defences, View
 
 _MOST_BYTES = 2**20
-_PARTS = {"views": View, "defences": Defences, "outputs": Outputs, "allowances": Allowance}
+_PARTS = {
+    "views": View,
+    "defences": Defences,
+    "outputs": Outputs,
+    "allowances": Allowance,
+    "fleet": Fleet,
+}
 _OF_SEVERAL_TYPES = ("interface", "follow", "dnstap", "bytes_per_day")
 
 
@@ -77,7 +84,8 @@ def _explain(fault: Any) -> str:
         return f"the key {key!r} is missing"
     if not key:
         return "it must hold `key: value` lines, as configs/dnsguard.yaml does"
-    return f"the key {key!r} is {fault['input']!r}. {fault['msg']}"
+    shown = "of the wrong type" if "@" in repr(fault["input"]) else repr(fault["input"])  # A login.
+    return f"the key {key!r} is {shown}. {fault['msg']}"
 
 
 def _read_yaml(path: Path) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dnsguard.config.allowances import MOST_ALLOWANCES, Allowance
+from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
 from dnsguard.model import Defences, Draw, View
 from dnsguard.records import (
@@ -37,7 +38,7 @@ DEFAULT_VIEWS = (
 EVERY_INTERFACE = "any"
 NEED_RESTART = (
     *("interface", "follow", "dnstap", "ports", "timezone", "ring_mib", "state", "metrics"),
-    "pseudonyms",
+    *("pseudonyms", "fleet"),
 )
 _FOR_LEARNING = (
     *("incidents_per_day", "phi", "learning_hours", "draw", "baseline_multiple", "cover_ratio"),
@@ -77,6 +78,7 @@ class Config:
     evidence_days: float = 30
     state_mib: float = 4096
     pseudonyms: bool = False
+    fleet: Fleet = field(default_factory=Fleet)
 
     __pydantic_config__ = View.__pydantic_config__
 
@@ -170,11 +172,12 @@ class Config:
 
     def interfaces(self) -> list[str]:
         """With no source at all, every interface."""
-        return _listed(self.interface or (None if self.follow or self.dnstap else EVERY_INTERFACE))
+        has_other = self.follow or self.dnstap or self.fleet.server
+        return _listed(self.interface or (None if has_other else EVERY_INTERFACE))
 
     def is_fed_once(self) -> bool:
         """Whether a source would be taken from a running daemon by a second reader."""
-        return bool(self.dnstap)
+        return bool(self.dnstap or self.fleet.server)
 
     def followed_logs(self) -> list[Path]:
         return list(

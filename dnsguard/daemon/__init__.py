@@ -13,10 +13,12 @@ from dnsguard.daemon.keeper import Keeper
 from dnsguard.daemon.metrics import Metrics
 from dnsguard.daemon.systemd import notify
 from dnsguard.detect.detector import Detector
+from dnsguard.detect.draws import secret_from_seed
 from dnsguard.errors import InputError
 from dnsguard.ingest.live import Feed
 from dnsguard.ingest.sink import Tally
 from dnsguard.ingest.sources import open_sources
+from dnsguard.ingest.strays import LEAP
 from dnsguard.model import Model
 from dnsguard.outputs.summary import allowance_text, status_line
 from dnsguard.pipeline import Pipeline, ahead
@@ -35,7 +37,13 @@ _QUEUED_BATCHES = 32  # With a ring, this rides out a slow disk or a change of m
 
 
 class Daemon:
-    def __init__(self, load_config: Callable[[], Config], config: Config, store: Store) -> None:
+    def __init__(
+        self,
+        load_config: Callable[[], Config],
+        config: Config,
+        store: Store,
+        seed: int | None = None,
+    ) -> None:
         self._load_config, self._store, self._wants_reload = load_config, store, False
         config = replace(config, pseudonyms=store.has_pseudonyms(config))
         self._keeper = keeper = Keeper(store, config)
@@ -43,15 +51,23 @@ class Daemon:
         (model, fault), checkpoint = best_model(store), best_checkpoint(store)
         if fault or not store.is_lasting:
             keeper.faults["load" if store.is_lasting else "open"] = fault or ""
-        detector = Detector(store.secret, keeper.open_incidents())
+        drawn_from = store.secret if seed is None else secret_from_seed(seed)
+        detector = Detector(drawn_from, keeper.open_incidents())
         self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
         self._pipeline.resume(checkpoint, 2**63 - 1)
         self._retrainer = Retrainer(store, self._recorder.flush, time.time())
-        self._feed, self._noted = Feed(open_sources(config, checkpoint or {})), Tally()
+        fleet = None
+        if config.fleet.server:
+            from dnsguard.fleet.source import FleetSource
+
+            fleet = FleetSource(config.fleet, store.secret, checkpoint or {})
+            detector.casework.sensors = fleet.sensor_names
+        sources = open_sources(config, checkpoint or {}) + ([fleet] if fleet else [])
+        self._feed, self._noted = Feed(sources, checkpoint), Tally()
         self._metrics = Metrics(
             self._feed, self._pipeline, self._retrainer, keeper, self._recorder, bounds_of(model)
         )
-        self._whole_at = time.monotonic()
+        self._metrics.fleet, self._whole_at = fleet, time.monotonic()
         self._follow_clock()
         # Where the sources resume, if the totals are saved as they now stand; None if unknown.
         self._positions: Checkpoint | None = self._feed.positions()
@@ -96,6 +112,9 @@ class Daemon:
         for batch, names in ahead(map(self._pipeline.describe, self._feed), _QUEUED_BATCHES):
             if len(batch) and self._positions:
                 self._positions = None
+            if 0 < batch.replayed_from < self._pipeline.windower.now - LEAP:
+                log.warning("Forwarded files take time back. The totals carry on.")
+                self._keeper.report(self._pipeline.rewind(batch.replayed_from))
             self._keeper.report(self._pipeline.feed(batch, names))
             self._after(batch)
             for period, chore in chores.items():

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -18,6 +19,9 @@ from dnsguard.ingest.live import Feed
 from dnsguard.pipeline import Pipeline
 from dnsguard.retrain.schedule import Retrainer
 from dnsguard.store.history import Recorder
+
+if TYPE_CHECKING:
+    from dnsguard.fleet.source import FleetSource
 
 
 @dataclass(eq=False)
@@ -32,6 +36,7 @@ class Metrics(Collector):
     bounds: Bounds
     reloads: dict[str, int] = field(default_factory=lambda: {"applied": 0, "refused": 0})
     fed_until: float = field(default_factory=time.time)
+    fleet: "FleetSource | None" = None
 
     def collect(self) -> Iterator[Metric]:
         tally, pipeline = self.feed.tally, self.pipeline
@@ -127,6 +132,12 @@ class Metrics(Collector):
                 name, about, "output", {kind: getattr(c, field_name) for kind, c in couriers}
             )
         yield _family("view_in_force", "1 if the view is in force.", "view", views)
+        yield _family("source_up", "0 if it cannot be read.", "source", self.feed.which_are_up())
+        if fleet := self.fleet:
+            yield _family(
+                "sensor_healthy", "0 if silent, blind or off time.", "sensor", fleet.health
+            )
+            yield _family("batches_set_aside_total", "Not read.", "reason", fleet.set_aside)
 
     def serve(self, host: str, port: int) -> None:
         registry = CollectorRegistry()

@@ -1,6 +1,6 @@
 """The open incidents: gathering their evidence, and telling when they open, escalate and close."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -60,6 +60,7 @@ class Casework:
             incident.key: _Case(incident, 0, n < MOST_FOLLOWED, incident.dossier.last_time + 1)
             for n, incident in enumerate(incidents)
         }
+        self.sensors: Mapping[int, str] = {}  # A fleet's names, by the number in a row.
         self._changed: set[bytes] = set()
         self._ids: set[str] = set()
         self._waiting_rows = 0
@@ -115,7 +116,8 @@ class Casework:
         if case.waiting:
             seen = Seen.join(case.waiting)
             count = int(np.searchsorted(seen.times, until)) if count is None else count
-            case.incident.dossier.add(seen[:count], case.incident.key[0], self._reader.describe)
+            kind, dossier = case.incident.key[0], case.incident.dossier
+            dossier.add(seen[:count], kind, self._reader.describe, self.sensors)
             case.waiting = [seen[count:]] if count < len(seen) else []
 
     def open(

@@ -3,7 +3,7 @@
 Names and addresses are in hex, so that it is plain JSON.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -62,13 +62,16 @@ class Dossier:
     rcodes: dict[str, float] = field(default_factory=dict)
     answer_bytes: int = 0
     largest_answer: int = 0
+    sensors: list[str] = field(default_factory=list)
 
     @staticmethod
     def of(saved: dict[str, Any]) -> "Dossier":
         clients = {address: Client(**client) for address, client in saved["clients"].items()}
         return replace(Dossier(**saved), clients=clients)
 
-    def add(self, seen: Seen, kind: int, describe: Callable[..., Names]) -> None:
+    def add(
+        self, seen: Seen, kind: int, describe: Callable[..., Names], sensors: Mapping[int, str]
+    ) -> None:
         is_answer = seen.batch.rows["content"] == ANSWER
         if len(queries := seen[~is_answer]):
             amounts = queries.charges["bytes"][:, kind]
@@ -80,6 +83,9 @@ class Dossier:
             for part, amount in zip(PARTS, _split(queries, kind), strict=True):
                 self.parts[part] += float(amount.sum())
             self._add_clients(queries, amounts)
+            if sensors:
+                numbers = np.unique(queries.batch.rows["sensor"]).tolist()
+                self.sensors = sorted({*self.sensors, *(sensors[n] for n in numbers)})
             self._add_timeline(queries.times // SECOND, amounts)
             is_named = queries.batch.rows["content"] == QUESTION
             if len(named := queries[is_named]):

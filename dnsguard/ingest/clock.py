@@ -18,6 +18,7 @@ class Clock:
     def __init__(self, zone: tzinfo | None, written: float | None) -> None:
         """None is the host's zone, and a log that is written now."""
         self._zone, self._written, self._previous = zone, written, -np.inf
+        self._reached = -np.inf  # By two stretches in a row, so by no stray line alone.
 
     def settle(self, rows: np.ndarray) -> None:
         kinds = rows["flags"] >> KIND_SHIFT
@@ -29,9 +30,9 @@ class Clock:
             if kinds[first]:
                 seconds = int(steps[first]) * _STEP_SECONDS
                 local = _EPOCH + timedelta(seconds=seconds)
-                self._previous = self._seconds(
-                    self._with_year(local) if kinds[first] == NO_YEAR else local
-                )
+                found = self._seconds(self._with_year(local) if kinds[first] == NO_YEAR else local)
+                self._reached = min(self._previous, found) if self._previous > 0 else found
+                self._previous = found
                 rows["time"][first:stop] += (max(int(self._previous), 0) - seconds) * SECOND
         rows["flags"] &= (1 << KIND_SHIFT) - 1
 
@@ -47,7 +48,7 @@ class Clock:
         """
         written = time.time() if self._written is None else self._written
         latest = _EPOCH + timedelta(seconds=max(written, 0) + DAY_SECONDS)
-        earliest = _EPOCH + timedelta(seconds=max(self._previous - 180 * DAY_SECONDS, 0))
+        earliest = _EPOCH + timedelta(seconds=max(self._reached - 180 * DAY_SECONDS, 0))
         dates = [
             local.replace(year=year)
             for year in range(latest.year + 1, latest.year - 9, -1)

@@ -1,4 +1,4 @@
-"""Counting a query once, though a mirror shows it twice or a resolver passes it on.
+"""Counting a query once, though a mirror or a fleet shows it twice, or a resolver passes it on.
 
 Whatever is counted once could be sent twice for nothing, so a copy is excused only for what it
 shares with its original. A mirror's copy must be the same in every byte that was read. A
@@ -23,11 +23,13 @@ from dnsguard.records import (
     SEQUENCED,
     UNREAD,
     Batch,
+    Checkpoint,
     Queries,
     text_size,
 )
 
 MIRROR_DELAY = SECOND // 100
+SENSOR_DELAY = SECOND // 2  # Two sensors' clocks differ more, but a client retries later still.
 MAX_MIRROR_COPIES = 7  # Any more count again, so that a number of copies cannot carry much.
 FORWARD_DELAY = 2 * SECOND
 REMEMBERED = 2**14  # Queries, in each of the two tables.
@@ -36,7 +38,7 @@ _ONES = 0x0001010101010101
 # A table is sets of four entries, the newest first. An entry is a time and a word: a hash, with
 # a detail in its low bits.
 _ENTRY, _SET, _DETAIL = 16, 64, 0xFFF
-_AHEAD = 8
+_COPY_BITS, _AHEAD = 4, 8
 
 _HASHES = np.dtype(
     [(name, "i8") for name in ("message", "question", "capitals", "client", "server")]
@@ -47,7 +49,9 @@ _Hashed = Annotated[np.ndarray, _HASHES]
 class _Memory(NamedTuple):
     left: int  # The hashes' key. Without it, two queries cannot be made to look alike.
     right: int
-    sent: Bytes  # By all of a message. The detail is how many copies have followed.
+    sent: (
+        Bytes  # By all of a message. The detail is its sensor, then the copies that have followed.
+    )
     asked: Bytes  # By server, name and type. The detail is a hash of the capitals.
     servers: Bytes  # 1 at the hash of each address that has been asked anything.
 
@@ -88,9 +92,9 @@ def _find(table: np.ndarray, key: int) -> tuple[int, int]:
 
 
 @helper
-def _is_recent(table: np.ndarray, entry: int, key: int, time: int, delay: int) -> bool:
+def _is_recent(table: np.ndarray, entry: int, key: int, time: int, lead: int, delay: int) -> bool:
     age = time - load(table, entry + 8, 8)
-    return bool(((load(table, entry, 8) ^ key) & ~_DETAIL == 0) & (-MIRROR_DELAY <= age <= delay))
+    return bool(((load(table, entry, 8) ^ key) & ~_DETAIL == 0) & (-lead <= age <= delay))
 
 
 @helper
@@ -121,14 +125,18 @@ def _hash_row(memory: _Memory, row: np.void, text: np.ndarray, hashes: np.void) 
 @helper
 def _is_mirrored(sent: np.ndarray, row: np.void, key: int) -> bool:
     first, entry = _find(sent, key)
-    word = load(sent, entry, 8)
+    word, sensor = load(sent, entry, 8), wide(row["sensor"]) << _COPY_BITS
+    copies = word & (1 << _COPY_BITS) - 1
+    is_elsewhere = word & _DETAIL != sensor | copies
+    delay = SENSOR_DELAY if is_elsewhere else MIRROR_DELAY
     if (
-        _is_recent(sent, entry, key, row["time"], MIRROR_DELAY)
-        and word & _DETAIL < MAX_MIRROR_COPIES
+        _is_recent(sent, entry, key, row["time"], delay, delay)
+        and copies < MAX_MIRROR_COPIES
+        and (is_elsewhere or not row["flags"] & SEQUENCED)
     ):
         store(sent, entry, 8, word + 1)
         return True
-    _remember(sent, first, entry, key & ~_DETAIL, row["time"])
+    _remember(sent, first, entry, key & ~_DETAIL | sensor, row["time"])
     return False
 
 
@@ -136,7 +144,7 @@ def _is_mirrored(sent: np.ndarray, row: np.void, key: int) -> bool:
 def _is_forwarded(asked: np.ndarray, row: np.void, key: int, capitals: int) -> bool:
     """Whether the row's sender was just asked the same. Each asking excuses one copy."""
     _, entry = _find(asked, key)
-    if not _is_recent(asked, entry, key, row["time"], FORWARD_DELAY):
+    if not _is_recent(asked, entry, key, row["time"], MIRROR_DELAY, FORWARD_DELAY):
         return False
     if capitals and (capitals ^ load(asked, entry, 8)) & _DETAIL:
         row["flags"] |= RECASED
@@ -155,8 +163,7 @@ def _sift(rows: Queries, text: Bytes, hashed: _Hashed, memory: _Memory, counts: 
         prefetch(memory.sent, _set_of(memory.sent, coming["message"]))
         prefetch(asked, _set_of(asked, coming["question"] ^ coming["server"]))
         is_question, client, server = row["content"] == QUESTION, hashes["client"], hashes["server"]
-        may_be_mirrored = row["flags"] & (HAS_ID | SEQUENCED) == HAS_ID
-        if may_be_mirrored and _is_mirrored(memory.sent, row, hashes["message"]):
+        if row["flags"] & HAS_ID and _is_mirrored(memory.sent, row, hashes["message"]):
             counts[DUPLICATE] += is_question
             if not row["unread_bytes"]:
                 continue
@@ -190,6 +197,15 @@ class Copies:
         left, right = secrets.randbits(63), secrets.randbits(63)
         self._memory = _Memory(left, right, sent, asked, np.zeros(2**14, np.uint8))
         self._tally = Tally()
+
+    def arrays(self) -> Checkpoint:
+        """All that it remembers, which is only keyed hashes and times."""
+        return {f"copies-{name}": np.array(part) for name, part in self._memory._asdict().items()}
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        if "copies-sent" in checkpoint:
+            left, right, *tables = (checkpoint[f"copies-{name}"] for name in _Memory._fields)
+            self._memory = _Memory(int(left), int(right), *map(np.copy, tables))
 
     def sift(self, batch: Batch) -> Batch:
         """The batch without mirrored rows, and with forwarded ones marked. It reuses the rows."""

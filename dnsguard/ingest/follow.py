@@ -15,7 +15,7 @@ import numpy as np
 from dnsguard.errors import InputError
 from dnsguard.ingest.growing import GrowingFile
 from dnsguard.ingest.hints import unreadable
-from dnsguard.ingest.live import WRITING_DELAY, LiveSource, no_later_than
+from dnsguard.ingest.live import WRITING_DELAY, LiveSource
 from dnsguard.ingest.sink import LOST
 from dnsguard.records import SECOND, Batch, Checkpoint
 
@@ -74,8 +74,8 @@ class FollowedLog(LiveSource):
             newest = int(batch.rows["time"].max())
             if was_level and abs(newest - now) > _WRONG_CLOCK:
                 self._notes = ["Its times are far from this host's. Set `timezone` to its zone."]
-            self.until = min(newest, now) - WRITING_DELAY
-            yield no_later_than(time.time_ns(), batch)
+            self.until = min(int(self.dated(batch).rows["time"].max()), now) - WRITING_DELAY
+            yield batch
         if self._is_level:
             self.until = now - WRITING_DELAY
 

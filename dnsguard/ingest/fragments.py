@@ -27,7 +27,7 @@ from dnsguard.ingest.pieces import (
     take_slot,
 )
 from dnsguard.ingest.protocols import UDP
-from dnsguard.ingest.sink import COUNTED_APART, FRAGMENT, TOO_LONG, Sink
+from dnsguard.ingest.sink import COUNTED_APART, FRAGMENT, LOST, TOO_LONG, Sink
 from dnsguard.kernels import helper, routine
 from dnsguard.kernels.primitives import big_endian_16, copy_bytes, load, store
 
@@ -52,6 +52,7 @@ def hold_fragment(
     """Take data[at:stop], captured as far as `end`. `tag` is the datagram's id, then protocol."""
     index, is_known = find_slot(pieces.slots, MAX_STREAMS, MAX_DATAGRAMS, row, tag)
     datagram, end = pieces.slots[index], max(at, min(end, at + WINDOW_BYTES - offset))
+    sink.counts[LOST] += not is_known and datagram["has_news"] != 0  # A flood has crowded it out.
     if not is_known or differs(pieces, index, offset, data, at, end, HELD):
         give_up_datagram(pieces, index, sink)
         take_slot(pieces, index)

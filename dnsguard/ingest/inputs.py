@@ -19,7 +19,8 @@ from dnsguard.ingest.hints import FORMATS, hint, likely_cause, unreadable
 from dnsguard.ingest.merge import Source, merge_by_time
 from dnsguard.ingest.reader import OtherLogError, Reader
 from dnsguard.ingest.sink import CUT_SHORT, MALFORMED, Tally, port_table
-from dnsguard.ingest.stream import DamagedError, Stream
+from dnsguard.ingest.strays import Strays
+from dnsguard.ingest.stream import BombError, DamagedError, Stream
 from dnsguard.records import Batch
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Inputs:
         self.notes: list[str] = []  # What the inputs leave out, once they are read.
         self._names, self._ports, self._zone = list(map(str, names)), port_table(ports), zone
         self._copies, self._tallies = Copies(is_on=not keeps_copies), dict[str, Tally]()
+        self._strays = Strays()
         self._sources = list(self._find_sources())
 
     @staticmethod
@@ -59,7 +61,12 @@ class Inputs:
         return self._copies.recount(Tally.total(self._tallies.values()))
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from filter(len, map(self._copies.sift, merge_by_time(self._sources)))
+        merged = merge_by_time(self._sources)
+        if len(self._sources) > 1:  # A stray may be all that its file holds.
+            merged = self._strays.redated(merged)
+        yield from filter(len, map(self._copies.sift, merged))
+        if count := self._strays.count:
+            self.notes.append(f"Dated far from their neighbours, and given their time: {count:,}.")
         if not self.tally.used:
             notes = self.notes if likely_cause(self.tally) == "unknown_link_type" else []
             raise InputError(_no_query(self._names, self.tally, *notes))
@@ -98,7 +105,7 @@ class Inputs:
         """A pipe can be read only once, so its first batch is kept."""
         self.total_bytes, self._tallies[name] = None, Tally()
         reader = self._reader(name, Stream(_open(name)), time.time())
-        batches = self._read(name, reader)
+        batches = self._strays.redated(self._read(name, reader))
         first = list(itertools.islice(batches, 1))
         if not reader.is_recognised:
             raise _unknown(name)
@@ -109,11 +116,12 @@ class Inputs:
         with _open(name) as file:
             reader = self._reader(name, Stream(file, _PEEK_BYTES), status.st_mtime)
             try:
-                first = next(reader.batches(tally, self._ports, MAX_SEARCH), None)
+                first = next(Strays().redated(reader.batches(tally, self._ports, MAX_SEARCH)), None)
             except OtherLogError as error:
                 raise _not_dns(name, error) from None
             except DamagedError:  # The real read reports it.
                 pass
+        _refuse_bomb(name, reader.stream)
         is_all_seen = reader.stream.consumed < MAX_SEARCH
         if not reader.is_recognised and (is_in_folder or is_all_seen):
             raise _unknown(name)
@@ -122,12 +130,13 @@ class Inputs:
         if self.total_bytes is not None:
             self.total_bytes += status.st_size
         self._tallies[name] = Tally()
-        return Source(self._read_file(name), first.rows["time"][0] if first else 0, reader.lateness)
+        batches = self._strays.redated(self._read_file(name))
+        return Source(batches, first.rows["time"][0] if first else 0, reader.lateness)
 
     def _reader(self, name: str, stream: Stream, written: float) -> Reader:
         if not stream.need(1):
             if stream.fault:
-                raise _UnrelatedError(f"Cannot decompress {name!r}: {stream.fault}. Copy it again.")
+                raise _undecompressed(name, stream, "Copy it again, or unpack it first")
             raise _UnrelatedError(f"{name!r} is empty. {FORMATS}")
         try:
             return reader_for(stream, self._zone, written)
@@ -147,6 +156,7 @@ class Inputs:
                 self.bytes_read += stream.file_position - position
                 position = stream.file_position
                 yield batch
+            _refuse_bomb(name, stream)
             if len(stream.data):
                 tally.counts[CUT_SHORT] += 1
             if stream.fault:
@@ -171,6 +181,15 @@ class Inputs:
 def _no_query(names: list[str], tally: Tally, *notes: str) -> str:
     listed = ", ".join(map(repr, names[:3])) + (" and more" if names[3:] else "")
     return " ".join([f"No DNS query in {listed}: {tally}.", *notes, hint(tally)])
+
+
+def _undecompressed(name: str, stream: Stream, fix: str) -> InputError:
+    return _UnrelatedError(f"Cannot decompress {name!r}: {stream.fault}. {fix}.")
+
+
+def _refuse_bomb(name: str, stream: Stream) -> None:
+    if isinstance(stream.fault, BombError):
+        raise _undecompressed(name, stream, "If you trust it, unpack it first")
 
 
 def _status(name: str) -> os.stat_result:

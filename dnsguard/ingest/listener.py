@@ -15,7 +15,7 @@ import numpy as np
 
 from dnsguard.errors import InputError
 from dnsguard.ingest.dnstap import FrameStream
-from dnsguard.ingest.live import WRITING_DELAY, LiveSource, no_later_than
+from dnsguard.ingest.live import WRITING_DELAY, LiveSource
 from dnsguard.ingest.reader import stand_in_notes
 from dnsguard.ingest.sink import CUT_SHORT, MALFORMED, admits_record
 from dnsguard.ingest.stream import DamagedError
@@ -74,7 +74,7 @@ class Listener(LiveSource):
         for connection, sender in list(self._senders.items()):
             if not sender.frames.has_started and sender.since < started - HANDSHAKE_SECONDS:
                 self._drop(connection, f"it sent no START in {HANDSHAKE_SECONDS} s")
-        yield no_later_than(time.time_ns(), self.sink.take())
+        yield self.dated(self.sink.take())
 
     def close(self) -> Iterator[Batch]:
         yield from self.read()
@@ -103,7 +103,7 @@ class Listener(LiveSource):
             while taken := sender.frames.scan(data, time.time_ns(), self.sink):
                 data = data[taken:]
                 if not admits_record(self.sink):
-                    yield no_later_than(time.time_ns(), self.sink.take())
+                    yield self.dated(self.sink.take())
             sender.unread, replies, sender.frames.replies = (
                 data.tobytes(),
                 sender.frames.replies,

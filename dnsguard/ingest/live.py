@@ -12,6 +12,7 @@ from dnsguard.ingest.copies import Copies
 from dnsguard.ingest.hints import hint
 from dnsguard.ingest.merge import Held
 from dnsguard.ingest.sink import Sink, Tally, port_table
+from dnsguard.ingest.strays import redate_alone
 from dnsguard.records import NEVER, QUERY, SECOND, Batch, Checkpoint
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,21 @@ class LiveSource:
     """What a `Feed` needs of a source. All of it is called from one thread."""
 
     is_in_order = False  # Zeek, for one, logs a forwarded query before its original.
+    has_many_sensors = False  # Then a restart must not fall between a query and its copy.
+    is_up = True  # Whether it can see traffic at all.
 
     def __init__(self, name: str, ports: Iterable[int] = ()) -> None:
         self.name, self.tally = name, Tally()
         self.sink = Sink.empty(self.tally, port_table(ports))
         self.until = 0  # Its promise that nothing earlier is still to come.
+
+    @staticmethod
+    def dated(batch: Batch) -> Batch:
+        """A writer's fast clock must not move ours, or all true times would be late."""
+        if len(batch):
+            redate_alone(batch, now := time.time_ns())
+            np.minimum(batch.rows["time"], now, out=batch.rows["time"])
+        return batch
 
     def read(self) -> Iterator[Batch]:
         """What has arrived, or a bounded part of it, with no wait for more. Move `until` on."""
@@ -51,12 +62,6 @@ class LiveSource:
     def notes(self) -> list[str]:
         """What the operator should know of it. Each is said once."""
         return []
-
-
-def no_later_than(now: int, batch: Batch) -> Batch:
-    """A writer's fast clock must not move ours: all true times would be late until it caught up."""
-    np.minimum(batch.rows["time"], now, out=batch.rows["time"])
-    return batch
 
 
 class _Watch:
@@ -84,9 +89,17 @@ class _Watch:
 class Feed:
     """Iterate once. A batch comes about 20 times a second, even if empty, so that time moves on."""
 
-    def __init__(self, sources: Sequence[LiveSource], *, keeps_copies: bool = False) -> None:
+    def __init__(
+        self,
+        sources: Sequence[LiveSource],
+        checkpoint: Checkpoint | None = None,
+        *,
+        keeps_copies: bool = False,
+    ) -> None:
         self._sources, self._watches = sources, list(map(_Watch, sources))
         self._held, self._copies = Held(), Copies(is_on=not keeps_copies)
+        self._copies.resume(checkpoint or {})
+        self._clock = time.time_ns()
         self._arrivals: deque[tuple[float, int]] = deque()  # When rows came, and their last time.
         self._read_at = [-np.inf] * len(sources)
         self._is_stopping = self._wants_positions = self.has_ended = False
@@ -97,6 +110,9 @@ class Feed:
 
     def names(self) -> str:
         return ", ".join(source.name for source in self._sources)
+
+    def which_are_up(self) -> dict[str, bool]:
+        return {source.name: source.is_up for source in self._sources}
 
     def stop(self) -> None:
         """End the batches once all that has arrived is read. A signal handler may call it."""
@@ -112,7 +128,9 @@ class Feed:
 
     def positions(self) -> Checkpoint:
         """Only before the first batch: later, rows are in flight."""
-        return {key: array for source in self._sources for key, array in source.position().items()}
+        found = {key: array for source in self._sources for key, array in source.position().items()}
+        has_many = any(source.has_many_sensors for source in self._sources)
+        return found | self._copies.arrays() if has_many else found
 
     def __iter__(self) -> Iterator[Batch]:
         fault = None
@@ -130,7 +148,11 @@ class Feed:
             raise fault
 
     def _round(self) -> Iterator[Batch]:
-        slowest, lagging = self._until(), time.time_ns() - _BEHIND
+        earlier, self._clock = self._clock, time.time_ns()
+        if self._clock < earlier:  # It was set back, and what is held would wait for it.
+            self._arrivals.clear()
+            yield from self._release(NEVER)
+        slowest, lagging = self._until(), self._clock - _BEHIND
         overdue = time.monotonic() - MAX_DELAY_SECONDS
         for index, source in enumerate(self._sources):
             can_wait = slowest < source.until < lagging  # Of two old logs, the later one.

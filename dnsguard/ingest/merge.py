@@ -1,6 +1,7 @@
 """Several sources, each nearly in order, as one stream in order of time."""
 
 import heapq
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -48,11 +49,17 @@ class Held:
                 part.batch, part.due = part.batch[count:], part.due[count:]
         self._parts = [part for part in self._parts if len(part.batch)]
         if batches:
-            due = np.concatenate(dues)
-            if np.all(due[1:] >= due[:-1]):
+            if all(first[-1] <= second[0] for first, second in itertools.pairwise(dues)):
                 yield from batches
             else:
-                yield Batch.join(batches)[np.argsort(due, kind="stable")]
+                yield in_order(batches, dues)
+
+
+def in_order(batches: Sequence[Batch], dues: Sequence[np.ndarray]) -> Batch:
+    """Each batch is in the order of its dues already. Ties go to the earlier batch."""
+    if len(batches) == 1:
+        return batches[0]
+    return Batch.join(batches)[np.argsort(np.concatenate(dues), kind="stable")]
 
 
 def merge_by_time(sources: Sequence[Source]) -> Iterator[Batch]:

@@ -60,7 +60,7 @@ def read_frames(
         if pieces.marks[JOINED]:
             end, time = pop_joined(pieces)
             source, start, link = pieces.packet, PACKET_AT, BARE_IP_LINK
-        elif done < len(frames) and frames[done]["time"] <= pieces.marks[NEXT_EXPIRY]:
+        elif done < len(frames) and _time_at(frames, done) <= pieces.marks[NEXT_EXPIRY]:
             frame, source, done = frames[done], data, done + 1
             start, end, link, time = (
                 wide(frame["start"]),
@@ -72,12 +72,18 @@ def read_frames(
             is_last = done == len(frames)
             if is_last and settled <= pieces.marks[NEXT_EXPIRY]:
                 break
-            time = now if is_last else frames[done]["time"]
+            time = now if is_last else _time_at(frames, done)
             _expire(time, settled if is_last else time, sink, pieces)
             continue
         outcome = _read_frame(source, start, end, link, time, sink, pieces)
         sink.counts[outcome] += 1
     return done
+
+
+@helper
+def _time_at(frames: np.ndarray, index: int) -> int:
+    """One frame from the future must not time out all that waits."""
+    return int(min(frames[index]["time"], frames[min(index + 1, len(frames) - 1)]["time"]))
 
 
 @routine

@@ -1,7 +1,7 @@
 """Live capture through an AF_PACKET ring of version TPACKET_V3 (packet(7), packet_mmap.rst)."""
 
 import ctypes
-import errno
+import fcntl
 import logging
 import mmap
 import socket
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _ALL_PROTOCOLS, _SOL_PACKET, _SO_ATTACH_FILTER = 3, 263, 26
 _ADD_MEMBERSHIP, _RX_RING, _STATISTICS, _VERSION = 1, 5, 6, 10
 _PROMISCUOUS, _TPACKET_V3, _STATUS_USER = 1, 2, 1
+_GET_FLAGS, _IS_UP, _IS_RUNNING = 0x8913, 0x1, 0x40  # netdevice(7).
 _BLOCK, _FRAME, _STATUS_AT = 2**18, 2**11, 8
 _BLOCK_TIMEOUT_MS = 50  # A quiet link's packets are handed over after at most twice this.
 _SETTLED = SECOND // 2  # A packet this old has left the kernel.
@@ -84,21 +85,25 @@ class Ring(LiveSource):
         memory = np.frombuffer(mmap.mmap(self._socket.fileno(), size), np.uint8)
         self._blocks, self._next = memory.reshape(-1, _BLOCK), 0
         self._statuses = self._blocks.view(np.uint32)[:, _STATUS_AT // 4]
-        if interface != EVERY_INTERFACE:
-            self._socket.bind((interface, _ALL_PROTOCOLS))
-            membership = struct.pack("iHH8x", socket.if_nametoindex(interface), _PROMISCUOUS, 0)
-            self._socket.setsockopt(_SOL_PACKET, _ADD_MEMBERSHIP, membership)
+        self._index, self._trouble = 0, ""
+        self._follow_link()
 
     def read(self) -> Iterator[Batch]:
-        self._check_link()
-        return self._drain()
+        self._follow_link()
+        if time.time_ns() < self.until:  # The clock went back, so no piece would ever time out.
+            self.until = time.time_ns() - _SETTLED
+            yield from self._give_up_pieces()
+        yield from self._drain()
 
     def close(self) -> Iterator[Batch]:
         with self._socket:
             time.sleep(3 * _BLOCK_TIMEOUT_MS / 1000)
             yield from self._drain()
-        yield from self._read(self._blocks[0], self._frames[:0], NEVER)
-        yield self.sink.take()
+        yield from self._give_up_pieces()
+        yield self.dated(self.sink.take())
+
+    def _give_up_pieces(self) -> Iterator[Batch]:
+        return self._read(self._blocks[0], self._frames[:0], NEVER)
 
     def _drain(self) -> Iterator[Batch]:
         for _ in range(len(self._blocks)):  # One lap at most, so that a flood cannot bar a stop.
@@ -109,12 +114,12 @@ class Ring(LiveSource):
                 break
             frames = self._frames[: _list_block(block, self._frames)]
             yield from self._read(block, frames, 0)
-            self.until = int(frames["time"].max(initial=self.until + _SETTLED)) - _SETTLED
+            self.until = min(int(frames["time"].max(initial=self.until + _SETTLED)), now) - _SETTLED
             self._statuses[self._next], self._next = 0, (self._next + 1) % len(self._blocks)
         # Reading the statistics zeroes them.
         _, drops, _ = struct.unpack("3I", self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12))
         self.tally.counts[LOST] += drops
-        yield self.sink.take()
+        yield self.dated(self.sink.take())
 
     def _read(self, block: np.ndarray, frames: np.ndarray, settled: int) -> Iterator[Batch]:
         while True:
@@ -123,10 +128,33 @@ class Ring(LiveSource):
             ]
             if admits_record(self.sink):
                 return
-            yield self.sink.take()
+            yield self.dated(self.sink.take())
 
-    def _check_link(self) -> None:
-        if self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == errno.ENETDOWN:
-            log.warning("%s is down. Capture resumes when it is up.", self.name)
-        if self.name != EVERY_INTERFACE and not self._socket.getsockname()[0]:
-            raise OSError(errno.ENODEV, f"The interface {self.name} is gone")
+    def _follow_link(self) -> None:
+        trouble = "" if self.name == EVERY_INTERFACE else self._link_trouble()
+        if trouble and trouble != self._trouble:
+            log.warning("%s %s. Capture resumes when it is back.", self.name, trouble)
+        elif self._trouble and not trouble:
+            log.info("%s is back, and capture goes on.", self.name)
+        if trouble and self.is_up:
+            self.tally.counts[LOST] += 1  # How many is unknown, but the bound is degraded.
+        self._trouble, self.is_up = trouble, not trouble
+
+    def _link_trouble(self) -> str:
+        """What is wrong, if anything, once the socket is bound to what now has the name."""
+        try:
+            index = socket.if_nametoindex(self.name)
+            # The kernel unbinds the socket from an interface that goes, whose index may return.
+            if index != self._index or not self._socket.getsockname()[0]:
+                self._socket.bind((self.name, _ALL_PROTOCOLS))
+                membership = struct.pack("iHH8x", index, _PROMISCUOUS, 0)
+                self._socket.setsockopt(_SOL_PACKET, _ADD_MEMBERSHIP, membership)
+                self._index = index
+            reply = fcntl.ioctl(self._socket, _GET_FLAGS, struct.pack("40s", self.name.encode()))
+        except OSError:
+            return "is gone"
+        (flags,) = struct.unpack_from("H", reply, 16)
+        was_down = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)  # Since last asked.
+        if was_down or not flags & _IS_UP:
+            return "is down"
+        return "" if flags & _IS_RUNNING else "has no carrier"

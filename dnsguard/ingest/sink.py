@@ -44,7 +44,7 @@ OUTCOMES = (
     NO_TIME,
     NO_NAME,
     COUNTED_APART,  # No outcome: what the record holds is counted by itself, now or later.
-    LOST,  # No outcome either: records that never arrived.
+    LOST,  # No outcome either: records that never arrived, or pieces that found no room.
 ) = range(len(OUTCOMES) + 2)
 
 BATCH_ROWS = 2**15
@@ -141,6 +141,7 @@ def blank_row(sink: Sink, time: int) -> np.void:
     row["envelope_length"] = row["unread_bytes"] = 0
     row["port"] = row["type"] = row["id"] = row["rcode"] = row["answer_bytes"] = 0
     row["name_length"] = row["cookie_bytes"] = row["unknown_bytes"] = row["flags"] = 0
+    row["sensor"] = 0
     return row
 
 

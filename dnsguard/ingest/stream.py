@@ -17,19 +17,28 @@ else:
 
 MAX_RECORD = 2**20  # A packet, a pcapng block or a line. Captures stop at 256 KiB a packet.
 _PACKED_READ = 2**16
+MAX_WINDOW_LOG = 27  # Of xz and zstd: 128 MiB, which is the most that any of their levels uses.
+MAX_RATIO, FREE_BYTES = 500, 2**24  # A file may expand to the sum of so many times and bytes.
+_STEP_BYTES = 2**12  # A header that Python reads takes as long as this much of records.
 
 # The libraries' file objects would be shorter, but isal's drops the end of a cut file.
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x1f\x8b": lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP),
     b"BZh": bz2.BZ2Decompressor,
-    b"\xfd7zXZ\0": lzma.LZMADecompressor,
-    b"\x28\xb5\x2f\xfd": zstd.ZstdDecompressor,
+    b"\xfd7zXZ\0": lambda: lzma.LZMADecompressor(memlimit=2**MAX_WINDOW_LOG + 2**20),
+    b"\x28\xb5\x2f\xfd": lambda: zstd.ZstdDecompressor(
+        options={zstd.DecompressionParameter.window_log_max: MAX_WINDOW_LOG}
+    ),
 }
 _FAULTS: tuple[Any, ...] = (EOFError, OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 
 
 class DamagedError(Exception):
     """The input cannot be read past this point."""
+
+
+class BombError(Exception):
+    """A stream's `fault`, if it expands as no real input does."""
 
 
 class Stream:
@@ -41,7 +50,7 @@ class Stream:
 
     def _begin(self) -> None:
         self._packed, self._start, self._stop = self._file.read(6), 0, 0
-        self.file_position, self.consumed = len(self._packed), 0
+        self.file_position, self.consumed, self._steps = len(self._packed), 0, 0
         self.fault: Exception | None = None  # Why reading stopped early, if it did.
         self.is_last = False  # Whether `data` runs to the end of the input.
         kinds = (make for magic, make in _DECOMPRESSORS.items() if self._packed.startswith(magic))
@@ -62,6 +71,11 @@ class Stream:
     def consume(self, size: int) -> None:
         self._start += size
         self.consumed += size
+        self._steps += 1
+        work = self.consumed + self._steps * _STEP_BYTES
+        if self._decompressor and work > FREE_BYTES + MAX_RATIO * self.file_position:
+            self.fault = BombError(f"it expands more than the limit of {MAX_RATIO} times")
+            self._start, self.is_last = self._stop, True
 
     def seek(self, offset: int) -> None:
         """Go to a place in the decompressed bytes."""

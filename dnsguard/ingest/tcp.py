@@ -25,6 +25,7 @@ from dnsguard.ingest.sink import (
     COUNTED_APART,
     CUT_SHORT,
     DUPLICATE,
+    LOST,
     MALFORMED,
     RESPONSE,
     ROWS,
@@ -71,6 +72,7 @@ def read_segment(
 
     index, is_known = find_slot(pieces.slots, 0, MAX_STREAMS, row, ports)
     stream = pieces.slots[index]
+    sink.counts[LOST] += not is_known and stream["held"] > 0 and not stream["is_reply"]  # A flood.
     ahead = (sequence - stream["origin"] - stream["top"] + 2**31) % 2**32 - 2**31
     place = stream["top"] + ahead
     if (

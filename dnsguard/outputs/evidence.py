@@ -51,6 +51,8 @@ def tshark_filter(key: bytes) -> str | None:
 
 def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
     facts: dict[str, Any] = {"tshark_filter": tshark_filter(key)}
+    if dossier.sensors:
+        facts["sensors"] = dossier.sensors
     if not dossier.queries:
         return facts
     subtree, answers = dossier.dominant_subtree(), int(sum(dossier.rcodes.values()))

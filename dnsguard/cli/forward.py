@@ -1,0 +1,73 @@
+"""`dnsguard forward`."""
+
+import logging
+import signal
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dnsguard.cli import options
+from dnsguard.cli.fleet import access_options, with_fleet
+from dnsguard.cli.run import live_sources
+from dnsguard.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("names", metavar="[INPUT]...", nargs=-1)
+@live_sources
+@click.option("--to", "server", metavar="nats://HOST:PORT", help="The NATS server.")
+@click.option("--sensor", metavar="NAME", help="What incidents call this sensor.")
+@click.option("--spool", metavar="DIR", help="Where batches wait for the server.")
+@access_options
+@options.config
+def forward(
+    names: list[str],
+    interface: tuple[str, ...],
+    follow: tuple[str, ...],
+    dnstap: tuple[str, ...],
+    config_file: Path | None,
+    **given: Any,
+) -> None:
+    """Send queries to a detector that runs with --from, through NATS JetStream.
+
+    With INPUT, it exits once all are acknowledged. Otherwise its sources are those of `run`.
+    """
+    from dnsguard.config import Fleet, load_config
+
+    config = with_fleet(load_config(config_file), given)
+    fleet, config = config.fleet, replace(config, fleet=Fleet())
+    if not fleet.server or not fleet.sensor:
+        raise InputError("Give --to nats://HOST:PORT and --sensor NAME.")
+    if interface or follow or dnstap:
+        if names:
+            raise InputError("Give files or live sources. For both, start two forwarders.")
+        try:
+            config = replace(config, interface=interface, follow=follow, dnstap=dnstap)
+        except ValueError as error:
+            raise InputError(f"--{error}.") from None
+
+    from dnsguard.cli.reading import log_tally, with_progress
+    from dnsguard.daemon.systemd import notify
+    from dnsguard.fleet.forwarder import Forwarder
+    from dnsguard.ingest.inputs import Inputs
+    from dnsguard.ingest.live import Feed
+    from dnsguard.ingest.sources import check_sources, open_sources
+
+    # Copies are kept, since only the detector sees a query beside another sensor's copy of it.
+    if names:
+        inputs = Inputs.of(names, config, keeps_copies=True)
+        with Forwarder(fleet, fleet.sensor) as forwarder:
+            forwarder.send_files(inputs, with_progress(inputs))
+        log_tally(inputs)
+        return
+    check_sources(config)
+    with Forwarder(fleet, fleet.sensor) as forwarder:
+        feed = Feed(open_sources(config, forwarder.spool.positions()), keeps_copies=True)
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, lambda *_: feed.stop())
+        forwarder.send_live(feed, notify)
+    log.info("%s; %d lost.", feed.tally, feed.tally.lost)

@@ -1,0 +1,55 @@
+"""How forwarders and their detector reach NATS."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from dnsguard.model import View
+
+SENSOR_NAME = re.compile(r"(?=.{1,64}\Z)[\w-]+(\.[\w-]+)*", re.ASCII)
+_NATS_PORT = 4222
+
+
+@dataclass(frozen=True)
+class Fleet:
+    server: str | None = None
+    credentials: str | None = None
+    tls_ca: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    wait_seconds: float = 10
+    sensor: str | None = None
+    spool: str | None = None
+    spool_mib: float = 1024
+
+    __pydantic_config__ = View.__pydantic_config__
+
+    def __post_init__(self) -> None:
+        self.shown_server()
+        if self.sensor is not None and not SENSOR_NAME.fullmatch(self.sensor):
+            raise ValueError("sensor must be up to 64 letters, digits, - and _, with dots between")
+        if not 5 <= self.wait_seconds <= 3600:
+            raise ValueError("wait_seconds must be from 5 to 3600")
+        if self.spool_mib < 1:
+            raise ValueError("spool_mib must be at least 1")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key needs tls_cert")
+
+    def servers(self) -> list[str]:
+        return [url.strip() for url in self.server.split(",")] if self.server else []
+
+    def shown_server(self) -> str:
+        return ",".join(map(without_credentials, self.servers()))
+
+
+def without_credentials(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        is_bare = parts.path in ("", "/") and not parts.query and not parts.fragment
+        if parts.scheme in ("nats", "tls") and (host := parts.hostname) and is_bare:
+            host = f"[{host}]" if ":" in host else host
+            return f"{parts.scheme}://{host}:{parts.port or _NATS_PORT}"
+    except ValueError:
+        pass
+    shown = "" if "@" in url or url.count(":") > 2 else f", not {url!r}"
+    raise ValueError(f"the NATS server must be nats://HOST:PORT or tls://HOST:PORT{shown}")

@@ -1,0 +1,144 @@
+"""`dnsguard forward`: batches into the spool, and from there to JetStream, one at a time."""
+
+import asyncio
+import base64
+import hashlib
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from nats.js import JetStreamContext
+from nats.js.api import StreamInfo
+
+from dnsguard.config.fleet import Fleet
+from dnsguard.fleet.columns import MAX_ROWS
+from dnsguard.fleet.link import SUBJECT, Link
+from dnsguard.fleet.spool import Message, Spool
+from dnsguard.fleet.wire import Flags, pack, with_clock
+from dnsguard.folders import default_state_folder
+from dnsguard.ingest.inputs import Inputs
+from dnsguard.ingest.live import Feed
+from dnsguard.ingest.sink import LOST, Tally
+from dnsguard.records import Batch, Checkpoint
+
+log = logging.getLogger(__name__)
+
+BATCH_SECONDS = 2  # A longer wait compresses better. An empty batch says that the sensor lives.
+_POLL_SECONDS = 0.02
+_LAST_SECONDS = 5  # After a stop. What is left then waits in the spool.
+
+
+class _Publisher(Link):
+    def __init__(self, settings: Fleet, sensor: str, spool: Spool) -> None:
+        super().__init__(settings, f"dnsguard forward {sensor}")
+        self._subject, self._spool = SUBJECT + sensor, spool
+        self.sent_bytes = self.known_records = 0
+
+    async def work(self, stream: StreamInfo, jetstream: JetStreamContext) -> None:
+        while True:
+            if not (oldest := self._spool.oldest()):
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            number, message = oldest
+            reply = await jetstream.publish(
+                self._subject,
+                with_clock(message.content, time.time_ns()),
+                headers={"Nats-Msg-Id": message.id} if message.id else None,
+            )
+            self.note_success()
+            self.sent_bytes += len(message.content)
+            self.known_records += message.records if reply.duplicate else 0
+            self._spool.remove(number)
+
+
+class Forwarder:
+    def __init__(self, settings: Fleet, sensor: str) -> None:
+        self._sensor, self._told, self._chain = sensor, Tally(), b""
+        self.spool = Spool(_spool_folder(settings, sensor), settings.spool_mib * 2**20)
+        self._link = _Publisher(settings, sensor, self.spool)
+
+    def __enter__(self) -> "Forwarder":
+        self._link.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._link.stop()
+        if self.spool.oldest() and self._link.has_worked:
+            log.warning("What is not sent yet waits in %s for the next start.", self.spool.folder)
+        self.spool.close()
+
+    def _messages(self, batch: Batch, tally: Tally, flags: Flags, until: int) -> Iterator[Message]:
+        """An id stands for all that was sent up to it, so the same files get the same ids."""
+        news, self._told = Tally(tally.counts - self._told.counts), tally
+        for content, records in pack(batch, news, flags, until):
+            subject = self._chain + self._sensor.encode() + content
+            self._chain = hashlib.blake2b(subject, digest_size=12).digest()
+            yield Message(base64.b64encode(self._chain).decode(), records, content)
+
+    def _announce(self, flags: Flags) -> None:
+        ((content, _),) = pack(Batch.join([]), Tally(), flags, 0)
+        self.spool.add([Message(None, 0, content)])
+
+    def _wait(self) -> None:
+        self._link.check()
+        time.sleep(_POLL_SECONDS)
+
+    def send_files(self, inputs: Inputs, batches: Iterator[Batch]) -> None:
+        """Return once all are acknowledged. Files can wait, so a full spool drops nothing."""
+        self._announce(Flags(0))
+        for batch in batches:
+            while self.spool.is_full():
+                self._wait()
+            until = int(batch.rows["time"][-1])
+            self.spool.add(list(self._messages(batch, inputs.tally, Flags(0), until)))
+        self.spool.add(self._messages(Batch.join([]), inputs.tally, Flags(0), 0))
+        self._announce(Flags.ENDED)
+        while self.spool.oldest():
+            self._wait()
+        log.info("%s bytes went to %s.", f"{self._link.sent_bytes:,}", self._link.address)
+        if known := self._link.known_records:
+            log.info("It had %s of these records already, and they count once.", f"{known:,}")
+
+    def send_live(self, feed: Feed, notify: Callable[[str], None]) -> None:
+        """Return once the feed has been stopped."""
+        self._chain, self._was_full = secrets.token_bytes(16), False
+        waiting, rows, until, sent_at = list[Batch](), 0, 0, -math.inf
+        self._spool_live(feed, Batch.join([]), 0, feed.positions())  # Or a kill would skip lines.
+        log.info("Forwarding %s to %s.", feed.names(), self._link.address)
+        notify("READY=1")
+        for batch in feed:
+            self._link.check(math.inf)
+            waiting.append(batch)
+            rows, until = rows + len(batch), batch.until or until
+            if batch.positions is not None:
+                self._spool_live(feed, Batch.join(waiting), until, batch.positions)
+                notify("WATCHDOG=1")
+                waiting, rows, sent_at = [], 0, time.monotonic()
+            elif rows >= MAX_ROWS or time.monotonic() - sent_at >= BATCH_SECONDS:
+                feed.ask_for_positions()
+        deadline = time.monotonic() + _LAST_SECONDS
+        while self._link.is_up and self.spool.oldest() and time.monotonic() < deadline:
+            self._wait()
+
+    def _spool_live(self, feed: Feed, batch: Batch, until: int, positions: Checkpoint) -> None:
+        flags = Flags.LIVE if all(feed.which_are_up().values()) else Flags.LIVE | Flags.BLIND
+        self._told.counts[LOST] -= self.spool.dropped()
+        is_idle = not len(batch) and feed.tally.lost == self._told.lost and self.spool.oldest()
+        messages = [] if is_idle else list(self._messages(batch, feed.tally, flags, until))
+        is_full = bool(self.spool.add_live(messages, positions))
+        if is_full and not self._was_full:
+            log.warning(
+                "The spool is full, so its oldest queries are dropped, and counted as lost."
+            )
+        self._was_full = is_full or (self._was_full and not self._link.is_up)
+
+
+def _spool_folder(settings: Fleet, sensor: str) -> Path:
+    """By default, what was meant for one server never goes to another."""
+    if settings.spool:
+        return Path(settings.spool).expanduser()
+    server = settings.shown_server().split(",")[0].partition("//")[2]
+    return default_state_folder().with_name("dnsguard-spool") / f"{sensor}@{server}"

@@ -1,0 +1,118 @@
+"""One sensor as its detector knows it: what it has sent that is not merged yet, and its health."""
+
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from dnsguard.fleet.inbox import Letter, Mark
+from dnsguard.fleet.wire import Flags, Header, unpack
+from dnsguard.ingest.sink import Tally
+from dnsguard.records import SECOND, Batch
+
+CLOCK_TOLERANCE = 4 * SECOND  # Less than would make the daemon think that its own clock went back.
+
+
+class Arrival(NamedTuple):
+    letter: Letter
+    header: Header
+    order: int  # Among all sensors'.
+    seconds: float  # By the monotonic clock.
+    skew: int
+
+
+@dataclass
+class Sensor:
+    name: str
+    number: int
+    flags: Flags = Flags.ENDED  # Of its latest message.
+    last_stored: int = 0
+    # The last message that was opened, and how many of its rows are merged: -1 for all.
+    mark: Mark = field(default_factory=Mark)
+    given: int = -1
+
+    def __post_init__(self) -> None:
+        self.queue, self.heard = deque[Arrival](), time.monotonic()
+        self.until = self.skew = 0
+        self._last_skew: int | None = None
+        self.is_late = self.is_ahead = False
+        self._rest: Batch | None = None  # Of the first in the queue, once that is open.
+        self._due = np.empty(0, np.int64)
+
+    def has_merged(self, mark: Mark) -> bool:
+        return self.mark.covers(mark) and (mark != self.mark or self.given < 0)
+
+    def receive(self, letter: Letter, header: Header, order: int) -> None:
+        """A slow link can make one message's clock seem wrong, so it takes two."""
+        skew = header.clock - letter.mark.stored if header.flags & Flags.LIVE else 0
+        least = skew if self._last_skew is None else min(skew, self._last_skew, key=abs)
+        self.skew, self._last_skew = least * (abs(least) > CLOCK_TOLERANCE), skew
+        self.flags, self.last_stored, self.heard = (
+            header.flags,
+            letter.mark.stored,
+            time.monotonic(),
+        )
+        self.queue.append(Arrival(letter, header, order, self.heard, self.skew))
+
+    @property
+    def is_open(self) -> bool:
+        return self._rest is not None
+
+    @property
+    def first_due(self) -> int:
+        return int(self._due[0])
+
+    def open(self) -> Tally:
+        """Unpack the first message, and move `until` to its end. Return the counts that are new."""
+        letter, header, _, _, skew = self.queue[0]
+        batch, tally = unpack(letter.content, self.number)
+        times, latest = batch.rows["time"], time.time_ns() + CLOCK_TOLERANCE
+        if skew:
+            np.maximum(times - skew, 0, out=times)
+        due = np.maximum.accumulate(times)
+        if len(due):
+            self.is_ahead = bool(due[-1] > latest)
+        if self.is_ahead:
+            np.minimum(times, latest, out=times)
+            np.minimum(due, latest, out=due)
+        is_resumed = letter.mark == self.mark
+        self.mark, self.given = letter.mark, self.given if is_resumed else 0
+        self._rest, self._due = batch[self.given :], due[self.given :]
+        self.until = max(min(header.until - skew, latest), int(due[-1]) if len(due) else 0)
+        return Tally() if is_resumed else tally
+
+    def take(self, until: int) -> tuple[Batch, np.ndarray]:
+        """The open message's rows up to and at a time, and when each is due."""
+        assert self._rest is not None
+        count = int(np.searchsorted(self._due, until, "right"))
+        taken = self._rest[:count], self._due[:count]
+        self._rest, self._due, self.given = (
+            self._rest[count:],
+            self._due[count:],
+            self.given + count,
+        )
+        return taken
+
+    @property
+    def is_spent(self) -> bool:
+        return not len(self._due)
+
+    def pop(self) -> Letter:
+        letter = self.queue.popleft().letter
+        self.mark, self.given, self._rest = letter.mark, -1, None
+        return letter
+
+    def trouble(self, wait_seconds: float) -> str:
+        if self.skew:
+            return "has a wrong clock, so its times are moved to the server's"
+        if self.is_ahead:
+            return "sends times from the future, which count as now"
+        if self.is_late:
+            return "is behind the others, so its queries count in a later window"
+        if self.flags & Flags.ENDED:
+            return ""
+        if time.monotonic() - self.heard > wait_seconds:
+            return "is silent"
+        return "has an interface that is down" if self.flags & Flags.BLIND else ""

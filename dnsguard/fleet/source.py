@@ -1,0 +1,218 @@
+"""A fleet as one live source: every sensor's rows, merged by time.
+
+A position names only rows that have been given. What still waits for its turn is unacknowledged,
+and is fetched again after a restart, so a checkpoint never has to disturb the order.
+"""
+
+import hashlib
+import itertools
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import astuple, replace
+
+import numpy as np
+
+from dnsguard.config.fleet import SENSOR_NAME, Fleet
+from dnsguard.fleet.inbox import Inbox, Letter, Mark
+from dnsguard.fleet.link import KEPT_SECONDS, STREAM
+from dnsguard.fleet.sensor import Sensor
+from dnsguard.fleet.wire import Flags, UnknownVersionError, header_of
+from dnsguard.ingest.live import LiveSource
+from dnsguard.ingest.merge import in_order
+from dnsguard.ingest.sink import LOST, MALFORMED
+from dnsguard.records import NEVER, SECOND, WINDOW_SECONDS, Batch, Checkpoint
+
+log = logging.getLogger(__name__)
+
+MAX_SENSORS = 255
+_POSITION = "fleet"
+_TURN_SECONDS, _WARNING_SECONDS = 0.2, 10
+_WINDOW = WINDOW_SECONDS * SECOND
+
+
+class FleetSource(LiveSource):
+    is_in_order = has_many_sensors = True
+
+    def __init__(self, settings: Fleet, secret: bytes, checkpoint: Checkpoint) -> None:
+        """Each state has a consumer of its own, named after its secret."""
+        super().__init__(settings.shown_server())
+        self.set_aside = dict.fromkeys(("malformed", "unknown_version", "too_many_sensors"), 0)
+        self.health: dict[str, bool] = {}
+        self.sensor_names: dict[int, str] = {}
+        self._wait, self._sensors = settings.wait_seconds, dict[str, Sensor]()
+        self._troubles: dict[str, str] = {}
+        saved = self._resume(checkpoint)
+        name = hashlib.blake2b(key=secret, person=b"consumer", digest_size=8).hexdigest()
+        self._inbox = Inbox(settings, f"dnsguard-{name}", saved)
+        self._inbox.start()
+        while not self._inbox.has_worked:
+            self._inbox.check()
+            time.sleep(0.01)
+        self._last, self._order = self._inbox.first_mark or Mark(), itertools.count()
+        self._merged_until = self._gaps = 0
+        self._stirred = self._heard = time.monotonic()
+        self._gathers_until, self._warned_at, self._is_closed = 0.0, -math.inf, False
+
+    def _resume(self, checkpoint: Checkpoint) -> Mark | None:
+        if _POSITION not in checkpoint:
+            return None
+        saved = json.loads(checkpoint[_POSITION].tobytes())
+        for name, number, flags, last_stored, mark, given in saved["sensors"]:
+            self._sensors[name] = Sensor(
+                name, number, Flags(flags), last_stored, Mark(*mark), given
+            )
+            self.sensor_names[number] = name
+        return Mark(*saved["done"])
+
+    def position(self) -> Checkpoint:
+        firsts = [sensor.queue[0] for sensor in self._sensors.values() if sensor.queue]
+        done = min(firsts, key=lambda first: first.order).letter.previous if firsts else self._last
+        saved = {"done": done, "sensors": list(map(astuple, self._sensors.values()))}
+        return {_POSITION: np.frombuffer(json.dumps(saved).encode(), np.uint8)}
+
+    def acknowledge(self, positions: Checkpoint) -> None:
+        self._inbox.acknowledge(Mark(*json.loads(positions[_POSITION].tobytes())["done"]))
+        if self._is_closed:
+            self._inbox.stop()
+
+    def close(self) -> Iterator[Batch]:
+        """The link stays for the last acknowledgement."""
+        yield from self.read()
+        self._is_closed = True
+
+    def read(self) -> Iterator[Batch]:
+        inbox, deadline = self._inbox, time.monotonic() + _TURN_SECONDS
+        is_behind, self.is_up = inbox.is_behind and inbox.is_up and not inbox.is_full, inbox.is_up
+        for _ in range(len(inbox.letters)):
+            self._receive(inbox.letters.popleft())
+        gaps = inbox.gaps
+        self.tally.counts[LOST], self._gaps = self.tally.lost + gaps - self._gaps, gaps
+        if is_behind or not inbox.is_up:  # Then nobody's silence means anything.
+            self._stirred = time.monotonic()
+        while not is_behind and time.monotonic() < deadline and (batch := self._merge()):
+            yield batch
+        self._look_at_health()
+
+    def _receive(self, letter: Letter) -> None:
+        self._last = letter.mark
+        try:
+            header = header_of(letter.content)
+            if not SENSOR_NAME.fullmatch(letter.sensor):
+                raise ValueError("its subject names no sensor")
+        except ValueError as error:
+            is_newer = isinstance(error, UnknownVersionError)
+            self._set_aside(letter, "unknown_version" if is_newer else "malformed", error)
+        else:
+            if not (sensor := self._sensors.get(letter.sensor) or self._enrol(letter.sensor)):
+                self._set_aside(letter, "too_many_sensors", f"the limit is {MAX_SENSORS} sensors")
+            elif not sensor.has_merged(letter.mark):
+                self._note_arrival(sensor, letter, header.flags)
+                sensor.receive(letter, header, next(self._order))
+                return
+        self._inbox.free(letter)
+
+    def _note_arrival(self, sensor: Sensor, letter: Letter, flags: Flags) -> None:
+        now = time.monotonic()
+        if now - self._heard > self._wait / 2:  # The others may be just about to return too.
+            self._stirred = now
+        self._heard = now
+        if sensor.flags & Flags.ENDED and not flags & Flags.LIVE:  # Or to start on their files.
+            age = max(time.time_ns() - letter.mark.stored, 0) / SECOND
+            self._gathers_until = max(self._gathers_until, now + self._wait / 2 - age)
+
+    def _enrol(self, name: str) -> Sensor | None:
+        """A number that has been used goes to another sensor last: evidence may still hold it."""
+        taken = {sensor.number for sensor in self._sensors.values()}
+        if not (free := set(range(1, MAX_SENSORS + 1)) - taken):
+            return None
+        number = min(free, key=lambda number: (number in self.sensor_names, number))
+        log.info("The sensor %s has joined.", name)
+        self.sensor_names[number] = name
+        self._sensors = dict(sorted((self._sensors | {name: Sensor(name, number)}).items()))
+        return self._sensors[name]
+
+    def _set_aside(self, letter: Letter, reason: str, cause: object) -> None:
+        self.set_aside[reason] += 1
+        self.tally.counts[[MALFORMED, LOST]] += 1  # It may have held any number of queries.
+        if time.monotonic() > self._warned_at + _WARNING_SECONDS:
+            self._warned_at, number = time.monotonic(), letter.mark.number
+            log.warning("Set aside %s #%d, from %.70a: %s.", STREAM, number, letter.sensor, cause)
+
+    def _open(self, sensor: Sensor) -> None:
+        """Up to its first message that has rows left."""
+        while sensor.queue and sensor.is_spent:
+            try:
+                if not sensor.is_open:
+                    self.tally.counts += sensor.open().counts
+            except ValueError as error:
+                self._set_aside(sensor.queue[0].letter, "malformed", error)
+            if sensor.is_spent:
+                self._inbox.free(sensor.pop())
+
+    def _horizon(self) -> int:
+        """The time up to which rows may go."""
+        now, sensors, is_full = time.monotonic(), self._sensors.values(), self._inbox.is_full
+        limits = [
+            sensor.until
+            for sensor in sensors
+            if not (sensor.queue or is_full or sensor.flags & Flags.ENDED)
+            and now - max(sensor.heard, self._stirred) < self._wait
+        ]
+        if now < self._gathers_until and not is_full:
+            limits.append(0)
+        overdue = [
+            sensor.until
+            for sensor in sensors
+            for first in itertools.islice(sensor.queue, 1)
+            if first.header.flags & Flags.LIVE and now - first.seconds > self._wait
+        ]
+        horizon = max([min(limits, default=NEVER), *overdue])
+        return min([horizon, *(sensor.until for sensor in sensors if sensor.queue)])
+
+    def _merge(self) -> Batch | None:
+        for sensor in self._sensors.values():
+            self._open(sensor)
+        horizon, now = self._horizon(), time.time_ns()
+        live = [s for s in self._sensors.values() if s.flags & Flags.LIVE and self._is_heard(s)]
+        # With nobody left to wait for, the last window may close.
+        last_end = self._merged_until and self._merged_until // _WINDOW * _WINDOW + _WINDOW
+        self.until = min(last_end if horizon == NEVER else horizon, now)
+        if not live:  # Files may take time back.
+            self._merged_until = min(self._merged_until, horizon or NEVER)
+        else:  # Windows close on time, even while rows wait for a sensor that is behind.
+            promised = min(max(s.until for s in live), now) - int(self._wait * SECOND)
+            self.until = max(self.until, min([promised, *self._first_dues()]))
+        parts = {
+            sensor.name: sensor.take(horizon)
+            for sensor in self._sensors.values()
+            if sensor.queue and sensor.first_due <= horizon
+        }
+        if not parts:
+            return None
+        batches, dues = zip(*parts.values(), strict=True)
+        for name, due in zip(parts, dues, strict=True):
+            self._sensors[name].is_late = bool(live) and due[-1] < self._merged_until - _WINDOW
+        self._merged_until = min(max(self._merged_until, horizon), now)
+        first = 0 if live else min(int(due[0]) for due in dues)
+        return replace(in_order(batches, dues), replayed_from=first)
+
+    def _first_dues(self) -> list[int]:
+        return [sensor.first_due for sensor in self._sensors.values() if sensor.queue]
+
+    def _is_heard(self, sensor: Sensor) -> bool:
+        return bool(sensor.queue) or time.monotonic() - sensor.heard < self._wait
+
+    def _look_at_health(self) -> None:
+        for name, sensor in list(self._sensors.items()):
+            if self._inbox.is_full and sensor.queue:  # It is the detector that is behind.
+                sensor.heard = time.monotonic()
+            if (trouble := sensor.trouble(self._wait)) != self._troubles.get(name, ""):
+                log.warning("The sensor %s %s.", name, trouble or "is well again")
+                self._troubles[name] = trouble
+            if not sensor.queue and self._last.stored - sensor.last_stored > KEPT_SECONDS * SECOND:
+                log.warning("The sensor %s has sent nothing for a week, and is forgotten.", name)
+                del self._sensors[name]
+        self.health = {name: not self._troubles.get(name) for name in self._sensors}

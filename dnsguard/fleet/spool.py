@@ -1,0 +1,119 @@
+"""The messages that the server has yet to acknowledge, in a folder with a cap."""
+
+import io
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dnsguard.errors import InputError
+from dnsguard.records import Checkpoint
+from dnsguard.store import lock
+
+_SCHEMA = """
+PRAGMA auto_vacuum = FULL;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+PRAGMA secure_delete = FAST;
+PRAGMA wal_autocheckpoint = 32;
+PRAGMA journal_size_limit = 131072;
+CREATE TABLE IF NOT EXISTS messages (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT, records INTEGER, content BLOB
+);
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value);
+"""
+
+
+class Message(NamedTuple):
+    id: str | None  # By which the server knows one that it has already.
+    records: int
+    content: bytes
+
+
+class Spool:
+    """Messages and the place in a followed log are saved as one, so a kill repeats no line."""
+
+    def __init__(self, folder: Path, most_bytes: float) -> None:
+        self.folder, self._most_bytes, self._guard = folder, most_bytes, threading.Lock()
+        path = folder / "spool.db"
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if (descriptor := lock.take(folder)) is None:
+                raise InputError(
+                    f"Another dnsguard uses {folder}. Give another --sensor or --spool."
+                )
+            path.touch(mode=0o600)
+            self._lock, self._database = descriptor, sqlite3.connect(path, check_same_thread=False)
+            self._database.executescript(_SCHEMA)
+        except (OSError, sqlite3.Error) as error:
+            raise InputError(f"Cannot spool to {folder}: {error}. Give another --spool.") from None
+
+    def close(self) -> None:
+        with self._guard:
+            self._database.close()
+        os.close(self._lock)
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with self._guard, self._database:
+                yield self._database
+        except sqlite3.Error as error:
+            raise OSError(f"Cannot use the spool {self.folder}: {error}.") from None
+
+    def _fact(self, name: str) -> bytes | int | None:
+        with self._transaction() as database:
+            row = database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
+        return row and row[0]
+
+    def positions(self) -> Checkpoint:
+        saved = self._fact("positions")
+        return dict(np.load(io.BytesIO(saved))) if isinstance(saved, bytes) else {}
+
+    def dropped(self) -> int:
+        """The records that were dropped since a message last told of any."""
+        return int(self._fact("dropped") or 0)
+
+    def is_full(self) -> bool:
+        with self._transaction() as database:
+            return self._is_full(database)
+
+    def _is_full(self, database: sqlite3.Connection) -> bool:
+        query = """SELECT (page_count - freelist_count) * page_size
+            FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
+        return bool(database.execute(query).fetchone()[0] > self._most_bytes)
+
+    def add(self, messages: Iterable[Message]) -> None:
+        with self._transaction() as database:
+            database.executemany("INSERT INTO messages VALUES (NULL, ?, ?, ?)", messages)
+
+    def add_live(self, messages: list[Message], positions: Checkpoint) -> int:
+        """They must tell of `dropped()`. The oldest make room; return the records in those."""
+        saved, dropped = io.BytesIO(), 0
+        np.savez(saved, allow_pickle=False, **positions)
+        with self._transaction() as database:
+            database.executemany("INSERT INTO messages VALUES (NULL, ?, ?, ?)", messages)
+            while self._is_full(database) and (oldest := self._oldest(database)):
+                database.execute("DELETE FROM messages WHERE number = ?", oldest[:1])
+                dropped += oldest[1].records
+            facts = ("positions", saved.getvalue()), ("dropped", dropped)
+            database.executemany("REPLACE INTO facts VALUES (?, ?)", facts)
+        return dropped
+
+    def oldest(self) -> tuple[int, Message] | None:
+        with self._transaction() as database:
+            return self._oldest(database)
+
+    @staticmethod
+    def _oldest(database: sqlite3.Connection) -> tuple[int, Message] | None:
+        row = database.execute("SELECT * FROM messages ORDER BY number LIMIT 1").fetchone()
+        return row and (row[0], Message(*row[1:]))
+
+    def remove(self, number: int) -> None:
+        with self._transaction() as database:
+            database.execute("DELETE FROM messages WHERE number = ?", (number,))

@@ -1,0 +1,51 @@
+"""A real NATS server and a detector on the lab's outside host, and three sensors on their own."""
+
+import json
+import subprocess
+
+from tests.lab import DNSGUARD, Daemon, wait_for
+
+NAMES = ("north", "south", "west")
+
+
+class Site:
+    def __init__(self, lab):
+        self.lab, self.folder = lab, lab.folder
+        self.branches = {name: lab.add_branch() for name in NAMES}
+        self.start_server()
+
+    def start_server(self):
+        self.server = self.lab.outside.start(
+            "nats-server", "--jetstream", "--store_dir", self.folder / "nats", "--http_port", 8222
+        )
+        wait_for(lambda: self.lab.outside.is_listening(4222))
+
+    def detector(self, settings="fleet: {wait_seconds: 5}", *options):
+        return Daemon(self.lab, settings, ["--from", "nats://127.0.0.1:4222", *options])
+
+    def forward(self, name, *arguments, before=(), **options):
+        host, server = self.branches[name]
+        with (self.folder / f"{name}.log").open("a") as log:
+            return host.start(
+                *(*before, *DNSGUARD, "forward", *arguments, "--to", f"nats://{server}:4222"),
+                *("--sensor", name, "--spool", self.folder / f"{name}.spool"),
+                **{"stderr": log, "stdout": subprocess.DEVNULL} | options,
+            )
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def stream(self):
+        """As the server's own monitoring has it."""
+        url = "http://127.0.0.1:8222/jsz?consumers=true"
+        page = json.loads(self.lab.outside.run("curl", "-s", "--noproxy", "*", url).stdout)
+        return page["account_details"][0]["stream_detail"][0]
+
+
+def incidents(events):
+    """What a fleet must agree on with a replay."""
+    opened = (event for event in events if event["event"]["action"] == "incident-opened")
+    return sorted(
+        (event["dnsguard"]["incident"]["id"], event["@timestamp"], event["source"]["ip"])
+        for event in opened
+    )
