@@ -24,7 +24,7 @@ from dnsguard.ingest.inputs import Inputs
 from dnsguard.ingest.sink import Tally
 from dnsguard.records import SECOND
 from tests.fleet.site import NAMES, Site, incidents
-from tests.lab import Lab, stop, wait_for
+from tests.lab import Lab, stop
 
 QUERIES = "dnsguard_queries_total"
 
@@ -97,9 +97,7 @@ def main(capture):
         counted = lab.outside.metrics()[QUERIES]
         peak = Path(f"/proc/{daemon.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
         stop(daemon.process)
-        print(
-            f"        the detector: {total / own_seconds / 1e6:.1f} M queries/s, {int(peak) // 1024} MiB"
-        )
+        print(f"        {total / own_seconds / 1e6:.1f} M queries/s, in {int(peak) // 1024} MiB")
         for kind, own, other in (("once up", own_seconds, seconds), ("of CPU", own_cpu, cpu)):
             figure = f"{own:.2f} s {kind}, and {other:.2f} s for a replay"
             targets.check(figure, "at most twice", own <= 2 * other)

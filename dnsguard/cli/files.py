@@ -114,7 +114,7 @@ def queries(names: list[str], keep_copies: bool, config_file: Path | None) -> No
     from dnsguard.outputs.text import query_lines
     from dnsguard.pipeline import ahead
 
-    inputs = Inputs.of(names, load_config(config_file), keeps_copies=keep_copies)
+    inputs = Inputs.of(names, load_config(config_file), keeps_copies=keep_copies, keeps_times=True)
     with _binary_output() as out:
         out.writelines(map(query_lines, ahead(with_progress(inputs, prints_data=True))))
     log_tally(inputs)

@@ -14,6 +14,7 @@ from nats.js import JetStreamContext
 from nats.js.api import StreamInfo
 
 from dnsguard.config.fleet import Fleet
+from dnsguard.errors import InputError
 from dnsguard.fleet.columns import MAX_ROWS
 from dnsguard.fleet.link import SUBJECT, Link
 from dnsguard.fleet.spool import Message, Spool
@@ -57,16 +58,17 @@ class _Publisher(Link):
 class Forwarder:
     def __init__(self, settings: Fleet, sensor: str) -> None:
         self._sensor, self._told, self._chain = sensor, Tally(), b""
+        self._was_full = False
         self.spool = Spool(_spool_folder(settings, sensor), settings.spool_mib * 2**20)
-        self._link = _Publisher(settings, sensor, self.spool)
+        self.link = _Publisher(settings, sensor, self.spool)
 
     def __enter__(self) -> "Forwarder":
-        self._link.start()
+        self.link.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._link.stop()
-        if self.spool.oldest() and self._link.has_worked:
+        self.link.stop()
+        if self.spool.oldest() and self.link.has_worked:
             log.warning("What is not sent yet waits in %s for the next start.", self.spool.folder)
         self.spool.close()
 
@@ -82,35 +84,44 @@ class Forwarder:
         ((content, _),) = pack(Batch.join([]), Tally(), flags, 0)
         self.spool.add([Message(None, 0, content)])
 
-    def _wait(self) -> None:
-        self._link.check()
-        time.sleep(_POLL_SECONDS)
+    def _wait_while(self, condition: Callable[[], object]) -> None:
+        while condition():
+            try:
+                self.link.check()
+            except InputError as error:
+                raise InputError(f"{error} What was read waits in {self.spool.folder}.") from None
+            time.sleep(_POLL_SECONDS)
+
+    def _end_files(self, tally: Tally) -> None:
+        self.spool.add(self._messages(Batch.join([]), tally, Flags(0), 0))
+        self._announce(Flags.ENDED)
+        self._wait_while(self.spool.oldest)
 
     def send_files(self, inputs: Inputs, batches: Iterator[Batch]) -> None:
         """Return once all are acknowledged. Files can wait, so a full spool drops nothing."""
         self._announce(Flags(0))
-        for batch in batches:
-            while self.spool.is_full():
-                self._wait()
-            until = int(batch.rows["time"][-1])
-            self.spool.add(list(self._messages(batch, inputs.tally, Flags(0), until)))
-        self.spool.add(self._messages(Batch.join([]), inputs.tally, Flags(0), 0))
-        self._announce(Flags.ENDED)
-        while self.spool.oldest():
-            self._wait()
-        log.info("%s bytes went to %s.", f"{self._link.sent_bytes:,}", self._link.address)
-        if known := self._link.known_records:
+        try:
+            for batch in batches:
+                self._wait_while(self.spool.is_full)
+                until = int(batch.rows["time"][-1])
+                self.spool.add(list(self._messages(batch, inputs.tally, Flags(0), until)))
+        except InputError:  # Or the detector would take this sensor for one that fell silent.
+            self._end_files(inputs.tally)
+            raise
+        self._end_files(inputs.tally)
+        log.info("%s bytes went to %s.", f"{self.link.sent_bytes:,}", self.link.address)
+        if known := self.link.known_records:
             log.info("It had %s of these records already, and they count once.", f"{known:,}")
 
     def send_live(self, feed: Feed, notify: Callable[[str], None]) -> None:
         """Return once the feed has been stopped."""
-        self._chain, self._was_full = secrets.token_bytes(16), False
+        self._chain = secrets.token_bytes(16)
         waiting, rows, until, sent_at = list[Batch](), 0, 0, -math.inf
         self._spool_live(feed, Batch.join([]), 0, feed.positions())  # Or a kill would skip lines.
-        log.info("Forwarding %s to %s.", feed.names(), self._link.address)
+        log.info("Forwarding %s to %s.", feed.names(), self.link.address)
         notify("READY=1")
         for batch in feed:
-            self._link.check(math.inf)
+            self.link.check(math.inf)
             waiting.append(batch)
             rows, until = rows + len(batch), batch.until or until
             if batch.positions is not None:
@@ -120,8 +131,9 @@ class Forwarder:
             elif rows >= MAX_ROWS or time.monotonic() - sent_at >= BATCH_SECONDS:
                 feed.ask_for_positions()
         deadline = time.monotonic() + _LAST_SECONDS
-        while self._link.is_up and self.spool.oldest() and time.monotonic() < deadline:
-            self._wait()
+        self._wait_while(
+            lambda: self.link.is_up and time.monotonic() < deadline and self.spool.oldest()
+        )
 
     def _spool_live(self, feed: Feed, batch: Batch, until: int, positions: Checkpoint) -> None:
         flags = Flags.LIVE if all(feed.which_are_up().values()) else Flags.LIVE | Flags.BLIND
@@ -133,7 +145,7 @@ class Forwarder:
             log.warning(
                 "The spool is full, so its oldest queries are dropped, and counted as lost."
             )
-        self._was_full = is_full or (self._was_full and not self._link.is_up)
+        self._was_full = is_full or (self._was_full and not self.link.is_up)
 
 
 def _spool_folder(settings: Fleet, sensor: str) -> Path:

@@ -114,7 +114,8 @@ class Inbox(Link):
             await jetstream.delete_consumer(STREAM, self._name)
         except NotFoundError:
             pass
-        if stream.state.last_seq < self._fetched.number:
+        saved = self._saved or Mark()
+        if saved.number and stream.state.last_seq < max(saved.number, self._fetched.number):
             self._start_over()
         start = max(self._saved.number if self._saved else 0, 1)
         config = ConsumerConfig(

@@ -69,6 +69,11 @@ class Link:
         ):
             raise InputError(f"Cannot use NATS at {self.address}: {self._trouble}.")
 
+    def wait_until_it_works(self) -> None:
+        while not self.has_worked:
+            self.check()
+            time.sleep(0.01)
+
     def _run(self) -> None:
         with suppress(asyncio.CancelledError):
             self._loop.run_until_complete(self._task)
@@ -76,6 +81,8 @@ class Link:
     async def _keep(self) -> None:
         async def report(error: Exception) -> None:
             self._reported.append(error)
+            if _REFUSALS.search(str(error)):  # The request that it refuses only times out.
+                self._note_failure([error], url)
 
         for url in itertools.cycle(self._settings.servers()):
             client, self._reported = nats.NATS(), []
@@ -117,6 +124,21 @@ class Link:
         if self._trouble not in self._said and (self.has_worked or not is_refused):
             self._said.add(self._trouble)
             log.warning("Cannot use NATS at %s: %s. Trying on.", self.address, self._trouble)
+
+
+class _Probe(Link):
+    async def work(self, stream: StreamInfo, jetstream: JetStreamContext) -> None:
+        self.note_success()
+
+
+def probe(settings: Fleet) -> None:
+    """Raise InputError unless the stream can be reached."""
+    link = _Probe(settings, "dnsguard check")
+    link.start()
+    try:
+        link.wait_until_it_works()
+    finally:
+        link.stop()
 
 
 async def _stream(jetstream: JetStreamContext) -> StreamInfo:

@@ -44,15 +44,13 @@ class FleetSource(LiveSource):
         self.sensor_names: dict[int, str] = {}
         self._wait, self._sensors = settings.wait_seconds, dict[str, Sensor]()
         self._troubles: dict[str, str] = {}
+        self._merged_until = self._gaps = 0
         saved = self._resume(checkpoint)
         name = hashlib.blake2b(key=secret, person=b"consumer", digest_size=8).hexdigest()
         self._inbox = Inbox(settings, f"dnsguard-{name}", saved)
         self._inbox.start()
-        while not self._inbox.has_worked:
-            self._inbox.check()
-            time.sleep(0.01)
+        self._inbox.wait_until_it_works()
         self._last, self._order = self._inbox.first_mark or Mark(), itertools.count()
-        self._merged_until = self._gaps = 0
         self._stirred = self._heard = time.monotonic()
         self._gathers_until, self._warned_at, self._is_closed = 0.0, -math.inf, False
 
@@ -65,12 +63,14 @@ class FleetSource(LiveSource):
                 name, number, Flags(flags), last_stored, Mark(*mark), given
             )
             self.sensor_names[number] = name
+        self._merged_until = saved["until"]
         return Mark(*saved["done"])
 
     def position(self) -> Checkpoint:
         firsts = [sensor.queue[0] for sensor in self._sensors.values() if sensor.queue]
         done = min(firsts, key=lambda first: first.order).letter.previous if firsts else self._last
-        saved = {"done": done, "sensors": list(map(astuple, self._sensors.values()))}
+        sensors = list(map(astuple, self._sensors.values()))
+        saved = {"done": done, "until": self._merged_until, "sensors": sensors}
         return {_POSITION: np.frombuffer(json.dumps(saved).encode(), np.uint8)}
 
     def acknowledge(self, positions: Checkpoint) -> None:
@@ -182,7 +182,7 @@ class FleetSource(LiveSource):
         self.until = min(last_end if horizon == NEVER else horizon, now)
         if not live:  # Files may take time back.
             self._merged_until = min(self._merged_until, horizon or NEVER)
-        else:  # Windows close on time, even while rows wait for a sensor that is behind.
+        elif time.monotonic() - self._stirred > self._wait:  # No window waits longer, either.
             promised = min(max(s.until for s in live), now) - int(self._wait * SECOND)
             self.until = max(self.until, min([promised, *self._first_dues()]))
         parts = {

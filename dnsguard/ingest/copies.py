@@ -72,7 +72,7 @@ def _hash_question(memory: _Memory, row: np.void, text: np.ndarray) -> tuple[int
         upper = ((low + 0x3F * _ONES ^ low + 0x25 * _ONES) & ~word) >> 2 & 0x20 * _ONES
         question = _mix(memory, question, word | upper)
         if upper:
-            capitals = _mix(memory, capitals ^ at, upper)
+            capitals = _mix(memory, capitals ^ at, upper) | 1
     return question, capitals
 
 

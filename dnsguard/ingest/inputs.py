@@ -43,18 +43,19 @@ class Inputs:
         zone: tzinfo | None = None,
         *,
         keeps_copies: bool = False,
+        keeps_times: bool = False,
     ) -> None:
         self.total_bytes: int | None = 0  # None if a pipe makes it unknown.
         self.bytes_read = 0
         self.notes: list[str] = []  # What the inputs leave out, once they are read.
         self._names, self._ports, self._zone = list(map(str, names)), port_table(ports), zone
         self._copies, self._tallies = Copies(is_on=not keeps_copies), dict[str, Tally]()
-        self._strays = Strays()
+        self._strays = Strays(is_on=not keeps_times)
         self._sources = list(self._find_sources())
 
     @staticmethod
-    def of(names: Sequence[str | Path], config: Config, *, keeps_copies: bool = False) -> "Inputs":
-        return Inputs(names, config.ports, config.zone(), keeps_copies=keeps_copies)
+    def of(names: Sequence[str | Path], config: Config, **keeps: bool) -> "Inputs":
+        return Inputs(names, config.ports, config.zone(), **keeps)
 
     @property
     def tally(self) -> Tally:

@@ -78,11 +78,14 @@ def redate_alone(batch: Batch, now: int) -> None:
 class Strays:
     """It counts the rows that it has redated, over any number of inputs."""
 
-    def __init__(self) -> None:
-        self.count = 0
+    def __init__(self, *, is_on: bool = True) -> None:
+        self._is_on, self.count = is_on, 0
 
     def redated(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Other batches of the same rows change nothing. No batch that comes out is empty."""
+        if not self._is_on:
+            yield from batches
+            return
         marks, unsettled = np.array([_UNKNOWN, 0]), None
         for batch in batches:
             batch = Batch.join([unsettled, batch]) if unsettled else batch

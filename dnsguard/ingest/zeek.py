@@ -41,7 +41,7 @@ class _Layout(NamedTuple):
 @kernel
 def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
     """Read whole lines up to a header line, and return how many bytes they took."""
-    start, ends = 0, layout.ends
+    start, ends, last = 0, layout.ends, len(layout.ends) - 1
     while start < len(data) and byte(data, start) not in _HEADER_STARTS and admits_record(sink):
         at, columns = start - 1, 0
         ends[0] = at
@@ -58,9 +58,9 @@ def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
         if at - start > MAX_RECORD:
             sink.counts[TOO_LONG] += 1
         elif stop > start:
-            is_whole = columns == len(ends) - 1 or (columns >= len(ends) and stop <= ends[-1])
+            is_whole = columns == last or (columns > last and stop <= ends[last])
             if is_whole:
-                ends[-1] = max(min(ends[-1], stop), ends[-2] + 1)
+                ends[last] = max(min(ends[last], stop), ends[last - 1] + 1)
             outcome = _read_row(data, layout, sink) if is_whole else MALFORMED
             sink.counts[outcome] += 1
         start = at + 1

@@ -35,11 +35,12 @@ class Site:
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
 
-    def stream(self):
-        """As the server's own monitoring has it."""
+    def monitoring(self):
         url = "http://127.0.0.1:8222/jsz?consumers=true"
-        page = json.loads(self.lab.outside.run("curl", "-s", "--noproxy", "*", url).stdout)
-        return page["account_details"][0]["stream_detail"][0]
+        return json.loads(self.lab.outside.run("curl", "-s", "--noproxy", "*", url).stdout)
+
+    def stream(self):
+        return self.monitoring()["account_details"][0]["stream_detail"][0]
 
 
 def incidents(events):

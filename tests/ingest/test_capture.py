@@ -92,7 +92,8 @@ def test_pcapng_sections_interfaces_and_clocks(parse):
         + section(">")
         + interface(options=binary_clock, order=">")
         + packet(GOOD, 1536, order=">")
-        + packet(GOOD, 0, number=1, order=">")
+        + packet(GOOD, 0, number=1, order=">"),
+        keeps_times=True,
     )
     assert batch.rows["time"].tolist() == [
         1000.5 * SECOND,
