@@ -15,16 +15,14 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.twin import DNSGUARD, Targets
 from dnsguard.fleet.forwarder import BATCH_SECONDS
 from dnsguard.fleet.wire import Flags, pack
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.ingest.sink import Tally
-from dnsguard.records import SECOND
+from dnsguard.records import Batch
 from tests.fleet.site import NAMES, Site, incidents
-from tests.lab import Lab, stop
+from tests.lab import Lab, stop, wait_for
 
 QUERIES = "dnsguard_queries_total"
 
@@ -64,14 +62,39 @@ def timed_replay(capture):
     return seconds, sum(after[:2]) - sum(before[:2]), list(map(json.loads, lines))
 
 
-def live_bytes(path, every=50):
-    """What a live forwarder would put in its messages, from a sample of them."""
-    size = count = 0
-    for batch in Inputs([path]):
-        cuts = np.flatnonzero(np.diff(batch.rows["time"] // (BATCH_SECONDS * SECOND))) + 1
-        for start, end in list(itertools.pairwise(cuts))[::every]:
-            size += sum(len(m) for m, _ in pack(batch[start:end], Tally(), Flags.LIVE, 0))
-            count += end - start
+def packed_bytes(batch):
+    return sum(len(message) for message, _ in pack(batch, Tally(), Flags.LIVE, 0))
+
+
+def live_bytes(path, headers):
+    """By rate: a sample of the batches that a live forwarder would make, with their headers."""
+    batches = list(Inputs([path]))[::4]
+    for rows in (20, 60, 200, 2000):
+        sample = [batch[:rows] for batch in batches]
+        size = sum(packed_bytes(batch) + headers for batch in sample)
+        yield rows / BATCH_SECONDS, size / sum(map(len, sample))
+
+
+def timed_detector(site, port, total):
+    """Seconds from its start to the last query, CPU seconds, peak MiB, queries and events."""
+    started, daemon = time.monotonic(), site.detector("", "--seed", "1", port=port)
+    daemon.reaches(QUERIES, total, 300)
+    seconds, cpu = time.monotonic() - started, cpu_seconds(daemon.process)
+    counted = site.lab.outside.metrics(port)[QUERIES]
+    peak = Path(f"/proc/{daemon.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+    stop(daemon.process)
+    return seconds, cpu, int(peak) // 1024, counted, daemon.events()
+
+
+def idle_bytes(site, seconds=5 * BATCH_SECONDS):
+    """What a live batch costs on the link before it holds any query."""
+    forwarder, host = site.forward(NAMES[0], "--interface", "lo"), site.branches[NAMES[0]][0]
+    wait_for(lambda: "Forwarding" in site.log(NAMES[0]), 120)
+    time.sleep(1)
+    before = link_bytes(host), site.stream()["state"]["messages"]
+    time.sleep(seconds)
+    size, count = link_bytes(host) - before[0], site.stream()["state"]["messages"] - before[1]
+    stop(forwarder)
     return size / count
 
 
@@ -84,26 +107,22 @@ def main(capture):
         assert [forwarder.wait() for forwarder in forwarders] == [0, 0, 0]
         each = sum(link_bytes(host) for host, _ in site.branches.values()) / total
         targets.check(f"{each:.1f} bytes a query on the wire", "under 30", each < 30)
-        print(
-            f"        live, a third of it: {live_bytes(parts[0]):.1f} in messages, with no headers"
-        )
         time.sleep(5)  # For so long, a detector expects more sensors to start.
 
-        seconds, cpu, events = min((timed_replay(capture) for _ in range(3)), key=lambda r: r[0])
-        daemon = site.detector("", "--seed", "1")
-        started = time.monotonic()
-        daemon.reaches(QUERIES, total, 300)
-        own_seconds, own_cpu = time.monotonic() - started, cpu_seconds(daemon.process)
-        counted = lab.outside.metrics()[QUERIES]
-        peak = Path(f"/proc/{daemon.process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
-        stop(daemon.process)
-        print(f"        {total / own_seconds / 1e6:.1f} M queries/s, in {int(peak) // 1024} MiB")
-        for kind, own, other in (("once up", own_seconds, seconds), ("of CPU", own_cpu, cpu)):
+        rounds = [(timed_replay(capture), timed_detector(site, 9853 + n, total)) for n in range(3)]
+        replay, detector = (min(runs, key=lambda run: run[0]) for runs in zip(*rounds, strict=True))
+        for kind, own, other in zip(("in all", "of CPU"), detector, replay, strict=False):
             figure = f"{own:.2f} s {kind}, and {other:.2f} s for a replay"
             targets.check(figure, "at most twice", own <= 2 * other)
+        seconds, _, peak, counted, events = detector
+        print(f"        {total / seconds / 1e6:.1f} M queries/s with its start-up, in {peak} MiB")
         targets.check(f"{counted:,.0f} queries", f"{total:,}", counted == total)
-        found, expected = incidents(daemon.events()), incidents(events)
+        found, expected = incidents(events), incidents(replay[2])
         targets.check(f"{len(found)} incidents", f"the replay's {len(expected)}", found == expected)
+
+        headers = idle_bytes(site) - packed_bytes(Batch.join([]))
+        for rate, size in live_bytes(parts[0], headers):
+            print(f"        live at {rate:,.0f} queries/s: {size:.1f} bytes a query")
     targets.exit()
 
 

@@ -34,7 +34,8 @@ _LAST_SECONDS = 5  # After a stop. What is left then waits in the spool.
 
 class _Publisher(Link):
     def __init__(self, settings: Fleet, sensor: str, spool: Spool) -> None:
-        super().__init__(settings, f"dnsguard forward {sensor}")
+        # With the usual prefix, a user that may hear its replies could hear the detector's too.
+        super().__init__(settings, f"dnsguard forward {sensor}", f"_INBOX_{sensor}")
         self._subject, self._spool = SUBJECT + sensor, spool
         self.sent_bytes = self.known_records = 0
 

@@ -35,10 +35,11 @@ _REFUSALS = re.compile("authorization|authentication|permissions violation", re.
 class Link:
     """Subclasses give the task. It starts again with each connection."""
 
-    def __init__(self, settings: Fleet, name: str) -> None:
+    def __init__(self, settings: Fleet, name: str, inbox: str = "_INBOX") -> None:
         self.address, self.is_up, self.has_worked = settings.shown_server(), False, False
         self._settings, self._started = settings, time.monotonic()
-        self._options = _credentials(settings) | {"name": name, "tls": _tls_context(settings)}
+        self._options = _credentials(settings)
+        self._options |= {"name": name, "inbox_prefix": inbox, "tls": _tls_context(settings)}
         self._trouble, self._is_refused = "it has not answered", False
         self._said, self._reported = set[str](), list[Exception]()
         self._loop = asyncio.new_event_loop()

@@ -20,8 +20,8 @@ class Site:
         )
         wait_for(lambda: self.lab.outside.is_listening(4222))
 
-    def detector(self, settings="fleet: {wait_seconds: 5}", *options):
-        return Daemon(self.lab, settings, ["--from", "nats://127.0.0.1:4222", *options])
+    def detector(self, settings="fleet: {wait_seconds: 5}", *options, port=9853):
+        return Daemon(self.lab, settings, ["--from", "nats://127.0.0.1:4222", *options], port)
 
     def forward(self, name, *arguments, before=(), **options):
         host, server = self.branches[name]

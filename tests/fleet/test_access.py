@@ -69,11 +69,12 @@ def test_a_token(server, tmp_path):
 def test_a_seed_whose_user_may_speak_only_for_its_own_sensor(server, tmp_path):
     user = key_pair(nkeys.PREFIX_BYTE_USER)
     allowed = '["dnsguard.queries.north", "$JS.API.STREAM.*.DNSGUARD"]'
-    entry = f"{{nkey: {user.public_key.decode()}, permissions: {{publish: {allowed}}}}}"
+    permissions = f'{{publish: {allowed}, subscribe: ["_INBOX_north.>"]}}'
+    entry = f"{{nkey: {user.public_key.decode()}, permissions: {permissions}}}"
     server.start(f"authorization {{users: [{entry}]}}")
     options = "--credentials", written(tmp_path / "seed", user.seed.decode())
     forward(run, server.url, *options)
-    assert "dnsguard.queries.south" in forward(refusal, server.url, *options, "--sensor", "south")
+    assert "south" in forward(refusal, server.url, *options, "--sensor", "south")
 
 
 def test_a_creds_file(server, tmp_path):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from dnsguard.config import Fleet
-from dnsguard.fleet import wire
+from dnsguard.evaluate.capture import write_capture
+from dnsguard.fleet import inbox, source, wire
 from dnsguard.fleet.forwarder import Forwarder
 from dnsguard.fleet.source import FleetSource
 from dnsguard.fleet.wire import Flags
@@ -16,7 +17,8 @@ from dnsguard.ingest.live import Feed, LiveSource
 from dnsguard.ingest.sink import Tally
 from dnsguard.ingest.stream import zstd
 from dnsguard.records import SECOND, Batch
-from tests.support import ROOT, SECRET, batch_of, names, read
+from tests.lab import wait_for
+from tests.support import ROOT, SECRET, batch_of, names, read, run
 from tests.traffic import MIDNIGHT, query, tunnel
 
 
@@ -26,9 +28,9 @@ def message(packets, flags=Flags.ENDED):
 
 
 class Detector:
-    def __init__(self, server, positions=None):
+    def __init__(self, server, positions=None, wait_seconds=1):
         settings = Fleet(server.url)
-        object.__setattr__(settings, "wait_seconds", 1)
+        object.__setattr__(settings, "wait_seconds", wait_seconds)  # It may be under the least.
         self.source = FleetSource(settings, SECRET, positions or {})
         self.feed = Feed([self.source], positions)
         self.batches = iter(self.feed)
@@ -63,8 +65,8 @@ def test_a_batch_comes_back_as_it_was(sample):
 
 
 def test_the_largest_rows_are_cut_into_messages_that_fit():
-    source = random.Random(0)
-    batch = batch_of(query(n, "a.com", option=source.randbytes(60_000)) for n in range(50))
+    noise = random.Random(0)
+    batch = batch_of(query(n, "a.com", option=noise.randbytes(60_000)) for n in range(50))
     messages = [content for content, _ in wire.pack(batch, Tally(), Flags.LIVE, 0)]
     assert all(map(wire.header_of, messages))
     assert whole_rows(Batch.join([wire.unpack(m, 0)[0] for m in messages])) == whole_rows(batch)
@@ -140,6 +142,48 @@ def test_a_stream_that_lost_batches_degrades_the_bound_and_is_read_on(server, fa
     assert detector.names(count) == ["new.com"] * count
     assert detector.feed.tally.lost == 1
     detector.stop()
+
+
+def live_message(seconds, text):
+    return message([query(seconds - MIDNIGHT, text)], Flags.LIVE)
+
+
+def test_a_sensor_that_talks_but_stays_behind_delays_the_others_only_so_long(server):
+    detector, found, now = Detector(server.start()), [], time.time()
+    server.publish("south", live_message(now - 100, "slow.com"))
+    server.publish("north", live_message(now, "fast.com"))
+    for step in range(600):
+        server.publish("south", live_message(now - 100 + step / 10, "slow.com"))
+        found += detector.names(1)
+        if "fast.com" in found:
+            break
+    assert 2 < found.index("fast.com") < 100
+    server.publish("south", live_message(now - 30, "late.com"))
+    assert "late.com" in detector.names(1) or "late.com" in detector.names(1)
+    next(detector.batches)
+    assert detector.source.health["south"] is False
+    detector.stop()
+
+
+def test_past_the_limits_on_sensors_and_on_waiting_batches(server, monkeypatch):
+    monkeypatch.setattr(source, "MAX_SENSORS", 2)
+    monkeypatch.setattr(inbox, "MOST_BYTES", 0)
+    detector = Detector(server.start(), wait_seconds=3600)
+    for number, sensor in enumerate("abca"):
+        server.publish(sensor, message([query(number, f"{sensor}.com")], Flags(0)))
+    assert detector.names(3) == ["a.com", "b.com", "a.com"]
+    assert detector.source.set_aside["too_many_sensors"] == 1
+    detector.stop()
+
+
+def test_files_that_come_after_later_ones_keep_their_own_windows(server, following):
+    following.configure(follow=None, fleet={"server": server.start().url, "wait_seconds": 5})
+    following.start()
+    for count, (sensor, start) in enumerate((("north", 86400), ("south", 0)), 1):
+        write_capture(path := following.folder / sensor, tunnel(f"{sensor}.com", 100, start, 60))
+        run("forward", path, "--to", server.url, "--sensor", sensor)
+        wait_for(lambda: following.metrics()["dnsguard_windows_total"] == 100 * count)  # noqa: B023
+    assert following.opened() == []
 
 
 def test_a_full_spool_keeps_its_cap_and_tells_what_it_dropped(server, tmp_path):
