@@ -9,7 +9,8 @@ import sys
 import time
 from pathlib import Path
 
-RECORDS, WHOLE_INPUTS = 500_000, 20_000  # For each format.
+RECORDS = 500_000  # For each format but these:
+COUNTS = {"ethernet": 3_500_000, "link": 50_000, "fleet": 50_000, "files": 20_000}
 
 
 def by_mutation(seed):
@@ -19,9 +20,7 @@ def by_mutation(seed):
 
     total, targets = 0, Targets()
     for name, form in formats().items():
-        count = {"ethernet": 7 * RECORDS, "fleet": 5 * WHOLE_INPUTS, "files": WHOLE_INPUTS}.get(
-            name, RECORDS // 10 if "link" in name else RECORDS
-        )
+        count = COUNTS.get(name.split()[0], RECORDS)
         started, tally = time.process_time(), fuzz(name, form, count, seed)
         seconds, total = time.process_time() - started, total + count
         print(f"{name:11}{count:10,} inputs in {seconds:3.0f} s: {tally}", flush=True)

@@ -133,7 +133,7 @@ class Batch:
     text: np.ndarray
     until: int = 0  # A live source's promise that nothing earlier is still to come.
     positions: Checkpoint | None = None  # Where live sources resume, if stopped just after this.
-    replayed_from: int = 0  # Set if files alone gave the rows: time may go back to this for them.
+    replayed_from: int = 0  # For a fleet's files or its first backlog: time may go back to this.
 
     def __len__(self) -> int:
         return len(self.rows)

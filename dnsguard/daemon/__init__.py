@@ -113,7 +113,7 @@ class Daemon:
             if len(batch) and self._positions:
                 self._positions = None
             if 0 < batch.replayed_from < self._pipeline.windower.now - LEAP:
-                log.warning("Forwarded files take time back. The totals carry on.")
+                log.warning("The fleet's queries take time back. The totals carry on.")
                 self._keeper.report(self._pipeline.rewind(batch.replayed_from))
             self._keeper.report(self._pipeline.feed(batch, names))
             self._after(batch)

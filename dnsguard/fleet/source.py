@@ -177,6 +177,7 @@ class FleetSource(LiveSource):
             self._open(sensor)
         horizon, now = self._horizon(), time.time_ns()
         live = [s for s in self._sensors.values() if s.flags & Flags.LIVE and self._is_heard(s)]
+        is_first = not self._merged_until  # A trained state may be ahead of the stream's start.
         # With nobody left to wait for, the last window may close.
         last_end = self._merged_until and self._merged_until // _WINDOW * _WINDOW + _WINDOW
         self.until = min(last_end if horizon == NEVER else horizon, now)
@@ -194,9 +195,9 @@ class FleetSource(LiveSource):
             return None
         batches, dues = zip(*parts.values(), strict=True)
         for name, due in zip(parts, dues, strict=True):
-            self._sensors[name].is_late = bool(live) and due[-1] < self._merged_until - _WINDOW
+            self._sensors[name].is_late = bool(live and due[-1] < self._merged_until - _WINDOW)
         self._merged_until = min(max(self._merged_until, horizon), now)
-        first = 0 if live else min(int(due[0]) for due in dues)
+        first = min(int(due[0]) for due in dues) if is_first or not live else 0
         return replace(in_order(batches, dues), replayed_from=first)
 
     def _first_dues(self) -> list[int]:
@@ -209,6 +210,7 @@ class FleetSource(LiveSource):
         for name, sensor in list(self._sensors.items()):
             if self._inbox.is_full and sensor.queue:  # It is the detector that is behind.
                 sensor.heard = time.monotonic()
+            sensor.is_late &= sensor.until < self._merged_until - _WINDOW
             if (trouble := sensor.trouble(self._wait)) != self._troubles.get(name, ""):
                 log.warning("The sensor %s %s.", name, trouble or "is well again")
                 self._troubles[name] = trouble

@@ -186,6 +186,18 @@ def test_files_that_come_after_later_ones_keep_their_own_windows(server, followi
     assert following.opened() == []
 
 
+def test_a_trained_state_takes_an_older_live_backlog_in_its_own_windows(
+    server, following, trained_state
+):
+    trained_state.rename(following.state)
+    server.start().make_stream()
+    server.publish("north", message(tunnel("old.com", 5, gap=60), Flags.LIVE))
+    following.configure(follow=None, fleet={"server": server.url})
+    following.start()
+    wait_for(lambda: following.metrics()["dnsguard_windows_total"] >= 4)
+    assert following.metrics()["dnsguard_late_queries_total"] == 0
+
+
 def test_a_full_spool_keeps_its_cap_and_tells_what_it_dropped(server, tmp_path):
     batches, sizes = list(batch_of(tunnel("a.com", 2**17)).pieces(2**14)), []
 

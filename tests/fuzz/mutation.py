@@ -15,7 +15,7 @@ from dnsguard.ingest.strays import Strays
 from dnsguard.ingest.stream import DamagedError, Stream
 from dnsguard.outputs.events import event_line, incident_event
 from dnsguard.outputs.text import query_lines
-from dnsguard.records import MAX_LABEL, MAX_NAME, Batch, labels_of
+from dnsguard.records import MAX_LABEL, MAX_NAME, QUERY, Batch, labels_of
 from tests.support import pipeline
 from tests.traffic import MIDNIGHT
 
@@ -49,11 +49,12 @@ def mutated(seeds):
 
 def parsed(name, content, tally):
     """The batches of one input. A refusal is no fault."""
-    if name == "fleet":
-        with suppress(ValueError):
-            wire.header_of(content)
+    if name.startswith("fleet"):
+        message = content if name == "fleet" else wire.sealed([content], wire.Flags.LIVE, 0)
+        with suppress(ValueError):  # A sender can make any checksum fit.
+            wire.header_of(message)
         try:
-            batch, _ = wire.unpack(wire.sealed([content], wire.Flags.LIVE, 0), 1)
+            batch, _ = wire.unpack(message, 1)
         except ValueError:
             return
         tally.counts[0] += len(batch)
@@ -72,6 +73,16 @@ def check_names(batch):
         assert all(0 < len(label) <= MAX_LABEL for label in labels), name
 
 
+def forwarded(batch):
+    """A row that a detector refused would take its whole batch with it."""
+    messages = [message for message, _ in wire.pack(batch, Tally(), wire.Flags.LIVE, 0)]
+    assert all(map(wire.header_of, messages))
+    found = Batch.join([wire.unpack(message, 0)[0] for message in messages])
+    assert all(np.array_equal(found.rows[n], batch.rows[n]) for n in QUERY.names if n != "sensor")
+    assert np.array_equal(found.text, batch.text)
+    return found
+
+
 def batches(name, form, count, tally):
     """From `count` mutated records, or whole inputs, joined so that a batch is worth a call."""
     step = _RECORDS_A_CALL if form.frame else 200
@@ -79,7 +90,7 @@ def batches(name, form, count, tally):
         records = [mutated(form.seeds) for _ in range(min(step, count - done))]
         contents = [form.head + b"".join(map(form.frame, records))] if form.frame else records
         found = (Batch.join([one]) for content in contents for one in parsed(name, content, tally))
-        yield Batch.join(list(found))
+        yield forwarded(Batch.join(list(found)))
 
 
 def fuzz(name, form, count, seed):
