@@ -4,6 +4,7 @@ import base64
 import json
 import shutil
 import subprocess
+from functools import partial
 
 import nacl.signing
 import nkeys
@@ -106,7 +107,8 @@ def test_tls_with_certificates_on_both_sides(server, tmp_path):
     own, key, other = (tmp_path / name for name in ("own.pem", "own.key", "other.pem"))
     server.start(f'tls {{cert_file: "{own}", key_file: "{key}", ca_file: "{own}", verify: true}}')
     forward(run, server.url, "--tls-ca", own, "--tls-cert", own, "--tls-key", key)
-    assert "--tls-cert" in forward(refusal, server.url, "--tls-ca", own)
+    # The server may hang up before its reason arrives, which makes for a warning and another try.
+    assert "--tls-cert" in forward(partial(run, status=2), server.url, "--tls-ca", own).stderr
     assert "certificate verify failed" in forward(refusal, server.url, "--tls-ca", other)
     assert str(key) in forward(refusal, server.url, "--tls-ca", key)
 

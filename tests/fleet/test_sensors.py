@@ -98,7 +98,8 @@ def test_kills_and_a_cut_link_lose_nothing_and_count_nothing_twice(site):
         process.wait()
 
     write(3)
-    json_lines("incidents", "list", "--state", daemon.state)  # A checkpoint in mid-stream.
+    json_lines("explain", "example.com", "--state", daemon.state)  # A checkpoint in mid-stream.
+    wait_for(lambda: site.stream()["consumer_detail"][0]["ack_floor"]["stream_seq"])
     write()
     kill(daemon.process)
     kill(forwarders["north"])
@@ -115,12 +116,15 @@ def test_kills_and_a_cut_link_lose_nothing_and_count_nothing_twice(site):
     site.branches["south"][0].run("ip", "link", "set", "uplink", "up")
     write()
 
-    def counted():
-        json_lines("incidents", "list", "--state", daemon.state)  # The daemon saves first.
-        return saved_queries(daemon)
+    def is_all_saved():
+        json_lines("explain", "example.com", "--state", daemon.state)  # The daemon saves first.
+        (consumer,) = site.stream()["consumer_detail"]
+        return consumer["num_pending"] == consumer["num_ack_pending"] == 0
 
-    wait_for(lambda: counted() >= written, 90)
+    wait_for(lambda: all("reached again" in site.log(name) for name in NAMES[:2]), 60)
+    wait_for(lambda: all(health(site).values()))
     assert [stop(forwarder) for forwarder in forwarders.values()] == [0, 0, 0]
+    wait_for(is_all_saved)
     assert site.lab.outside.metrics()["dnsguard_packets_dropped_total"] == 0
     assert stop(daemon.process) == 0
     assert saved_queries(daemon) == written

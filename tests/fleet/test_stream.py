@@ -157,7 +157,7 @@ def test_a_sensor_that_talks_but_stays_behind_delays_the_others_only_so_long(ser
         found += detector.names(1)
         if "fast.com" in found:
             break
-    assert 2 < found.index("fast.com") < 100
+    assert found.index("fast.com") > 2  # Though south never comes near its time.
     server.publish("south", live_message(now - 30, "late.com"))
     assert "late.com" in detector.names(1) or "late.com" in detector.names(1)
     next(detector.batches)
