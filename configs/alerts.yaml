@@ -24,6 +24,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} sees no queries. Check the mirror, the log or the resolver."
 
+      - alert: DnsguardSourceDown
+        expr: dnsguard_source_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is cut off from {{ $labels.source }}."
+
       - alert: DnsguardSensorSilent
         expr: dnsguard_sensor_healthy == 0
         for: 1m

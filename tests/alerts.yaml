@@ -31,10 +31,13 @@ tests:
       - {series: 'dnsguard_output_waiting_events{job="dnsguard",instance="OutputDown"}', values: 0x9 3x30}
       - {series: 'dnsguard_leak_bound_bytes_per_day{job="dnsguard",instance="RisingBound"}', values: 2000x9 5000x30}
       - {series: 'dnsguard_queries_total{job="dnsguard",instance="Unparsed"}', values: 0+600x40}
+      - {series: 'dnsguard_source_up{job="dnsguard",instance="sound"}', values: 1x40}
+      - {series: 'dnsguard_source_up{job="dnsguard",instance="SourceDown"}', values: 1x24 0x15}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
         exp_samples:
+          - {labels: '{alertname="DnsguardSourceDown",instance="SourceDown"}', value: 1}
           - {labels: '{alertname="DnsguardIncident",instance="Incident"}', value: 1}
           - {labels: '{alertname="DnsguardDown",instance="Down"}', value: 1}
           - {labels: '{alertname="DnsguardNoQueries",instance="NoQueries"}', value: 1}

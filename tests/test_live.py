@@ -184,8 +184,8 @@ def test_an_interface_with_no_link_layer(lab):
     lab.outside.run("socat", "-u", "-", "UDP:10.54.0.2:53", input=bytes(ask().payload))
     daemon.reaches(QUERIES, 1)
     lab.outside.run("ip", "link", "del", "tun0")
-    assert daemon.process.wait(20) == 1
-    assert "tun0 is gone" in daemon.log()
+    wait_for(lambda: "tun0 is gone" in daemon.log())
+    assert stop(daemon.process) == 0
 
 
 def test_a_restart_neither_forgets_totals_nor_reopens_an_incident(lab):

@@ -58,6 +58,7 @@ def test_a_released_state_opens_whole(archive, tmp_path):
     subprocess.run(["tar", "-xf", archive, "-C", tmp_path], check=True)
     (facts,) = json_lines("model", "show", "--state", tmp_path)
     assert (facts["generation"], facts["widest_covers"][0]["domain"]) == (1, "antivirus.net")
+    assert "Incident kept" in run("incidents", "show", "kept", "--state", tmp_path).stdout
     with closing(Store(tmp_path, writable=True)) as store:
         assert [record.id for record in store.incidents.listed()] == ["kept"]
         tables = Tables(store.secret)

@@ -119,6 +119,9 @@ def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> It
             survey.add(source := Inputs.of(names, config))
             yield from survey.findings(source.tally)
             return
+        if config.fleet.server:
+            yield "ok", "Fleet", _about_fleet(config)
+            return
         if is_held(folder) and config.is_fed_once():
             yield "note", "Capture", "The running daemon holds the listener. See its metrics."
             return
@@ -130,6 +133,16 @@ def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> It
         yield from survey.findings(feed.tally)
     except (InputError, OSError) as error:
         yield "FAIL", "Capture", str(error)
+
+
+def _about_fleet(config: "Config") -> str:
+    from dnsguard.cli.fleet import with_fleet
+
+    with_fleet(config, {})  # It refuses if the extra is missing.
+    from dnsguard.fleet.link import probe
+
+    probe(config.fleet)
+    return f"{config.fleet.shown_server()} has the stream."
 
 
 def _outputs(config: "Config") -> Iterator[_Finding]:

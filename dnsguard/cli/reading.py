@@ -70,7 +70,7 @@ def log_tally(inputs: Inputs) -> None:
     for note in inputs.notes:
         log.info("%s", note)
     if lost := inputs.tally.lost:
-        log.warning("The log says that it lost %s lines, so the bound is degraded.", f"{lost:,}")
+        log.warning("%s lines or pieces were lost, so the bound is degraded.", f"{lost:,}")
     log.info("%s.", inputs.tally)
 
 

@@ -41,7 +41,7 @@ class Allowance:
         if not isinstance(self.bytes_per_day, str):
             return self.bytes_per_day
         if found := re.fullmatch(
-            r"(\d+(?:\.\d+)?) *([kmg]i?)?b?", self.bytes_per_day.strip().lower()
+            r"(\d+(?:\.\d+)?)\s*([kmg]i?)?b?", self.bytes_per_day.strip().lower()
         ):
             return float(found[1]) * _UNITS[found[2] or ""]
         raise ValueError(f"bytes_per_day must be like 50000 or 50 kB, not {self.bytes_per_day!r}")

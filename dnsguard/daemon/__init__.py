@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 SAVE_SECONDS = 30  # The changes only: a whole checkpoint is some 70 MB, and would wear a disk.
 _WHOLE_SECONDS, _HEALTH_SECONDS, _TIDY_SECONDS = 1800, 5, 60
 _CLOCK_STEP = 5 * SECOND
-_QUEUED_BATCHES = 32  # With a ring, this rides out a slow disk or a change of model.
+_QUEUED_BATCHES = 16  # With a ring, this rides out a slow disk or a change of model.
 
 
 class Daemon:
@@ -104,7 +104,7 @@ class Daemon:
     def _watch(self) -> None:
         chores = {
             0.2: self._tend,
-            _HEALTH_SECONDS: self._note_health,
+            _HEALTH_SECONDS: self._check_up,
             SAVE_SECONDS: self._feed.ask_for_positions,
             _TIDY_SECONDS: self._tidy,
         }
@@ -135,11 +135,9 @@ class Daemon:
         if (step := max(pipeline.windower.now, pipeline.tables.now) - now) > _CLOCK_STEP:
             log.warning("The clock went back by %d s. The totals carry on.", step // SECOND)
             self._keeper.report(pipeline.rewind(now))
-            if (
-                step > DAY_SECONDS * SECOND
-            ):  # What is dated that far ahead would always seem latest.
+            if step > DAY_SECONDS * SECOND:
                 self._recorder.flush()
-                self._keeper.drop_after(now // SECOND + DAY_SECONDS)
+                self._keeper.doubt_clock(now // SECOND)
 
     def _tend(self) -> None:
         notify("WATCHDOG=1")  # From the loop itself, so that any hang is seen.
@@ -189,6 +187,11 @@ class Daemon:
             self._tell_of_allowances()
             self._metrics.reloads["applied"] += 1
         notify("READY=1")
+
+    def _check_up(self) -> None:
+        self._note_health()
+        if self._keeper.faults:  # To learn soon that the state can be written again.
+            self._feed.ask_for_positions()
 
     def _note_health(self) -> None:
         tally = self._feed.tally

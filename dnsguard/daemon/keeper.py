@@ -150,14 +150,14 @@ class Keeper:
         alert = incident.alert(event_id, "closed", (record.judged or 0) * SECOND, "verdict")
         return event_line(incident_event(alert, record))
 
-    def drop_after(self, seconds: int) -> None:
-        """The clock has gone far back, and either time may be the wrong one, so history stays.
+    def doubt_clock(self, now: int) -> None:
+        """It has gone far back, and either time may be the wrong one, so history stays.
 
         What now comes must not pass for the start of the learning period.
         """
         self.attempt("read", self._note_first_hour)
-        self.attempt("write", lambda: self.store.health.forget_after(seconds))
-        self.last_trouble = min(self.last_trouble, int(time.time()))
+        self.attempt("write", lambda: self.store.health.forget_after(now + DAY_SECONDS))
+        self.last_trouble = min(self.last_trouble, now)
 
     def _note_first_hour(self) -> None:
         spans = self.store.history.spans()

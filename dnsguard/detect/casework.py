@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,24 @@ class Lookups:
 
     hash_key: HashKey
     real_address: Callable[[bytes], bytes]
+
+
+class Closed(NamedTuple):
+    """What an incident needs of a window."""
+
+    time: int
+    key_hash: int
+    amount: float
+    burst: float
+    led: float
+    leader: bytes
+
+    @staticmethod
+    def each_of(windows: Windows) -> list["Closed"]:
+        rows = windows.rows
+        features, led = rows["features"], rows["client_bytes"][:, 0]
+        columns = rows["time"], rows["key_hash"], features[:, BYTES], features[:, BURST], led
+        return list(map(Closed, *(column.tolist() for column in columns), windows.clients()))
 
 
 @dataclass
@@ -92,6 +111,10 @@ class Casework:
         cases = [case for case in self._cases.values() if case.is_followed and self._follows]
         self.followed = {case.key_hash: case for case in cases}
         self._ids = {case.incident.id for case in cases}
+        self._followed_hashes = {
+            kind: np.array([case.key_hash for case in cases if case.incident.key[0] == kind])
+            for kind in {case.incident.key[0] for case in cases}
+        }
         self.trail.follow(self.followed)
 
     def see(self, charged: Charged) -> None:
@@ -99,13 +122,14 @@ class Casework:
             self.incidents()
         if (seen := self.trail.add(charged)) is None:
             return
-        for key_hash in self.followed.keys() & set(np.unique(seen.hashes).tolist()):
-            if len((case := self.followed[key_hash]).waiting) > _WAITING_PIECES:
-                self._gather(case)
-            self._hand(case, Seen.join([seen.of_key(case.incident.key[0], key_hash)]))
+        for kind, key_hashes in self._followed_hashes.items():
+            for key_hash, own in seen.by_key(kind, key_hashes):
+                if len((case := self.followed[key_hash]).waiting) > _WAITING_PIECES:
+                    self._gather(case)
+                self._hand(case, own)
 
     def _hand(self, case: _Case, seen: Seen) -> None:
-        case.waiting.append(seen.between(case.heard_until, 2**63 - 1))
+        case.waiting.append(seen.between(case.heard_until, 2**63 - 1) if case.heard_until else seen)
         self._changed.add(case.incident.key)
         self._waiting_rows += len(seen)
         if case.incident.key[0] == DOMAIN:
@@ -114,7 +138,7 @@ class Casework:
     def _gather(self, case: _Case, until: int = 2**63 - 1, count: int | None = None) -> None:
         """Add to its dossier what came before a time, or so many rows. A batch runs on."""
         if case.waiting:
-            seen = Seen.join(case.waiting)
+            seen = Seen.join(case.waiting) if case.waiting[1:] else case.waiting[0]
             count = int(np.searchsorted(seen.times, until)) if count is None else count
             kind, dossier = case.incident.key[0], case.incident.dossier
             dossier.add(seen[:count], kind, self._reader.describe, self.sensors)
@@ -125,7 +149,7 @@ class Casework:
     ) -> Alert:
         """`is_whole` if the look is at a window that has closed."""
         seconds = flag.time // _WINDOW * WINDOW_SECONDS
-        incident = Incident(self._draws.incident_id(key, seconds), key, flag.time, seconds, flag)
+        incident = Incident(self._draws.incident_id(key, flag.time), key, flag.time, seconds, flag)
         case = _Case(incident, int(look["key_hash"]), len(self.followed) < MOST_FOLLOWED)
         self._cases[key] = case
         incident.day, incident.told_at = seconds - seconds % DAY_SECONDS, seconds
@@ -166,15 +190,13 @@ class Casework:
             )
         ]
 
-    def add_window(self, windows: Windows, row: int) -> list[Alert]:
-        window = windows.rows[row]
-        if (case := self.followed.get(int(window["key_hash"]))) is None:
+    def add_window(self, window: Closed) -> list[Alert]:
+        if (case := self.followed.get(window.key_hash)) is None:
             return []
-        time, features = int(window["time"]), window["features"].tolist()
+        time = window.time
         reason = case.incident.add_window(
-            *(time // _WINDOW * WINDOW_SECONDS, features[BYTES], features[BURST]),
-            *(windows[row : row + 1].clients()[0].hex(), float(window["client_bytes"][0])),
-            self._burst_line,
+            *(time // _WINDOW * WINDOW_SECONDS, window.amount, window.burst),
+            *(window.leader.hex(), window.led, self._burst_line),
         )
         if not reason:
             return []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.detect.casework import Casework, Lookups
+from dnsguard.detect.casework import Casework, Closed, Lookups
 from dnsguard.detect.draws import Draws
 from dnsguard.detect.incident import Alert, Flag, Incident
 from dnsguard.features.windows import Charged
@@ -74,12 +74,12 @@ class Detector:
             is_watched = np.zeros(_FILTER_SIZE, bool)  # A false match only costs a look.
             is_watched[watched % _FILTER_SIZE] = model.draw == "day"
             rows = np.flatnonzero(is_watched[closed.rows["key_hash"] & _FILTER_SIZE - 1])
-            moments = zip(closed[rows].seconds().tolist(), rows.tolist(), strict=True)
-            items = sorted(items + [(moment, _LAST, row, b"", 0.0) for moment, row in moments])
+            own, moments = Closed.each_of(closed[rows]), enumerate(closed[rows].seconds().tolist())
+            items = sorted(items + [(moment, _LAST, row, b"", 0.0) for row, moment in moments])
         for moment, order, row, key, probability in items:
             alerts += self.advance(moment)
             if order == _LAST:
-                alerts += self.casework.add_window(closed, row)
+                alerts += self.casework.add_window(own[row])
             else:
                 alerts += self._judge_look(model, all_looks[order], row, key, probability)
         return alerts

@@ -26,6 +26,7 @@ from dnsguard.records import (
 PARTS = ("new_names", "repeats", "type", "case", "edns", "other")
 EXACT_NAMES = 4096  # Past this, distinct names are estimated from the least of their hashes.
 _KEPT, _TIMELINE_STEPS, _LATER_NAMES, _SUBTREE_LEVELS = 128, 48, 5, 3
+_UNSAMPLED, _STRIDE = 4096, 31  # Subtrees are summed over the first names, then over a sample.
 _STEPS = (WINDOW_SECONDS, 60, 300, 900, 1800, 3600)  # Each divides the next; then they double.
 
 
@@ -51,6 +52,8 @@ class Dossier:
     parts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     clients: dict[str, Client] = field(default_factory=dict)
     subtrees: dict[str, float] = field(default_factory=dict)
+    named: int = 0  # Queries with a name, and the bytes that those sampled for subtrees stand for.
+    sampled_bytes: float = 0.0
     hashes: list[int] = field(default_factory=list)
     types: dict[str, float] = field(default_factory=dict)
     step: int = WINDOW_SECONDS
@@ -73,7 +76,7 @@ class Dossier:
         self, seen: Seen, kind: int, describe: Callable[..., Names], sensors: Mapping[int, str]
     ) -> None:
         is_answer = seen.batch.rows["content"] == ANSWER
-        if len(queries := seen[~is_answer]):
+        if len(queries := seen.only(~is_answer)):
             amounts = queries.charges["bytes"][:, kind]
             if not self.queries:
                 self.first_time = int(queries.times[0])
@@ -88,9 +91,10 @@ class Dossier:
                 self.sensors = sorted({*self.sensors, *(sensors[n] for n in numbers)})
             self._add_timeline(queries.times // SECOND, amounts)
             is_named = queries.batch.rows["content"] == QUESTION
-            if len(named := queries[is_named]):
+            if len(named := queries.only(is_named)):
                 _count(self.types, named.batch.rows["type"])
-                self._add_names(named, describe(named.batch), amounts[is_named], kind)
+                self._add_names(named, amounts[is_named])
+                self._add_subtrees(named, amounts[is_named], kind, describe)
         # A client gets answers to much that it is not charged for.
         answers = seen.batch[seen.batch.answered() & (~is_answer | (kind == DOMAIN))].rows
         _count(self.rcodes, answers["rcode"])
@@ -117,34 +121,45 @@ class Dossier:
         sums = (np.bincount(places, rows[:, column]) for column in (1, 2))
         self.timeline = np.column_stack([starts, *sums]).tolist()
 
-    def _add_names(self, seen: Seen, names: Names, amounts: np.ndarray, kind: int) -> None:
-        def name_at(row: int) -> bytes:
-            return seen.batch[row : row + 1].names()[0]
+    def _add_names(self, seen: Seen, amounts: np.ndarray) -> None:
+        def name_at(row: int) -> str:
+            return seen.batch[row : row + 1].names()[0].hex()
 
-        facts = names.rows
         if self.first_name is None:
-            self.first_name = name_at(0).hex()
+            self.first_name = name_at(0)
         if amounts.max() > self.costliest:
-            self.costliest, self.costliest_name = (
-                amounts.max(),
-                name_at(int(amounts.argmax())).hex(),
-            )
-        lasts = len(seen) - 1 - np.unique(facts["hash"][::-1], return_index=True)[1]
-        latest = [name_at(row).hex() for row in np.sort(lasts)[-_LATER_NAMES:]]
+            self.costliest, self.costliest_name = amounts.max(), name_at(int(amounts.argmax()))
+        for tail in (seen.name_hashes[-8 * _LATER_NAMES :], seen.name_hashes):
+            if len(backs := np.unique(tail[::-1], return_index=True)[1]) >= _LATER_NAMES:
+                break
+        latest = [name_at(len(seen) - 1 - back) for back in np.sort(backs)[:_LATER_NAMES][::-1]]
         spelled = {bytes.fromhex(name).lower() for name in latest}
         earlier = [name for name in self.later_names if bytes.fromhex(name).lower() not in spelled]
         self.later_names = [*earlier, *latest][-_LATER_NAMES:]
-        hashes = np.append(np.array(self.hashes, np.int64), facts["hash"][lasts] & 2**40 - 1)
-        self.hashes = np.unique(hashes)[:EXACT_NAMES].tolist()
+        hashes = seen.name_hashes & 2**40 - 1
+        if len(self.hashes) == EXACT_NAMES:
+            hashes = hashes[hashes < self.hashes[-1]]
+        if len(hashes):
+            hashes = np.sort(np.append(np.array(self.hashes, np.int64), hashes))
+            self.hashes = hashes[np.diff(hashes, prepend=-1) > 0][:EXACT_NAMES].tolist()
 
+    def _add_subtrees(
+        self, seen: Seen, amounts: np.ndarray, kind: int, describe: Callable[..., Names]
+    ) -> None:
+        numbers, self.named = self.named + np.arange(len(seen)), self.named + len(seen)
+        weights = np.where(numbers < _UNSAMPLED, 1, _STRIDE * (numbers % _STRIDE == 0))
+        batch, amounts = seen.batch[weights > 0], (weights * amounts)[weights > 0]
+        facts, paths = describe(batch)
+        self.sampled_bytes += float(amounts.sum())
         for level in range(kind == DOMAIN, _SUBTREE_LEVELS + 1):
             rows = np.flatnonzero(facts["depth"] >= level)
-            paths = (
-                names.paths[facts["first_path"][rows] + level - 1] if level else facts["key_hash"]
-            )
-            for row, total, _ in _heaviest(paths, amounts[rows], _KEPT // 8):
-                labels = labels_of(name_at(rows[row]).lower())
-                subtree = wire_name(labels[facts["depth"][rows[row]] - level :]).hex()
+            groups = paths[facts["first_path"][rows] + level - 1] if level else facts["key_hash"]
+            heaviest = _heaviest(groups, amounts[rows], _KEPT // 8)
+            rows = rows[[row for row, _, _ in heaviest]]
+            for name, depth, (_, total, _) in zip(
+                batch[rows].names(), facts["depth"][rows].tolist(), heaviest, strict=True
+            ):
+                subtree = wire_name(labels_of(name.lower())[depth - level :]).hex()
                 self.subtrees[subtree] = self.subtrees.get(subtree, 0) + total
         self.subtrees = _largest(self.subtrees)
 
@@ -156,7 +171,9 @@ class Dossier:
 
     def dominant_subtree(self) -> tuple[bytes, float] | None:
         """The deepest with over half of the bytes and its share; failing that, any with a tenth."""
-        shares = {name: amount / self.total for name, amount in self.subtrees.items() if amount}
+        shares = {
+            name: amount / self.sampled_bytes for name, amount in self.subtrees.items() if amount
+        }
         over_half = [name for name in shares if shares[name] > 0.5]
         name = max(over_half, key=len, default=None) or next(iter(shares), None)
         return (bytes.fromhex(name), shares[name]) if name and shares[name] >= 0.1 else None
@@ -183,11 +200,15 @@ def _heaviest(
     groups: np.ndarray, amounts: np.ndarray, most: int = _KEPT
 ) -> list[tuple[int, float, int]]:
     """For the groups with the largest sums: the row of the first largest amount, sum and count."""
-    order = np.lexsort((-amounts, groups))
-    _, firsts, counts = np.unique(groups[order], return_index=True, return_counts=True)
-    sums = np.add.reduceat(amounts[order], firsts) if len(order) else amounts
+    order = np.argsort(groups, kind="stable")
+    ordered, sizes = groups[order], amounts[order]
+    firsts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1]))[: len(order)]
+    if not len(firsts):
+        return []
+    ends, sums = np.append(firsts[1:], len(order)), np.add.reduceat(sizes, firsts)
     top = np.argsort(-sums, kind="stable")[:most]
-    return list(zip(*(c[top].tolist() for c in (order[firsts], sums, counts)), strict=True))
+    spans = zip(firsts[top].tolist(), ends[top].tolist(), sums[top].tolist(), strict=True)
+    return [(int(order[a + sizes[a:b].argmax()]), total, b - a) for a, b, total in spans]
 
 
 def _count(counts: dict[str, float], values: np.ndarray) -> None:

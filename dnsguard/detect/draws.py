@@ -27,5 +27,5 @@ class Draws:
     def event_id(self, subject: str) -> str:
         return str(uuid.UUID(bytes=self._digest(b"event", subject.encode()), version=4))
 
-    def incident_id(self, key: bytes, seconds: int) -> str:
-        return self._digest(b"incident", b"%d %s" % (seconds, key))[:8].hex()
+    def incident_id(self, key: bytes, time: int) -> str:
+        return self._digest(b"incident", b"%d %s" % (time, key))[:8].hex()

@@ -4,8 +4,9 @@ All of the last few minutes are kept, as the batches that they came in. For a da
 keys that are on their way to the line.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -42,29 +43,51 @@ class Seen:
     batch: Batch
     charges: np.ndarray  # A row for each, by kind of key.
     times: np.ndarray  # When each was counted, which never goes back.
+    name_hashes: np.ndarray
 
     def __len__(self) -> int:
         return len(self.times)
 
     def __getitem__(self, which: slice | np.ndarray) -> "Seen":
         opaque = self.charges.view(f"V{CHARGE.itemsize}")[which]
-        return Seen(self.batch[which], opaque.view(CHARGE), self.times[which])
+        return Seen(
+            self.batch[which], opaque.view(CHARGE), self.times[which], self.name_hashes[which]
+        )
 
     @staticmethod
     def join(parts: Sequence["Seen"]) -> "Seen":
         """It shares no memory with the parts."""
         charges = np.concatenate([part.charges.view(f"V{CHARGE.itemsize}") for part in parts])
-        times = np.concatenate([part.times for part in parts])
-        return Seen(Batch.join([part.batch for part in parts]), charges.view(CHARGE), times)
+        times, names = map(
+            np.concatenate, zip(*((p.times, p.name_hashes) for p in parts), strict=True)
+        )
+        return Seen(Batch.join([part.batch for part in parts]), charges.view(CHARGE), times, names)
 
     @cached_property
     def hashes(self) -> np.ndarray:
         return self.charges["key_hash"].T.copy()
 
+    def only(self, is_kept: np.ndarray) -> "Seen":
+        return self if is_kept.all() else self[np.flatnonzero(is_kept)]
+
+    def _concerning(self, kind: int, rows: np.ndarray) -> np.ndarray:
+        """Those of the rows that their key of this kind was charged for, and the responses."""
+        return rows[
+            (self.charges["slot"][rows, kind] != 0) | (self.batch.rows["content"][rows] == ANSWER)
+        ]
+
     def of_key(self, kind: int, key_hash: int) -> "Seen":
-        """What the key was charged for, and the responses to it."""
-        own = self[np.flatnonzero(self.hashes[kind] == key_hash)]
-        return own[(own.charges["slot"][:, kind] != 0) | (own.batch.rows["content"] == ANSWER)]
+        return self[self._concerning(kind, np.flatnonzero(self.hashes[kind] == key_hash))]
+
+    def by_key(self, kind: int, key_hashes: np.ndarray) -> Iterator[tuple[int, "Seen"]]:
+        """For those of the keys that have any rows. The parts share no memory with this one."""
+        rows = self._concerning(kind, np.flatnonzero(np.isin(self.hashes[kind], key_hashes)))
+        rows = rows[np.argsort(self.hashes[kind][rows], kind="stable")]
+        if len(rows):
+            ordered, hashes = Seen.join([self[rows]]), self.hashes[kind][rows]
+            edges = [0, *(np.flatnonzero(hashes[1:] != hashes[:-1]) + 1).tolist(), len(rows)]
+            for start, end in itertools.pairwise(edges):
+                yield int(hashes[start]), ordered[start:end]
 
     def between(self, start: int, end: int) -> "Seen":
         return self[slice(*np.searchsorted(self.times, (start, end)))]
@@ -149,11 +172,14 @@ class Trail:
         times, marks = np.empty(len(batch), np.int64), np.empty(len(batch), np.uint8)
         before = self._now
         self._now = _sift(batch.rows, charges, self._sieve, before, times, marks)
-        seen = Seen(batch, charges.reshape(-1, len(KEY_KINDS)), times)
+        seen = Seen(
+            batch, charges.reshape(-1, len(KEY_KINDS)), times, charged.names.rows["hash"].copy()
+        )
         self._recent.add(seen, before)
-        if len(warm := np.flatnonzero(marks & _WARM)):
+        # A followed key has its evidence already, and must not crowd out the others'.
+        if len(warm := np.flatnonzero(marks == _WARM)):
             self._warm.add(Seen.join([seen[warm]]), before)
-        return seen[followed] if len(followed := np.flatnonzero(marks & _FOLLOWED)) else None
+        return seen.only(is_followed) if (is_followed := marks & _FOLLOWED > 0).any() else None
 
     def of_key(self, kind: int, key_hash: int, time: int) -> Seen:
         """From a day before `time`, to the end of what has been added."""

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from dnsguard.errors import InputError
-from dnsguard.ingest.growing import GrowingFile
+from dnsguard.ingest.growing import GrowingFile, mark_of
 from dnsguard.ingest.hints import unreadable
 from dnsguard.ingest.live import WRITING_DELAY, LiveSource
 from dnsguard.ingest.sink import LOST
@@ -62,7 +62,7 @@ class FollowedLog(LiveSource):
         offset, tail = (self._file.offset, self._file.tail) if self._file else (0, b"")
         return {
             self._key: np.array([offset, self._read_at]),
-            f"{self._key}-tail": np.frombuffer(tail, np.uint8),
+            f"{self._key}-tail": np.frombuffer(mark_of(tail), np.uint8),
         }
 
     def notes(self) -> list[str]:
@@ -103,7 +103,7 @@ class FollowedLog(LiveSource):
         self._is_level = not file
         if file and file.was_emptied:
             file.close()
-            self._find(file.offset, file.tail, is_restart=False)
+            self._find(file.offset, mark_of(file.tail), is_restart=False)
         elif file and file.stream.is_last and (self._coming or other):
             self._retired[file] = time.monotonic() + GRACE_SECONDS
             self._read_at = max(self._read_at, file.status().st_mtime_ns)
@@ -153,12 +153,12 @@ class FollowedLog(LiveSource):
                         found.append((path.stat().st_mtime_ns, path))
         return sorted(found, reverse=True)
 
-    def _find(self, offset: int, tail: bytes, *, is_restart: bool) -> None:
+    def _find(self, offset: int, mark: bytes, *, is_restart: bool) -> None:
         """Go on in whichever file now holds the last bytes read: the log, a copy or an archive."""
         self._file, siblings = None, self._siblings(re.escape(self._path.stem) + "[.-].*")
         for path in [self._path, *(path for _, path in siblings)] if offset else []:
             with suppress(InputError):
-                if (file := self._open(path)) and file.continues(offset, tail):
+                if (file := self._open(path)) and file.continues(offset, mark):
                     self._file = file
                     break
                 if file:
@@ -177,7 +177,9 @@ class FollowedLog(LiveSource):
             if written > since and (file := self._open(path)):
                 # An archive that is being made has the time of its making, whatever it holds.
                 is_old = file.stream.is_compressed and not is_restart
-                if is_old or (last and last.tail and file.continues(last.offset, last.tail)):
+                if is_old or (
+                    last and last.tail and file.continues(last.offset, mark_of(last.tail))
+                ):
                     file.close()
                 else:
                     files.append(file)

@@ -1,5 +1,6 @@
 """One file of a log, read a piece at a time while it may still be written, emptied or renamed."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from datetime import tzinfo
@@ -14,6 +15,11 @@ from dnsguard.ingest.text import TextReader
 from dnsguard.records import Batch
 
 TAIL_BYTES = 1024  # A file is known by these last bytes read, whatever its name has become.
+
+
+def mark_of(tail: bytes) -> bytes:
+    """Its size and a digest. The state must not hold the names and addresses themselves."""
+    return len(tail).to_bytes(2) + hashlib.sha256(tail).digest()
 
 
 class GrowingFile:
@@ -31,10 +37,10 @@ class GrowingFile:
     def close(self) -> None:
         self._file.close()
 
-    def continues(self, offset: int, tail: bytes) -> bool:
-        """Whether `tail` ends at `offset` here. If so, reading goes on from there."""
-        self.stream.seek(offset - len(tail))
-        if is_same := self.stream.need(len(tail)) == tail:
+    def continues(self, offset: int, mark: bytes) -> bool:
+        """Whether the tail that was marked ends at `offset` here. If so, read on from there."""
+        self.stream.seek(offset - (size := int.from_bytes(mark[:2])))
+        if is_same := mark_of(tail := self.stream.need(size)) == mark:
             self.offset, self.tail = offset, tail
         return is_same
 

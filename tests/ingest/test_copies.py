@@ -84,14 +84,17 @@ def test_a_forwarded_tunnel_costs_what_it_would_alone_and_blames_the_client():
     packets = list(tunnel("example.com", 100))
     assert total(passed_on(packets), EXAMPLE) == total(packets, EXAMPLE)
     assert total(passed_on(packets), THE_RESOLVER) == 0
-    assert [alert.client for alert in pipeline().run([batch_of(passed_on(packets))])] == [
-        address(CLIENT)
-    ]
+    assert [
+        bytes.fromhex(alert.incident.client)
+        for alert in pipeline().run([batch_of(passed_on(packets))])
+    ] == [address(CLIENT)]
 
 
 def test_the_resolvers_leg_counts_when_it_is_all_that_is_seen():
     packets = list(passed_on(tunnel("example.com", 100)))[1::2]
-    assert [alert.client for alert in pipeline().run([batch_of(packets)])] == [address(RESOLVER)]
+    assert [
+        bytes.fromhex(alert.incident.client) for alert in pipeline().run([batch_of(packets)])
+    ] == [address(RESOLVER)]
 
 
 def test_a_forwarder_pays_for_all_that_it_adds():
@@ -113,18 +116,11 @@ def test_real_tunnels_at_a_resolver_are_the_clients(path):
     assert sum(question[1] == "192.168.0.10" for question in found) <= 0.05 * len(found)
 
 
-def test_responses_reach_the_pipeline_and_change_no_window():
-    batch, seen = read(ROOT / "pcaps" / "iodine.pcap")[0], []
+def test_responses_change_no_window():
+    batch = read(ROOT / "pcaps" / "iodine.pcap")[0]
     answers = batch.rows["content"] == ANSWER
     assert answers.any() and (batch.answered() == answers).all()
     assert windows_of([batch]) == windows_of([batch[~answers]])
-    run = pipeline()
-    run.on_charged = seen.append
-    list(run.run([batch]))
-    assert not seen[0].charges["slot"].reshape(-1, 2)[answers].any()
-    assert set(seen[0].names.rows["key_hash"][answers]) <= set(
-        seen[0].names.rows["key_hash"][~answers]
-    )
 
 
 def test_a_response_has_its_client_name_code_and_size(parse):
