@@ -4,6 +4,7 @@ It times whole processes, on small and large inputs, and then runs the benchmark
 of live capture and of the fleet. Those last two need root.
 """
 
+import compileall
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import dnsguard
 from benchmarks.replay import timed
 from benchmarks.shapes import SHAPES, write_shape
 from benchmarks.twin import DNSGUARD, Targets, as_pcap, hourly_logs
@@ -149,6 +151,7 @@ def time_outputs(folder, alert):
 
 def main(logs, *others):
     targets = Targets()
+    compileall.compile_dir(Path(dnsguard.__file__).parent, quiet=1)  # As an install does.
     with tempfile.TemporaryDirectory() as temporary:
         folder, alert = Path(temporary), through_the_library(SMALL)[-1]
         day = as_pcap([logs], folder / "day.pcap")

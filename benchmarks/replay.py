@@ -87,9 +87,11 @@ def main(logs):
     for name, median in (seconds | {"train, 18 hours (once)": train_seconds}).items():
         print(f"  {name:24}{median:7.2f} s")
     targets = Targets()
+    ratio = seconds["dnstop"] / seconds["replay --json"]
+    targets.check(f"replay --json: {ratio:.1f} times dnstop", 2, ratio >= 2)
     for name in ("replay --json", "replay --json --state"):
         ratio = min(seconds["suricata, autofp"], seconds["suricata, single"]) / seconds[name]
-        targets.check(f"{name}: {ratio:.1f} times Suricata", "5, with a goal of 10", ratio >= 5)
+        targets.check(f"{name}: {ratio:.1f} times Suricata", 10, ratio >= 10)
     targets.exit()
 
 

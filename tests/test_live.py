@@ -212,7 +212,7 @@ def test_reloads_a_hung_retrain_and_systemd_notices(lab, trained_state):
     daemon.reaches('dnsguard_reloads_total{outcome="refused"}', 1)
     assert "nearest valid one is 'phi'" in daemon.log()
 
-    daemon.config.write_text("retrain_timeout_seconds: 0.001\nring_mib: 8")
+    daemon.config.write_text("retrain_timeout_seconds: 0.001\nring_mib: 8\nphi: 0.04")
     daemon.process.send_signal(signal.SIGHUP)
     daemon.reaches('dnsguard_retrains_total{outcome="timed_out"}', 1)
     assert "ring_mib takes a restart" in daemon.log()

@@ -89,6 +89,7 @@ def eve_of(lab, capture):
 
 
 def incidents(events):
+    events = [event for event in events if event["event"]["action"] == "incident-opened"]
     domains = (e.get("dns", {}).get("question", {}).get("registered_domain") for e in events)
     return [(domain, event["source"]["ip"]) for domain, event in zip(domains, events, strict=True)]
 

@@ -65,7 +65,11 @@ class Keeper:
             self.attempt("write", self._write_owed)
 
     def add_health(self, health: Health) -> None:
-        if self.attempt("write", lambda: self.store.health.add(int(time.time()), health)):
+        def write() -> None:
+            self._write_owed()
+            self.store.health.add(int(time.time()), health)
+
+        if self.attempt("write", write):
             self.attempt("read", self._read_health)
         elif health.lost_packets:
             self.health = health

@@ -15,6 +15,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from dnsguard.config import Outputs
+from dnsguard.store.files import give_to_folders_owner
 
 _TIMEOUT_SECONDS = 10
 _SYSLOG_BYTES = 7900  # rsyslog cuts a message at 8,096 by default.
@@ -58,7 +59,11 @@ def _to_file(outputs: Outputs, line: str) -> None:
         for newer, target in list(pairwise(older))[::-1]:
             if newer.exists():
                 newer.replace(target)
-    descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o640)
+        give_to_folders_owner(descriptor, path)
+    except FileExistsError:
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
     size = os.fstat(descriptor).st_size
     try:
         _write_all(descriptor, line.encode())

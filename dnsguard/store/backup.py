@@ -12,7 +12,7 @@ from typing import IO
 
 from dnsguard.errors import InputError
 from dnsguard.store import Store
-from dnsguard.store.files import open_private, write_whole
+from dnsguard.store.files import give_to_folders_owner, open_private, write_whole
 
 _FILES = ("secret", "checkpoint.npz", "changes.npz", "absences.npz")
 
@@ -58,8 +58,8 @@ def restore(path: Path, folder: Path) -> None:
 
 def _unpack(path: Path, folder: Path) -> None:
     (folder / "models").mkdir(0o700)
-    if os.geteuid() == 0:
-        os.chown(folder / "models", folder.stat().st_uid, folder.stat().st_gid)
+    give_to_folders_owner(descriptor := os.open(folder / "models", os.O_RDONLY), folder / "models")
+    os.close(descriptor)
     try:
         with zipfile.ZipFile(path) as archive:
             names = sorted(archive.namelist(), key=lambda name: name == "state.db")

@@ -9,12 +9,17 @@ from typing import IO
 
 
 def open_private(path: Path) -> IO[bytes]:
-    """For writing. It belongs to its folder's owner, so that root can train a service's state."""
+    """For writing."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+    give_to_folders_owner(descriptor, path)
+    return os.fdopen(descriptor, "wb")
+
+
+def give_to_folders_owner(descriptor: int, path: Path) -> None:
+    """What root makes among a service's files must stay the service's to write."""
     if os.geteuid() == 0:
         folder = path.parent.stat()
         os.fchown(descriptor, folder.st_uid, folder.st_gid)
-    return os.fdopen(descriptor, "wb")
 
 
 def write_whole(path: Path, write: Callable[[IO[bytes]], object]) -> None:
