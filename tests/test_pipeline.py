@@ -142,7 +142,7 @@ def test_traffic_from_before_a_checkpoint_is_metered_afresh():
     assert list(pipeline().run([batch], first.tables.arrays())) == alerts != []
 
 
-@pytest.mark.parametrize("cut", [700, 1500, 2400])
+@pytest.mark.parametrize("cut", [1500, 2000, 2400])
 def test_a_crash_after_saved_changes_loses_no_query(mixed, cut, tmp_path):
     """Only the meter's tree is older, so the bytes may differ."""
 

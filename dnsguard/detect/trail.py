@@ -29,7 +29,7 @@ from dnsguard.records import (
 )
 
 RECENT_SECONDS = 600
-_SHELF_ROWS = 2**17
+_RECENT_ROWS, _WARM_ROWS = 2**16, 2**17
 _SMALL_PIECE, _LOOSE_PIECES = 2**12, 64
 _FILTER_SIZE = 2**16
 _BUSY = 10_000  # Of a key with a line above this, only new names are kept: repeats are legion.
@@ -96,7 +96,8 @@ class Seen:
 class _Shelf:
     """It drops its oldest pieces to stay within a number of rows."""
 
-    def __init__(self, seconds: int) -> None:
+    def __init__(self, seconds: int, most_rows: int) -> None:
+        self._most_rows = most_rows
         self._age, self._rows, self._loose = seconds * SECOND, 0, 0
         self.pieces: deque[Seen] = deque()
         self.whole_from = 0  # No row since this time was dropped for lack of room.
@@ -104,7 +105,7 @@ class _Shelf:
     def add(self, piece: Seen, before: int) -> None:
         """`before` is the time before the piece, whose window may be still to judge."""
         while self.pieces and (
-            self.pieces[0].times[-1] < before - self._age or self._rows > _SHELF_ROWS
+            self.pieces[0].times[-1] < before - self._age or self._rows > self._most_rows
         ):
             dropped = self.pieces.popleft()
             self._rows, self.whole_from = self._rows - len(dropped), int(dropped.times[-1]) + 1
@@ -148,8 +149,8 @@ class Trail:
     def clear(self) -> None:
         self._now = 0
         self._judged_until: dict[int, int] = {}
-        self._recent = _Shelf(RECENT_SECONDS + 2 * WINDOW_SECONDS)
-        self._warm = _Shelf(DAY_SECONDS + RECENT_SECONDS)
+        self._recent = _Shelf(RECENT_SECONDS + 2 * WINDOW_SECONDS, _RECENT_ROWS)
+        self._warm = _Shelf(DAY_SECONDS + RECENT_SECONDS, _WARM_ROWS)
 
     def use(self, lines: np.ndarray) -> None:
         self._sieve = self._sieve._replace(lines=lines)

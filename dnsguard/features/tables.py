@@ -77,7 +77,7 @@ class Tables:
         """
         arrays, keys = self._arrays(self.key_count + 1), self.meter.keys
         is_changed = arrays["keys"]["last_time"] >= self._whole_at
-        if only_changes and self._whole_at and is_changed.mean() < 0.5:
+        if only_changes and self._whole_at and is_changed.mean() < 0.25:
             slots, ways = np.flatnonzero(is_changed), np.flatnonzero(is_changed[keys.ways["slot"]])
             arrays = {name: array[slots] for name, array in arrays.items() if is_by_slot(name)}
             arrays |= {CHANGED_SLOTS: slots, "changed_ways": ways, "ways": keys.ways[ways]}

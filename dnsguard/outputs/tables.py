@@ -2,9 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
+_MOST_FOLDED_ROWS = 200  # rich lays out 1,500 rows a second.
+_WIDEST_COLUMN = 40
+
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A title that starts with `>` is aligned to the right. Only names and addresses fold."""
+    if len(rows := list(rows)) > _MOST_FOLDED_ROWS:
+        _print_plainly(titles, rows)
+        return
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -23,3 +29,16 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     if not console.is_terminal:
         console.width = 1200  # A folded name could not be searched for.
     console.print(table)
+
+
+def _print_plainly(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A rare long cell pushes only its own row out."""
+    rows = [[title.removeprefix(">") for title in titles], *rows]
+    widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
+    pads = [str.rjust if title.startswith(">") else str.ljust for title in titles]
+    for row in rows:
+        print(
+            "  ".join(
+                pad(c, width) for pad, c, width in zip(pads, row, widths, strict=True)
+            ).rstrip()
+        )

@@ -1,9 +1,13 @@
 """Incidents into the state, and out of it."""
 
+import logging
+
 from dnsguard.detect.incident import Incident
 from dnsguard.records import SECOND
 from dnsguard.store import Store
 from dnsguard.store.incidents import Record
+
+log = logging.getLogger(__name__)
 
 _DAEMONS_DELAY_SECONDS = 5
 
@@ -19,7 +23,10 @@ def save_incident(store: Store, incident: Incident, closed: int | None = None) -
 
 def load_incident(store: Store, record: Record) -> Incident:
     if state := store.incidents.state(record.id):
-        return Incident.of(state)
+        try:
+            return Incident.of(state)
+        except (ValueError, KeyError, TypeError):
+            log.error("The evidence of incident %s is damaged.", record.id)
     return Incident(record.id, record.key, record.opened * SECOND, record.last_alert)
 
 

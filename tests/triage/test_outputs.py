@@ -53,6 +53,9 @@ def test_a_blocked_standard_output_stalls_no_capture(following):
     assert following.metrics()['dnsguard_output_waiting_events{output="stdout"}'] > 100
     events = [json.loads(following.process.stdout.readline()) for _ in range(200)]
     assert len({event["event"]["id"] for event in events}) == 200
+    following.send(tunnel("last.com", 60))
+    _, *rows = following.command("incidents", "list").stdout.splitlines()
+    assert (len(rows), len(set(map(len, rows))), rows[0].split()[-1]) == (201, 1, "open")
 
 
 def test_the_file_rotates_and_keeps_whole_lines(tmp_path):
