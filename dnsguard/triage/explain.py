@@ -167,8 +167,8 @@ def _why_not_seen(store: Store, key: bytes, day: int, seconds: int) -> str:
 
 
 def _about_health(health: Health | None) -> str:
-    if not health:
-        return "The daemon was not running in that hour."
+    if not health or not (health.queries or health.unparsed or health.lost_packets):
+        return "In that hour the daemon was not running, or nothing reached it."
     return (
         f"In that hour the daemon read {health.queries:,} queries, could not parse "
         f"{health.unparsed:,} records, and lost {health.lost_packets:,}."
