@@ -140,9 +140,7 @@ class Batch:
 
     def __getitem__(self, which: slice | np.ndarray) -> "Batch":
         """Some rows, by slice, mask or index, that share this batch's text."""
-        # numpy copies opaque rows several times faster than rows with fields.
-        opaque = self.rows.view(f"V{QUERY.itemsize}")
-        return Batch(np.ascontiguousarray(opaque[which]).view(QUERY), self.text)
+        return Batch(np.ascontiguousarray(rows_at(self.rows, which)), self.text)
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
@@ -194,7 +192,7 @@ class Windows:
         return len(self.rows)
 
     def __getitem__(self, which: slice | np.ndarray) -> "Windows":
-        return Windows(self.rows.view(f"V{WINDOW.itemsize}")[which].view(WINDOW), self.text)
+        return Windows(rows_at(self.rows, which), self.text)
 
     def names(self) -> list[bytes]:
         return _slices(self.text, self.rows["start"], self.rows["name_length"])
@@ -227,6 +225,11 @@ class Health:
     case_randomisers: int = 0
     queries: int = 0  # Only the daemon counts these two.
     unparsed: int = 0
+
+
+def rows_at(rows: np.ndarray, which: slice | np.ndarray) -> np.ndarray:
+    """`rows[which]`. numpy copies opaque rows several times faster than rows with fields."""
+    return rows.view(f"V{rows.itemsize}")[which].view(rows.dtype)
 
 
 def _slices(text: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from contextlib import closing
 from pathlib import Path
 
 import click
@@ -35,7 +34,7 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     if (folder := state or config.state_folder) is None:
         raise InputError("train needs somewhere to keep what it learns. Give --state DIR.")
     inputs = Inputs.of(names, config)
-    with closing(Store(folder, writable=True)) as store:
+    with Store(folder, writable=True) as store:
         pipeline, incidents = record_history(with_progress(inputs), store, config)
         store.health.add(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
         if incidents:

@@ -22,7 +22,7 @@ from dnsguard.ingest.strays import LEAP
 from dnsguard.model import Model
 from dnsguard.outputs.summary import allowance_text, status_line
 from dnsguard.pipeline import Pipeline, ahead
-from dnsguard.records import DAY_SECONDS, SECOND, Batch, Checkpoint
+from dnsguard.records import DAY_SECONDS, NEVER, SECOND, Batch, Checkpoint
 from dnsguard.retrain.schedule import Retrainer
 from dnsguard.store import Store
 from dnsguard.store.history import Recorder
@@ -54,7 +54,7 @@ class Daemon:
         drawn_from = store.secret if seed is None else secret_from_seed(seed)
         detector = Detector(drawn_from, keeper.open_incidents())
         self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
-        self._pipeline.resume(checkpoint, 2**63 - 1)
+        self._pipeline.resume(checkpoint, NEVER)
         self._retrainer = Retrainer(store, self._recorder.flush, time.time())
         fleet = None
         if config.fleet.server:

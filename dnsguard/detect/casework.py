@@ -22,6 +22,7 @@ from dnsguard.records import (
     BYTES,
     DAY_SECONDS,
     DOMAIN,
+    NEVER,
     QUERIES,
     SECOND,
     WINDOW_SECONDS,
@@ -129,13 +130,13 @@ class Casework:
                 self._hand(case, own)
 
     def _hand(self, case: _Case, seen: Seen) -> None:
-        case.waiting.append(seen.between(case.heard_until, 2**63 - 1) if case.heard_until else seen)
+        case.waiting.append(seen.between(case.heard_until, NEVER) if case.heard_until else seen)
         self._changed.add(case.incident.key)
         self._waiting_rows += len(seen)
         if case.incident.key[0] == DOMAIN:
             self.excuses.add(case.incident.id, seen)
 
-    def _gather(self, case: _Case, until: int = 2**63 - 1, count: int | None = None) -> None:
+    def _gather(self, case: _Case, until: int = NEVER, count: int | None = None) -> None:
         """Add to its dossier what came before a time, or so many rows. A batch runs on."""
         if case.waiting:
             seen = Seen.join(case.waiting) if case.waiting[1:] else case.waiting[0]
@@ -229,7 +230,7 @@ class Casework:
 
     def close(self, key: bytes, time: int, reason: Reason) -> Alert:
         case = self._cases[key]
-        self._gather(case, time if reason == "quiet" else 2**63 - 1)
+        self._gather(case, time if reason == "quiet" else NEVER)
         alert = self._tell(case, "closed", time, reason)
         self.drop(key)
         return alert

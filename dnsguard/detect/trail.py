@@ -22,10 +22,12 @@ from dnsguard.records import (
     DAY_SECONDS,
     DOMAIN,
     KEY_KINDS,
+    NEVER,
     SECOND,
     WINDOW_SECONDS,
     Batch,
     Queries,
+    rows_at,
 )
 
 RECENT_SECONDS = 600
@@ -49,9 +51,11 @@ class Seen:
         return len(self.times)
 
     def __getitem__(self, which: slice | np.ndarray) -> "Seen":
-        opaque = self.charges.view(f"V{CHARGE.itemsize}")[which]
         return Seen(
-            self.batch[which], opaque.view(CHARGE), self.times[which], self.name_hashes[which]
+            self.batch[which],
+            rows_at(self.charges, which),
+            self.times[which],
+            self.name_hashes[which],
         )
 
     @staticmethod
@@ -186,7 +190,7 @@ class Trail:
         """From a day before `time`, to the end of what has been added."""
         split = max(time - RECENT_SECONDS * SECOND, self._recent.whole_from)
         first = self._judged_until.get(key_hash, -1) + 1
-        spans = (self._warm, time - DAY_SECONDS * SECOND, split), (self._recent, split, 2**63 - 1)
+        spans = (self._warm, time - DAY_SECONDS * SECOND, split), (self._recent, split, NEVER)
         return Seen.join(
             [
                 piece.of_key(kind, key_hash).between(max(start, first), end)

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from dnsguard.game.sample import thin
 from dnsguard.model import View
-from dnsguard.records import BURST, BYTES, CLIENT, KEY_KINDS, QUERIES, WINDOW_SECONDS
+from dnsguard.records import BURST, BYTES, CLIENT, KEY_KINDS, QUERIES, WINDOW_SECONDS, rows_at
 from dnsguard.store import Store
 from dnsguard.store.history import PAST_WINDOW, UNKNOWN, Chunk
 
@@ -82,7 +82,7 @@ class Reader:
         kinds[(kinds == CLIENT) & (windows["seconds"] < clients_from)] = len(KEY_KINDS)
         random, peaks, samples = np.random.default_rng(0), {}, {}
         for kind, name in enumerate(KEY_KINDS):
-            own = _take(windows, np.flatnonzero(kinds == kind))
+            own = rows_at(windows, np.flatnonzero(kinds == kind))
             all_features = np.ascontiguousarray(own["features"].T)
             for view in (view for view in self._views if view.key == name):
                 periods = (own["seconds"].astype(np.int64) - end) // view.seconds
@@ -106,7 +106,7 @@ class Reader:
         places = windows["key"].astype(np.int64) << 32 | windows["seconds"] // WINDOW_SECONDS
         order = np.argsort(places)
         firsts = _run_starts(places[order])
-        unique = _take(windows, order[firsts])
+        unique = rows_at(windows, order[firsts])
         if len(unique) < len(windows):
             unique["features"] = np.maximum.reduceat(windows["features"][order], firsts)
             return unique, np.maximum.reduceat(leaders[order], firsts), kinds[order[firsts]]
@@ -114,7 +114,7 @@ class Reader:
 
     def _numbered(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rows = np.flatnonzero(~self._is_excluded(chunk))
-        windows = _take(chunk.windows, rows)
+        windows = rows_at(chunk.windows, rows)
         kinds = np.array([key[0] for key in chunk.keys], np.uint8)[windows["key"]]
         windows["key"] = self.keys.of(chunk.keys)[windows["key"]]
         leaders = np.append(self.clients.of(chunk.clients), np.int32(UNKNOWN))
@@ -137,11 +137,6 @@ class Reader:
                 chosen |= is_client & np.isin(moments, moments[chosen & (chunk.leaders != UNKNOWN)])
             excluded |= chosen
         return excluded
-
-
-def _take(windows: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """numpy copies opaque rows several times faster than rows with fields."""
-    return windows.view(f"V{PAST_WINDOW.itemsize}").take(rows).view(PAST_WINDOW)
 
 
 def _run_starts(ordered: np.ndarray) -> np.ndarray:

@@ -2,13 +2,12 @@
 
 import sqlite3
 from dataclasses import astuple, dataclass, fields
-from typing import Literal, get_args
+from typing import Literal
 
 from dnsguard.errors import InputError
 from dnsguard.store.database import transaction
 
 Verdict = Literal["benign", "malicious", "exercise"]
-VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import math
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -85,7 +85,7 @@ def _his_part(model: Model) -> Model:
 def _new_store() -> Iterator[Store]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Store(Path(folder), writable=True)) as store,
+        Store(Path(folder), writable=True) as store,
     ):
         yield store
 
