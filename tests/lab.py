@@ -53,6 +53,10 @@ class Host:
     def has_address(self, address):
         return address.encode() in self.run("ip", "address").stdout
 
+    def wait_for_carrier(self, link):
+        """The kernel tells of it up to a second late, and a sensor counts that time as a loss."""
+        wait_for(lambda: b"state UP" in self.run("ip", "link", "show", link).stdout)
+
     def metrics(self, port=9853):
         """Each sample's value by its name and labels; empty until the daemon serves them."""
         page = self.run(
@@ -82,6 +86,8 @@ class Lab(AbstractContextManager):
                 host.run("ip", "address", "add", f"{address}/24", "dev", link)
                 host.run("ip", "link", "set", link, "up")
                 host.run("ip", "link", "set", "lo", "up")
+            inside.wait_for_carrier("va")
+            outside.wait_for_carrier("vb")
         except BaseException:
             self.__exit__()
             raise
@@ -106,6 +112,7 @@ class Lab(AbstractContextManager):
             end.run("ip", "address", "add", f"10.53.{number}.{last}/24", "dev", link)
             end.run("ip", "link", "set", link, "up")
         host.run("ip", "link", "set", "lo", "up")
+        host.wait_for_carrier("uplink")
         return host, f"10.53.{number}.2"
 
     def start_iodine(self, domain, server=OUTSIDE):
