@@ -13,7 +13,7 @@ from dnsguard.detect.incident import Alert
 from dnsguard.features.allowed import Allowed
 from dnsguard.features.charges import Site, charge, look_up_baselines
 from dnsguard.features.domains import hash_keys
-from dnsguard.features.keys import Baselines
+from dnsguard.features.lookup import Lookup
 from dnsguard.features.names import NameReader, Names
 from dnsguard.features.networks import network_rows
 from dnsguard.features.pseudonyms import Pseudonyms
@@ -90,10 +90,9 @@ class Pipeline:
             [(a, config.networks_of(a.clients)) for a in config.allowances], hash_key
         )
         self._allowed.carry_on(earlier)
-        order = np.argsort(hashes := hash_keys(hash_key, model.keys))
         self._site = Site(
             network_rows(config.resolver_networks()),
-            Baselines(hashes[order], order),
+            Lookup.of(hash_keys(hash_key, model.keys), rows[1:]),
             self._burst_lines(rows),
             int(config.learning_hours * HOUR_SECONDS),
             int(bool(model.keys) and not model.learning.is_starter),

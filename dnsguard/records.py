@@ -14,7 +14,7 @@ from typing import Annotated, Literal, get_args
 import numpy as np
 
 from dnsguard.kernels import Bytes, helper, kernel
-from dnsguard.kernels.primitives import copy_bytes, wide
+from dnsguard.kernels.primitives import BLOCK, append_bytes, wide
 
 SECOND = 10**9  # Times are nanoseconds since the epoch, unless their name says otherwise.
 NEVER = 2**63 - 1
@@ -119,7 +119,7 @@ def _pack_text(rows: Queries, text: Bytes, packed: Bytes) -> int:
     for index in range(len(rows)):
         row = rows[index]
         size = text_size(row)
-        copy_bytes(text, row["start"], size, packed, at)
+        append_bytes(text, row["start"], size, packed, at)
         row["start"] = at
         at += size
     return at
@@ -146,14 +146,15 @@ class Batch:
     def join(batches: Sequence["Batch"]) -> "Batch":
         """The batches end to end, with only the text that their rows use."""
         rows = np.empty(sum(map(len, batches)), QUERY)
-        text, row, at = np.empty(sum(batch.text_bytes() for batch in batches), np.uint8), 0, 0
+        text = np.empty(sum(batch.text_bytes() for batch in batches) + BLOCK, np.uint8)
+        row = at = 0
         for batch in batches:
             part = rows[row : row + len(batch)]
             part.view(np.uint8)[:] = batch.rows.view(np.uint8)
             used = _pack_text(part, batch.text, text[at:])
             part["start"] += at
             row, at = row + len(batch), at + used
-        return Batch(rows, text)
+        return Batch(rows, text[:at])
 
     def text_bytes(self) -> int:
         """How much text the rows use."""
@@ -230,6 +231,11 @@ class Health:
 def rows_at(rows: np.ndarray, which: slice | np.ndarray) -> np.ndarray:
     """`rows[which]`. numpy copies opaque rows several times faster than rows with fields."""
     return rows.view(f"V{rows.itemsize}")[which].view(rows.dtype)
+
+
+def joined_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.concatenate`, by way of opaque rows too."""
+    return np.concatenate([part.view(f"V{part.itemsize}") for part in parts]).view(parts[0].dtype)
 
 
 def _slices(text: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[bytes]:

@@ -1,7 +1,7 @@
 """The open incidents: gathering their evidence, and telling when they open, escalate and close."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,11 +11,11 @@ from dnsguard.config import Config
 from dnsguard.detect.draws import Draws
 from dnsguard.detect.excuses import Excuses
 from dnsguard.detect.incident import Action, Alert, Flag, Incident, Reason
+from dnsguard.detect.notebook import Notebook
 from dnsguard.detect.trail import Seen, Trail
 from dnsguard.features.domains import hash_keys
-from dnsguard.features.hashing import HashKey
-from dnsguard.features.names import NameReader
 from dnsguard.features.windows import Charged
+from dnsguard.hashing import HashKey
 from dnsguard.records import (
     ANSWER,
     BURST,
@@ -32,7 +32,6 @@ from dnsguard.records import (
 MOST_FOLLOWED = 1000  # Past this many open incidents, a new one gathers no evidence.
 MOST_OPEN = 10_000  # Past this many, the oldest of those is closed.
 SHOWN_CLIENTS = 5
-_WAITING_ROWS, _WAITING_PIECES = 2**16, 64
 _MANY_DOMAINS = 200  # In the trail's recent minutes: more than one person's browsing.
 _SHARED_ROLES = ("nat", "forwarder", "resolver", "proxy", "vpn")
 _WINDOW = WINDOW_SECONDS * SECOND
@@ -67,37 +66,34 @@ class Closed(NamedTuple):
 @dataclass
 class _Case:
     incident: Incident
-    key_hash: int
-    is_followed: bool
-    heard_until: int = 0  # Earlier queries are in its dossier from before a restart.
-    waiting: list[Seen] = field(default_factory=list)
+    key_hash: int = 0
+    page: int | None = None  # Of notes, if it is followed.
 
 
 class Casework:
     def __init__(self, draws: Draws, incidents: Iterable[Incident]) -> None:
         self._draws, self.trail, self.excuses = draws, Trail(), Excuses()
-        self._cases = {
-            incident.key: _Case(incident, 0, n < MOST_FOLLOWED, incident.dossier.last_time + 1)
-            for n, incident in enumerate(incidents)
-        }
+        self._cases = {incident.key: _Case(incident) for incident in incidents}
         self.sensors: Mapping[int, str] = {}  # A fleet's names, by the number in a row.
+        self.followed: dict[int, _Case] = {}
         self._changed: set[bytes] = set()
         self._ids: set[str] = set()
-        self._waiting_rows = 0
 
     def use(self, config: Config, lookups: Lookups, follows: bool, burst_line: float) -> None:
         self._config, self._lookups = config, lookups
         self._follows, self._burst_line = follows, burst_line
-        for key, key_hash in zip(
-            self._cases, hash_keys(lookups.hash_key, [*self._cases]), strict=True
-        ):
-            self._cases[key].key_hash = int(key_hash)
-        self._refollow()
+        hashes = hash_keys(lookups.hash_key, [*self._cases]).tolist()
+        for case, key_hash in zip(self._cases.values(), hashes, strict=True):
+            case.key_hash = key_hash
+            if not follows:
+                self._gather(case)
+                self._unfollow(case)
+            elif case.page is None and len(self.followed) < MOST_FOLLOWED:
+                self._follow(case, case.incident.dossier.last_time + 1)
 
     @cached_property
-    def _reader(self) -> NameReader:
-        """The pipeline's own is busy in another thread."""
-        return NameReader(self._lookups.hash_key)
+    def _notebook(self) -> Notebook:
+        return Notebook(self._lookups.hash_key, lambda: self.sensors)
 
     def __len__(self) -> int:
         return len(self._cases)
@@ -108,42 +104,36 @@ class Casework:
     def id_of(self, key: bytes) -> str | None:
         return self._cases[key].incident.id if key in self._cases else None
 
-    def _refollow(self) -> None:
-        cases = [case for case in self._cases.values() if case.is_followed and self._follows]
-        self.followed = {case.key_hash: case for case in cases}
-        self._ids = {case.incident.id for case in cases}
-        self._followed_hashes = {
-            kind: np.array([case.key_hash for case in cases if case.incident.key[0] == kind])
-            for kind in {case.incident.key[0] for case in cases}
-        }
+    def _followed_id(self, key_hash: int) -> str | None:
+        return self.followed[key_hash].incident.id if key_hash in self.followed else None
+
+    def _follow(self, case: _Case, heard_until: int = 0) -> int:
+        incident, self.followed[case.key_hash] = case.incident, case
+        case.page = self._notebook.open(
+            case.key_hash, incident.key[0], incident.dossier, heard_until
+        )
+        self._ids.add(incident.id)
         self.trail.follow(self.followed)
+        return case.page
+
+    def _unfollow(self, case: _Case) -> None:
+        if case.page is not None:
+            self._notebook.close(case.page)
+            del self.followed[case.key_hash]
+            case.page = None
+            self._ids.discard(case.incident.id)
+            self.trail.follow(self.followed)
 
     def see(self, charged: Charged) -> None:
-        if self._waiting_rows > _WAITING_ROWS:
-            self.incidents()
-        if (seen := self.trail.add(charged)) is None:
-            return
-        for kind, key_hashes in self._followed_hashes.items():
-            for key_hash, own in seen.by_key(kind, key_hashes):
-                if len((case := self.followed[key_hash]).waiting) > _WAITING_PIECES:
-                    self._gather(case)
-                self._hand(case, own)
+        if len(charged.batch):
+            seen, rows = self.trail.add(charged)
+            self._notebook.turn_to(seen, rows)
+            if len(rows):
+                self.excuses.add(seen, rows, self._followed_id)
 
-    def _hand(self, case: _Case, seen: Seen) -> None:
-        case.waiting.append(seen.between(case.heard_until, NEVER) if case.heard_until else seen)
-        self._changed.add(case.incident.key)
-        self._waiting_rows += len(seen)
-        if case.incident.key[0] == DOMAIN:
-            self.excuses.add(case.incident.id, seen)
-
-    def _gather(self, case: _Case, until: int = NEVER, count: int | None = None) -> None:
-        """Add to its dossier what came before a time, or so many rows. A batch runs on."""
-        if case.waiting:
-            seen = Seen.join(case.waiting) if case.waiting[1:] else case.waiting[0]
-            count = int(np.searchsorted(seen.times, until)) if count is None else count
-            kind, dossier = case.incident.key[0], case.incident.dossier
-            dossier.add(seen[:count], kind, self._reader.describe, self.sensors)
-            case.waiting = [seen[count:]] if count < len(seen) else []
+    def _gather(self, case: _Case, until: int = NEVER) -> None:
+        if case.page is not None and self._notebook.gather(case.page, until):
+            self._changed.add(case.incident.key)
 
     def open(
         self, key: bytes, look: np.void, flag: Flag, usual_day: float, is_whole: bool
@@ -151,25 +141,28 @@ class Casework:
         """`is_whole` if the look is at a window that has closed."""
         seconds = flag.time // _WINDOW * WINDOW_SECONDS
         incident = Incident(self._draws.incident_id(key, flag.time), key, flag.time, seconds, flag)
-        case = _Case(incident, int(look["key_hash"]), len(self.followed) < MOST_FOLLOWED)
-        self._cases[key] = case
+        case = self._cases[key] = _Case(incident, int(look["key_hash"]))
         incident.day, incident.told_at = seconds - seconds % DAY_SECONDS, seconds
         incident.told_bytes = max(flag.features["bytes"], usual_day)
         incident.told_burst = flag.features["burst"]
-        if case.is_followed:
-            self._refollow()
-            seen = self.trail.of_key(key[0], case.key_hash, seconds * SECOND)
-            self._hand(case, seen)
+        if len(self.followed) < MOST_FOLLOWED:
+            page, seen = (
+                self._follow(case),
+                self.trail.of_key(key[0], case.key_hash, seconds * SECOND),
+            )
+            self._changed.add(key)
+            if key[0] == DOMAIN:
+                self.excuses.add(seen, np.arange(len(seen)), self._followed_id)
             queries = np.flatnonzero(seen.batch.rows["content"] != ANSWER)
             own = queries[seen.times[queries] // _WINDOW == flag.time // _WINDOW]
             if len(own := own if is_whole else own[: int(look["features"][QUERIES])]):
                 first, last = seen.charges[own[[0, -1]], key[0]]
                 incident.day_bytes = max(float(first["day_bytes"] - first["bytes"]), 0)
                 incident.told_bytes = max(incident.told_bytes, float(last["day_bytes"]))
-                self._gather(case, count=own[-1] + 1)
+            self._notebook.add_earlier(page, seen, own[-1] + 1 if len(own) else 0)
             incident.tell_of_clients()
-            case.is_followed = self._follows
-            case.waiting *= self._follows
+            if not self._follows:
+                self._unfollow(case)
         return self._tell(case, "opened", flag.time)
 
     def flag_again(self, key: bytes, flag: Flag) -> list[Alert]:
@@ -201,7 +194,7 @@ class Casework:
         )
         if not reason:
             return []
-        self._gather(case, time + 1)
+        self._gather(case, time - time % _WINDOW + _WINDOW)
         return [self._tell(case, "escalated", time, reason)]
 
     def advance(self, seconds: int) -> None:
@@ -214,15 +207,16 @@ class Casework:
     def make_room(self, time: int) -> list[Alert]:
         if len(self._cases) < MOST_OPEN:
             return []
-        oldest = (key for key, case in self._cases.items() if not case.is_followed)
+        oldest = (key for key, case in self._cases.items() if case.page is None)
         return [self.close(next(oldest), time, "overflow")]
 
     def rewind(self, seconds: int) -> None:
         for case in self._cases.values():
             self._gather(case)
-            incident, case.heard_until = case.incident, 0
+            incident = case.incident
             incident.counted_until, incident.told_at = 0, min(incident.told_at, seconds)
             incident.last_flagged = min(incident.last_flagged, seconds)
+        self._notebook.hear_all()
         self.trail.clear()
 
     def close_all(self, time: int) -> list[Alert]:
@@ -236,22 +230,21 @@ class Casework:
         return alert
 
     def drop(self, key: bytes) -> None:
-        if (case := self._cases.pop(key, None)) and case.is_followed:
-            self._refollow()
+        if case := self._cases.pop(key, None):
+            self._unfollow(case)
         self._changed.discard(key)
 
     def incidents(self) -> list[Incident]:
         """All the open ones, brought up to date. Call it between two batches."""
         for case in self._cases.values():
             self._gather(case)
-        self._waiting_rows = 0
         return [case.incident for case in self._cases.values()]
 
     def take_changed(self) -> list[Incident]:
-        cases, self._changed = [self._cases[key] for key in self._changed], set()
-        for case in cases:
+        for case in self.followed.values():
             self._gather(case)
-        return [case.incident for case in cases]
+        keys, self._changed = self._changed, set()
+        return [self._cases[key].incident for key in keys]
 
     def _event_id(self, incident: Incident, number: int) -> str:
         return self._draws.event_id(f"{incident.id} {number}")
@@ -282,7 +275,7 @@ def _why_shared(address: bytes, recent: list[Seen]) -> str | None:
         # Its charged queries may be the leak itself, spread over many domains.
         is_familiar = seen.charges["baseline_row"][own, DOMAIN] >= 0
         own = own[is_familiar] if is_familiar.any() else own
-        domains.update(np.unique(seen.charges["key_hash"][own, DOMAIN]).tolist())
+        domains.update(seen.charges["key_hash"][own, DOMAIN].tolist())
         if len(domains) >= _MANY_DOMAINS:
             return "many domains"
     return None

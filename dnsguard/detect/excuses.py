@@ -1,12 +1,12 @@
 """What clients were charged under domains that have an incident. One tunnel is one incident."""
 
 import heapq
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import numpy as np
 
 from dnsguard.detect.trail import Seen
-from dnsguard.records import CLIENT, SECOND, WINDOW_SECONDS
+from dnsguard.records import CLIENT, SECOND, WINDOW_SECONDS, rows_at
 
 _MOST_ENTRIES = 2**16  # Past this a client is not excused, and may get an incident of its own.
 _SAVED = np.dtype([("client", "<i8"), ("start", "<i8"), ("seconds", "<i8"), ("bytes", "<f8")])
@@ -18,20 +18,20 @@ class Excuses:
         self._coming: list[tuple[int, int, float, str]] = []
         self._totals: dict[tuple[int, int], dict[int, float]] = {}
 
-    def add(self, incident_id: str, seen: Seen) -> None:
+    def add(self, seen: Seen, rows: np.ndarray, id_of: Callable[[int], str | None]) -> None:
+        """`id_of` gives the incident of a domain's hash, if it has one."""
         if not self.spans or len(self._coming) >= _MOST_ENTRIES:
             return
-        if not len(seen := seen[seen.charges["slot"][:, CLIENT] != 0]):
-            return
-        windows = seen.times // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
-        clients, numbers = np.unique(seen.hashes[CLIENT], return_inverse=True)
-        pairs, places = np.unique(windows * len(clients) + numbers, return_inverse=True)
-        amounts = np.bincount(places, seen.charges["bytes"][:, CLIENT])
+        charges = rows_at(seen.charges, rows := rows[seen.charges["slot"][rows].all(axis=1)])
+        windows = seen.times[rows] // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
+        domains, clients = charges["key_hash"].T
+        _, firsts, places = np.unique((domains * 3 + clients) ^ windows, True, True)
+        amounts = np.bincount(places, charges["bytes"][:, CLIENT])
         largest = np.argsort(-amounts, kind="stable")[: _MOST_ENTRIES - len(self._coming)]
-        pairs, amounts = pairs[largest], amounts[largest]
-        columns = pairs // len(clients), clients[pairs % len(clients)], amounts
-        for window, client, amount in zip(*(column.tolist() for column in columns), strict=True):
-            heapq.heappush(self._coming, (window, client, amount, incident_id))
+        columns = *(c[firsts[largest]] for c in (windows, clients, domains)), amounts[largest]
+        for window, client, domain, amount in zip(*(c.tolist() for c in columns), strict=True):
+            if incident_id := id_of(domain):
+                heapq.heappush(self._coming, (window, client, amount, incident_id))
 
     def advance(self, seconds: int, open_ids: Container[str]) -> None:
         """Take in the windows that began by then."""

@@ -1,8 +1,7 @@
 """One key's trouble, and when it is worth telling again."""
 
-import copy
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from dnsguard.detect.dossier import Dossier
@@ -53,7 +52,7 @@ class Incident:
     told_clients: list[str] = field(default_factory=list)
 
     def state(self) -> str:
-        return json.dumps(asdict(self) | {"key": self.key.hex()})
+        return json.dumps(vars(self) | {"key": self.key.hex()}, default=vars)
 
     @staticmethod
     def of(state: str) -> "Incident":
@@ -114,7 +113,8 @@ class Incident:
 
     def alert(self, event_id: str, action: Action, time: int, reason: Reason | None) -> "Alert":
         self.event_count += 1
-        return Alert(event_id, action, time, reason, copy.deepcopy(self))
+        then = replace(self, dossier=self.dossier.copy(), day_clients=dict(self.day_clients))
+        return Alert(event_id, action, time, reason, then)
 
 
 @dataclass(frozen=True)

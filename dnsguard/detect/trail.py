@@ -4,18 +4,20 @@ All of the last few minutes are kept, as the batches that they came in. For a da
 keys that are on their way to the line.
 """
 
-import itertools
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.features.charges import CHARGE, Charges
+from dnsguard.features.charges import Charges
+from dnsguard.features.names import NameRows
 from dnsguard.features.windows import Charged
 from dnsguard.kernels import Bytes, Floats, Ints, kernel
+from dnsguard.kernels.primitives import pick
 from dnsguard.records import (
     ANSWER,
     CLIENT,
@@ -27,15 +29,20 @@ from dnsguard.records import (
     WINDOW_SECONDS,
     Batch,
     Queries,
+    joined_rows,
     rows_at,
 )
 
 RECENT_SECONDS = 600
 _RECENT_ROWS, _WARM_ROWS = 2**16, 2**17
 _SMALL_PIECE, _LOOSE_PIECES = 2**12, 64
-_FILTER_SIZE = 2**16
+_FILTER_SIZE = 2**14
 _BUSY = 10_000  # Of a key with a line above this, only new names are kept: repeats are legion.
 _WARM, _FOLLOWED = 1, 2
+
+
+STAMP = np.dtype([("time", "i8"), ("name_hash", "i8"), ("key_length", "i8")])
+Stamps = Annotated[np.ndarray, STAMP]
 
 
 @dataclass(frozen=True)
@@ -44,57 +51,40 @@ class Seen:
 
     batch: Batch
     charges: np.ndarray  # A row for each, by kind of key.
-    times: np.ndarray  # When each was counted, which never goes back.
-    name_hashes: np.ndarray
+    stamps: np.ndarray
+
+    @property
+    def times(self) -> np.ndarray:
+        """When each was counted, which never goes back."""
+        return self.stamps["time"]
 
     def __len__(self) -> int:
-        return len(self.times)
+        return len(self.stamps)
 
     def __getitem__(self, which: slice | np.ndarray) -> "Seen":
-        return Seen(
-            self.batch[which],
-            rows_at(self.charges, which),
-            self.times[which],
-            self.name_hashes[which],
-        )
+        return Seen(self.batch[which], rows_at(self.charges, which), rows_at(self.stamps, which))
 
     @staticmethod
     def join(parts: Sequence["Seen"]) -> "Seen":
         """It shares no memory with the parts."""
-        charges = np.concatenate([part.charges.view(f"V{CHARGE.itemsize}") for part in parts])
-        times, names = map(
-            np.concatenate, zip(*((p.times, p.name_hashes) for p in parts), strict=True)
+        return Seen(
+            Batch.join([part.batch for part in parts]),
+            joined_rows([part.charges for part in parts]),
+            joined_rows([part.stamps for part in parts]),
         )
-        return Seen(Batch.join([part.batch for part in parts]), charges.view(CHARGE), times, names)
 
     @cached_property
     def hashes(self) -> np.ndarray:
         return self.charges["key_hash"].T.copy()
 
-    def only(self, is_kept: np.ndarray) -> "Seen":
-        return self if is_kept.all() else self[np.flatnonzero(is_kept)]
-
-    def _concerning(self, kind: int, rows: np.ndarray) -> np.ndarray:
-        """Those of the rows that their key of this kind was charged for, and the responses."""
-        return rows[
-            (self.charges["slot"][rows, kind] != 0) | (self.batch.rows["content"][rows] == ANSWER)
-        ]
-
     def of_key(self, kind: int, key_hash: int) -> "Seen":
-        return self[self._concerning(kind, np.flatnonzero(self.hashes[kind] == key_hash))]
-
-    def by_key(self, kind: int, key_hashes: np.ndarray) -> Iterator[tuple[int, "Seen"]]:
-        """For those of the keys that have any rows. The parts share no memory with this one."""
-        rows = self._concerning(kind, np.flatnonzero(np.isin(self.hashes[kind], key_hashes)))
-        rows = rows[np.argsort(self.hashes[kind][rows], kind="stable")]
-        if len(rows):
-            ordered, hashes = Seen.join([self[rows]]), self.hashes[kind][rows]
-            edges = [0, *(np.flatnonzero(hashes[1:] != hashes[:-1]) + 1).tolist(), len(rows)]
-            for start, end in itertools.pairwise(edges):
-                yield int(hashes[start]), ordered[start:end]
+        """The rows that the key was charged for, and its responses."""
+        rows = np.flatnonzero(self.hashes[kind] == key_hash)
+        is_answer = self.batch.rows["content"][rows] == ANSWER
+        return self[rows[(self.charges["slot"][rows, kind] != 0) | is_answer]]
 
     def between(self, start: int, end: int) -> "Seen":
-        return self[slice(*np.searchsorted(self.times, (start, end)))]
+        return self[bisect_left(self.times, start) : bisect_left(self.times, end)]
 
 
 class _Shelf:
@@ -126,22 +116,37 @@ class _Sieve(NamedTuple):
     followed: Bytes  # By the low bits of a key's hash.
 
 
+class _Sifted(NamedTuple):
+    stamps: Stamps
+    warm: Ints  # A count, then so many rows.
+    followed: Ints
+
+
 @kernel
 def _sift(
-    rows: Queries, charges: Charges, sieve: _Sieve, now: int, times: Ints, marks: Bytes
+    rows: Queries, names: NameRows, charges: Charges, sieve: _Sieve, now: int, sifted: _Sifted
 ) -> int:
+    warm = followed = 0
     for index in range(len(rows)):
         if rows[index]["content"] != ANSWER:
             now = max(now, rows[index]["time"])
-        times[index], mark = now, 0
+        stamp, name, mark = sifted.stamps[index], names[index], 0
+        stamp["time"], stamp["name_hash"], stamp["key_length"] = (
+            now,
+            name["hash"],
+            name["key_length"],
+        )
         for kind in range(DOMAIN, CLIENT + 1):
             charge = charges[2 * index + kind]
             mark |= sieve.followed[charge["key_hash"] & _FILTER_SIZE - 1]
-            if charge["slot"]:
-                row = charge["baseline_row"]
-                line = sieve.lines[len(KEY_KINDS) + row if row >= 0 else kind]
-                mark |= (charge["day_bytes"] > line) & ((line < _BUSY) | (charge["burst"] > 0))
-        marks[index] = mark
+            row = pick(charge["slot"] != 0, charge["baseline_row"], -1)
+            line = sieve.lines[pick(row >= 0, len(KEY_KINDS) + row, kind)]
+            is_past = (charge["slot"] != 0) & (charge["day_bytes"] > line)
+            mark |= is_past & ((line < _BUSY) | (charge["burst"] > 0))
+        sifted.warm[1 + warm] = sifted.followed[1 + followed] = index
+        # A followed key has its evidence already, and must not crowd out the others'.
+        warm, followed = warm + (mark == _WARM), followed + (mark >= _FOLLOWED)
+    sifted.warm[0], sifted.followed[0] = warm, followed
     return now
 
 
@@ -169,22 +174,17 @@ class Trail:
         self._sieve.followed[:] = 0
         self._sieve.followed[[key_hash & _FILTER_SIZE - 1 for key_hash in key_hashes]] = _FOLLOWED
 
-    def add(self, charged: Charged) -> Seen | None:
-        """Return the rows that may be of followed keys, if there are any."""
-        batch, charges = charged.batch, charged.charges
-        if not len(batch):
-            return None
-        times, marks = np.empty(len(batch), np.int64), np.empty(len(batch), np.uint8)
-        before = self._now
-        self._now = _sift(batch.rows, charges, self._sieve, before, times, marks)
-        seen = Seen(
-            batch, charges.reshape(-1, len(KEY_KINDS)), times, charged.names.rows["hash"].copy()
-        )
+    def add(self, charged: Charged) -> tuple[Seen, np.ndarray]:
+        """Return all its rows, of which it needs one, and those that may be of followed keys."""
+        (batch, names, charges), before = charged, self._now
+        sifted = _Sifted(np.empty(len(batch), STAMP), *np.empty((2, 1 + len(batch)), np.int64))
+        self._now = _sift(batch.rows, names.rows, charges, self._sieve, before, sifted)
+        seen = Seen(batch, charges.reshape(-1, len(KEY_KINDS)), sifted.stamps)
+        warm, followed = (rows[1 : 1 + rows[0]] for rows in (sifted.warm, sifted.followed))
         self._recent.add(seen, before)
-        # A followed key has its evidence already, and must not crowd out the others'.
-        if len(warm := np.flatnonzero(marks == _WARM)):
+        if len(warm):
             self._warm.add(Seen.join([seen[warm]]), before)
-        return seen.only(is_followed) if (is_followed := marks & _FOLLOWED > 0).any() else None
+        return seen, followed
 
     def of_key(self, kind: int, key_hash: int, time: int) -> Seen:
         """From a day before `time`, to the end of what has been added."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dnsguard.features.hashing import HashKey
 from dnsguard.features.names import NameReader
+from dnsguard.hashing import HashKey
 from dnsguard.records import HOUR_SECONDS, QUESTION, SECOND, Batch, labels_of
 
 _A, _NULL, _PTR, _TXT, _AAAA = 1, 10, 12, 16, 28

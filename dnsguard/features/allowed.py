@@ -8,9 +8,9 @@ import numpy as np
 
 from dnsguard.config.allowances import Allowance
 from dnsguard.features.domains import registered_domain
-from dnsguard.features.hashing import HashKey
 from dnsguard.features.names import LOWER, NameRows, hash_names
 from dnsguard.features.networks import NETWORK, is_within, network_rows
+from dnsguard.hashing import HashKey
 from dnsguard.kernels import Bytes, helper, kernel
 from dnsguard.kernels.primitives import byte, wide
 from dnsguard.records import DAY_SECONDS, SECOND, Batch, Network, Queries

@@ -7,22 +7,30 @@ import numpy as np
 
 from dnsguard.features.allowed import Choices, Uses, is_allowed
 from dnsguard.features.case import observe_case, randomises_case
-from dnsguard.features.hashing import POOL_SEED, hash_client
 from dnsguard.features.keys import (
     EVICTIONS,
     USED_SLOTS,
-    Baselines,
     add_key,
-    baseline_row,
     bytes_today,
     expect_eviction,
     expect_key,
+    expect_new_key,
     find_key,
 )
-from dnsguard.features.meter import Meter, charge_choice_of_domain, charge_domain, charge_envelope
+from dnsguard.features.lookup import Lookup, look_up
+from dnsguard.features.meter import (
+    Meter,
+    charge_choice_of_domain,
+    charge_domain,
+    charge_envelope,
+    expect_choice_of_domain,
+    expect_new_name,
+)
 from dnsguard.features.names import Names
 from dnsguard.features.networks import NETWORK, is_within
+from dnsguard.features.spelling import expect_speller
 from dnsguard.features.tree import expect
+from dnsguard.hashing import hash_client
 from dnsguard.kernels import Bytes, Floats, helper, kernel
 from dnsguard.records import (
     ANSWER,
@@ -44,7 +52,7 @@ from dnsguard.records import (
 BURST_SECONDS = 120
 _ORDINARY_ENVELOPE = 48  # Flags, EDNS, a cookie and a client subnet fit in this many bytes.
 _HANDED_TO_DOMAIN = 500  # Past this burst the domain's own rule takes over from the client's.
-_AHEAD = 8
+_AHEAD, _DAY = 8, DAY_SECONDS * SECOND
 
 # Two for each query: its domain's, then its client's.
 CHARGE = np.dtype(
@@ -71,7 +79,7 @@ class Site(NamedTuple):
     """What the charges need of the configuration and the model."""
 
     resolvers: Annotated[np.ndarray, NETWORK]
-    baselines: Baselines
+    baselines: Lookup  # Their rows in the model.
     burst_lines: Floats  # For each kind of key with no baseline, then by baseline row.
     learning_seconds: int
     lists_familiar: int  # Whether the baselines were learned, and are not only from verdicts.
@@ -89,7 +97,7 @@ def _is_resolver(site: Site, query: np.void) -> bool:
 
 @helper
 def _look_up_baseline(site: Site, key: np.void) -> None:
-    row = key["baseline_row"] = baseline_row(site.baselines, key["hash"])
+    row = key["baseline_row"] = look_up(site.baselines, key["hash"])
     key["burst_line"] = site.burst_lines[len(KEY_KINDS) + row if row >= 0 else key["kind"]]
 
 
@@ -104,9 +112,24 @@ def _slot(meter: Meter, site: Site, key_hash: int, kind: int, now: int, spared: 
 
 
 @helper
+def _expect(
+    meter: Meter, query: np.void, text: np.ndarray, name: np.void, paths: np.ndarray
+) -> None:
+    """Start to fetch what a coming query will need. For a common name, most is at hand."""
+    slot = expect_key(meter.keys, name["key_hash"])
+    expect(meter.tree, name["key_hash"])
+    expect(meter.tree, name["hash"])
+    if name["is_rare"]:
+        client = hash_client(meter.hash_key, query["client_head"], query["client_tail"])
+        expect_new_key(meter.keys, name["key_hash"])
+        expect_choice_of_domain(meter, client, name)
+        expect_new_name(meter, slot, text, query["start"], name, paths)
+
+
+@helper
 def _familiar_before(site: Site, clock: np.void) -> int:
     """Until a model lists them, domains known for a day, or half the time watched, are familiar."""
-    age = min((clock["now"] - clock["started"]) // 2, DAY_SECONDS * SECOND)
+    age = min((clock["now"] - clock["started"]) // 2, _DAY)
     return int(min(clock["now"] - age, clock["started"] + site.learning_seconds * SECOND))
 
 
@@ -118,8 +141,10 @@ def _is_familiar(site: Site, key: np.void, clock: np.void) -> bool:
 
 
 @helper
-def _post(charge: np.void, key: np.void, slot: int, now: int, bits: float, new_bits: float) -> None:
-    key["day_bytes"], key["last_time"] = bytes_today(key, now) + bits / 8, now
+def _post(
+    charge: np.void, key: np.void, slot: int, now: int, midnight: int, bits: float, new_bits: float
+) -> None:
+    key["day_bytes"], key["last_time"] = bytes_today(key, midnight) + bits / 8, now
     charge["key_hash"], charge["slot"], charge["bytes"] = key["hash"], slot, bits / 8
     charge["baseline_row"], charge["burst_line"] = key["baseline_row"], key["burst_line"]
     charge["day_bytes"], charge["first_seconds"] = key["day_bytes"], key["first_seconds"]
@@ -143,15 +168,13 @@ def _charge(
 ) -> int:
     clock, keys = clocks[0], meter.keys
     is_flooded = keys.counters[EVICTIONS] > 0
+    midnight = clock["now"] - clock["now"] % _DAY
     for index in range(len(rows)):
-        coming = names.rows[min(index + _AHEAD, len(rows) - 1)]
-        expect_key(keys, coming["key_hash"])
-        expect(meter.tree, coming["key_hash"])
-        expect(meter.tree, coming["hash"])
-        if is_flooded:
-            soon = names.rows[min(index + _AHEAD // 4, len(rows) - 1)]
-            expect_eviction(keys, soon["key_hash"])
-            expect(meter.tree, soon["key_hash"] ^ POOL_SEED)
+        coming = min(index + _AHEAD, len(rows) - 1)
+        _expect(meter, rows[coming], text, names.rows[coming], names.paths)
+        soon = names.rows[min(index + _AHEAD // 2, len(rows) - 1)]
+        if is_flooded and soon["is_rare"]:
+            expect_speller(meter.spellers, expect_eviction(keys, soon["key_hash"]))
         query, name = rows[index], names.rows[index]
         to_domain, to_client = charges[2 * index + DOMAIN], charges[2 * index + CLIENT]
         client_hash = hash_client(meter.hash_key, query["client_head"], query["client_tail"])
@@ -162,6 +185,8 @@ def _charge(
         now = clock["now"] = max(clock["now"], query["time"])
         if not clock["started"]:
             clock["started"] = now
+        if now >= midnight + _DAY:
+            midnight = now - now % _DAY
         client_slot = _slot(meter, site, client_hash, CLIENT, now, 0)
         client = keys.rows[client_slot]
 
@@ -189,7 +214,15 @@ def _charge(
             is_free = False
             if len(choices) and choices[index] >= 0:
                 is_free = is_allowed(site.allowances[choices[index]], now, bits / 8)
-            _post(to_domain, key, slot, now, bits * (not is_free), new_name_bits * (not is_free))
+            _post(
+                to_domain,
+                key,
+                slot,
+                now,
+                midnight,
+                bits * (not is_free),
+                new_name_bits * (not is_free),
+            )
 
             # Uncharged case would be a free channel for whoever poses as such a source.
             case_bits += is_random * name["letters"]
@@ -203,7 +236,7 @@ def _charge(
         to_client["aside"], to_client["case_bits"] = envelope_bits, case_bits
         # Even a client that costs nothing gets a window now and then, so that history knows it.
         if client_bits or client["last_time"] < now - HOUR_SECONDS * SECOND:
-            _post(to_client, client, client_slot, now, client_bits, new_bits)
+            _post(to_client, client, client_slot, now, midnight, client_bits, new_bits)
     return 0
 
 

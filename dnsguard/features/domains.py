@@ -4,8 +4,8 @@ import struct
 
 import numpy as np
 
-from dnsguard.features.hashing import HashKey, hash_client
 from dnsguard.features.names import NameReader, hash_names
+from dnsguard.hashing import HashKey, hash_client
 from dnsguard.records import CLIENT, QUERY, Batch
 
 

@@ -4,9 +4,9 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.features.hashing import spread, tag_of
+from dnsguard.hashing import spread, tag_of
 from dnsguard.kernels import Floats, Ints, helper
-from dnsguard.kernels.primitives import prefetch
+from dnsguard.kernels.primitives import pick, prefetch
 from dnsguard.records import DAY_SECONDS, SECOND
 
 TYPE_CLASSES = 4
@@ -35,7 +35,10 @@ KEY = np.dtype(
 )
 KeyRows = Annotated[np.ndarray, KEY]
 _INDEX = np.dtype([("tag", "i4"), ("slot", "i4")])  # Slots count from 1, so that 0 is empty.
-_WAYS = 16
+_WAYS, _HINTS = 16, 2**15
+_SET_BYTES, _KEY_BYTES = _WAYS * _INDEX.itemsize, KEY.itemsize
+_DAY = DAY_SECONDS * SECOND
+_FLOORS_DAY, _LAST_ADDED = range(2)
 USED_SLOTS, EVICTIONS, LARGEST_EVICTED = range(3)
 
 
@@ -45,17 +48,16 @@ class Keys(NamedTuple):
     rows: KeyRows
     ways: Annotated[np.ndarray, _INDEX]
     counters: Floats
+    # By way, at most its key's bytes today. With these, an eviction need not read every row.
+    floors: Annotated[np.ndarray, np.float32]
+    marks: Ints
+    hints: Annotated[np.ndarray, np.int32]  # By a hash's low bits, the slot last found for it.
 
     @staticmethod
     def empty(size: int) -> "Keys":
-        return Keys(np.zeros(size + 1, KEY), np.zeros(size, _INDEX), np.zeros(3))
-
-
-class Baselines(NamedTuple):
-    """What the kernels need of the model, in order of hash."""
-
-    hashes: Ints
-    model_rows: Ints
+        rows, ways = np.zeros(size + 1, KEY), np.zeros(size, _INDEX)
+        floors, hints = np.zeros(size, np.float32), np.zeros(_HINTS, np.int32)
+        return Keys(rows, ways, np.zeros(3), floors, np.zeros(2, np.int64), hints)
 
 
 @helper
@@ -64,68 +66,101 @@ def _first_way(keys: Keys, key_hash: int) -> int:
 
 
 @helper
-def expect_key(keys: Keys, key_hash: int) -> None:
-    prefetch(keys.ways, _first_way(keys, key_hash))
+def expect_key(keys: Keys, key_hash: int) -> int:
+    """Start to fetch the row that the key most likely has, and return its slot."""
+    slot = keys.hints[key_hash & _HINTS - 1]
+    prefetch(keys.rows, slot, _KEY_BYTES)
+    return int(slot)
 
 
 @helper
-def expect_eviction(keys: Keys, key_hash: int) -> None:
-    """In a full table, a new key weighs the totals of all its set. Call it after `expect_key`."""
-    first, tag, is_known = _first_way(keys, key_hash), tag_of(key_hash), False
-    for way in range(first, first + _WAYS):
-        is_known |= keys.ways[way]["tag"] == tag
-    if not is_known:
-        for way in range(first, first + _WAYS):
-            prefetch(keys.rows, keys.ways[way]["slot"])
+def expect_new_key(keys: Keys, key_hash: int) -> None:
+    first = _first_way(keys, key_hash)
+    prefetch(keys.ways, first, _SET_BYTES)
+    prefetch(keys.floors, first, _SET_BYTES)
+
+
+@helper
+def expect_eviction(keys: Keys, key_hash: int) -> int:
+    """As `expect_key`, for the row that it would take from another. Call `expect_new_key` first."""
+    slot = keys.ways[_lowest_floor(keys, _first_way(keys, key_hash), 0)]["slot"]
+    prefetch(keys.rows, slot, _KEY_BYTES)
+    return int(slot)
 
 
 @helper
 def find_key(keys: Keys, key_hash: int) -> int:
     """The key's slot, or 0."""
+    hint = key_hash & _HINTS - 1
+    if keys.rows[keys.hints[hint]]["hash"] == key_hash:
+        return int(keys.hints[hint])
     first, tag = _first_way(keys, key_hash), tag_of(key_hash)
     for way in range(first, first + _WAYS):
         entry = keys.ways[way]
         if entry["tag"] == tag and keys.rows[entry["slot"]]["hash"] == key_hash:
+            keys.hints[hint] = entry["slot"]
             return int(entry["slot"])
     return 0
 
 
 @helper
-def bytes_today(key: np.void, now: int) -> float:
-    is_today = key["last_time"] >= now - now % (DAY_SECONDS * SECOND)
-    return float(key["day_bytes"]) if is_today else 0.0
+def bytes_today(key: np.void, midnight: int) -> float:
+    return float(key["day_bytes"]) if key["last_time"] >= midnight else 0.0
+
+
+@helper
+def _lowest_floor(keys: Keys, first: int, spared: int) -> int:
+    chosen, lowest = first, np.float32(np.inf)
+    for way in range(first, first + _WAYS):
+        is_lower = (keys.floors[way] < lowest) & (keys.ways[way]["slot"] != spared)
+        chosen = pick(is_lower, way, chosen)
+        lowest = keys.floors[way] if is_lower else lowest
+    return chosen
+
+
+@helper
+def _raise_floor(keys: Keys, way: int, midnight: int) -> bool:
+    """To the key's bytes today. Say whether it was below them."""
+    floor, keys.floors[way] = (
+        keys.floors[way],
+        bytes_today(keys.rows[keys.ways[way]["slot"]], midnight),
+    )
+    return bool(floor < keys.floors[way])
+
+
+@helper
+def _way_to_take(keys: Keys, first: int, midnight: int, spared: int) -> int:
+    """The first that is empty, or else the one with the smallest total."""
+    if not keys.ways[first + _WAYS - 1]["slot"]:
+        while keys.ways[first]["slot"]:
+            first += 1
+        return first
+    if keys.marks[_FLOORS_DAY] != midnight:
+        keys.marks[_FLOORS_DAY] = midnight
+        for way in range(len(keys.floors)):
+            keys.floors[way] = 0
+    _raise_floor(keys, keys.marks[_LAST_ADDED], midnight)  # While its row is still in the cache.
+    way, is_stale = first, True
+    while is_stale:
+        way = _lowest_floor(keys, first, spared)
+        is_stale = _raise_floor(keys, way, midnight)
+    return way
 
 
 @helper
 def add_key(keys: Keys, key_hash: int, now: int, spared: int) -> int:
     """Give a new key a blank slot, though never the slot `spared`, and return it."""
-    first = _first_way(keys, key_hash)
-    chosen, smallest = first, np.inf
-    for way in range(first, first + _WAYS):
-        slot = keys.ways[way]["slot"]
-        total = bytes_today(keys.rows[slot], now) if slot else -1.0
-        if total < smallest and (slot != spared or not slot):
-            chosen, smallest = way, total
-    entry = keys.ways[chosen]
+    way = _way_to_take(keys, _first_way(keys, key_hash), now - now % _DAY, spared)
+    entry = keys.ways[way]
     if entry["slot"]:
         keys.counters[EVICTIONS] += 1
-        keys.counters[LARGEST_EVICTED] = max(keys.counters[LARGEST_EVICTED], smallest)
+        keys.counters[LARGEST_EVICTED] = max(keys.counters[LARGEST_EVICTED], keys.floors[way])
     else:
         keys.counters[USED_SLOTS] += 1
         entry["slot"] = int(keys.counters[USED_SLOTS])
+    keys.floors[way], keys.marks[_LAST_ADDED] = 0, way
     entry["tag"] = tag_of(key_hash)
     keys.rows[entry["slot"]] = keys.rows[0]
     key = keys.rows[entry["slot"]]
     key["hash"], key["first_seconds"] = key_hash, now // SECOND
     return int(entry["slot"])
-
-
-@helper
-def baseline_row(baselines: Baselines, key_hash: int) -> int:
-    low, high = 0, len(baselines.hashes)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if baselines.hashes[middle] < key_hash else (low, middle)
-    if low < len(baselines.hashes) and baselines.hashes[low] == key_hash:
-        return int(baselines.model_rows[low])
-    return -1

@@ -10,7 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnsguard.features.hashing import (
+from dnsguard.features.keys import TYPE_CLASSES, Keys
+from dnsguard.features.names import LOWER
+from dnsguard.features.spelling import Spellers, expect_speller, spell
+from dnsguard.features.tree import Tree, choose, choose_among, choose_end, expect, root
+from dnsguard.hashing import (
     CASE_SEED,
     ENVELOPE_SEED,
     POOL_SEED,
@@ -19,10 +23,6 @@ from dnsguard.features.hashing import (
     hash_bytes,
     mix,
 )
-from dnsguard.features.keys import TYPE_CLASSES, Keys
-from dnsguard.features.names import LOWER
-from dnsguard.features.spelling import Spellers, spell
-from dnsguard.features.tree import Tree, choose, choose_among, choose_end, root
 from dnsguard.kernels import helper
 from dnsguard.kernels.primitives import byte, wide
 
@@ -69,16 +69,43 @@ def _label_start(text: np.ndarray, start: int, label: int) -> int:
 
 
 @helper
+def _hash_in_pool(key: HashKey, pool: int, text: np.ndarray, at: int) -> int:
+    label, word = pool, byte(text, at)
+    end = at + 1 + word
+    for start in range(at + 1, end, 6):
+        for step in range(6):
+            if start + step < end:
+                word = word << 8 | byte(LOWER, byte(text, start + step))
+        label, word = mix(key, label, word), 1
+    return label
+
+
+@helper
+def expect_new_name(
+    meter: Meter, slot: int, text: np.ndarray, start: int, name: np.void, paths: np.ndarray
+) -> None:
+    """It is the first label that is most often new."""
+    pool = name["key_hash"] ^ POOL_SEED
+    for level in range(wide(name["depth"]) - 1):
+        expect(meter.tree, paths[name["first_path"] + level])
+    if name["depth"]:
+        expect(meter.tree, pool)
+        expect(meter.tree, _hash_in_pool(meter.hash_key, pool, text, start))
+        expect_speller(meter.spellers, slot)
+
+
+@helper
+def expect_choice_of_domain(meter: Meter, client: int, name: np.void) -> None:
+    expect(meter.tree, mix(meter.hash_key, client, name["key_hash"]))
+
+
+@helper
 def _new_label_bits(meter: Meter, slot: int, text: np.ndarray, at: int, depth: int) -> float:
     """A label that is new at its place in the tree, but may be in the key's pool."""
-    size = byte(text, at)
-    pool = label = meter.keys.rows[slot]["hash"] ^ POOL_SEED
-    word = size
-    for place in range(1, size + 1):
-        word = word << 8 | byte(LOWER, byte(text, at + place))
-        if place % 6 == 0 or place == size:
-            label, word = mix(meter.hash_key, label, word), 1
-    probability, is_new = choose_among(meter.tree, pool, label)
+    size, pool = byte(text, at), meter.keys.rows[slot]["hash"] ^ POOL_SEED
+    probability, is_new = choose_among(
+        meter.tree, pool, _hash_in_pool(meter.hash_key, pool, text, at)
+    )
     spelling = spell(_speller(meter, slot), text, at + 1, size, depth) if is_new else 0.0
     return spelling - math.log2(probability)
 
@@ -163,13 +190,13 @@ def charge_domain(
         probability *= _flag(key["capitals"], 0, name["capitals"] > 0)
         if name["capitals"]:
             family = name["hash"] ^ CASE_SEED
-            chance, is_new_case = choose_among(meter.tree, family, name["spelling"])
+            size = wide(query["name_length"])
+            spelling = hash_bytes(meter.hash_key, CASE_SEED, text, query["start"], size)
+            chance, is_new_case = choose_among(meter.tree, family, spelling)
             probability *= chance
             parts["case_bits"] = is_new_case * name["letters"] - math.log2(chance)
             if is_new_case:
                 bits, is_new = bits + name["letters"], True
-    if probability > 2**-LEAST_BITS and not bits:
-        return LEAST_BITS, is_new or is_new_type
     return max(bits - math.log2(probability), LEAST_BITS), is_new or is_new_type
 
 

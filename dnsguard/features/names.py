@@ -9,7 +9,6 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.features.hashing import CASE_SEED, NAME_SEED, HashKey, hash_bytes
 from dnsguard.features.suffixes import (
     HAS_WILDCARD,
     IS_EXCEPTION,
@@ -20,8 +19,9 @@ from dnsguard.features.suffixes import (
     suffix_slot,
     suffix_table,
 )
+from dnsguard.hashing import NAME_SEED, HashKey, hash_bytes, quick_hash
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte, load, prefetch, store, wide
+from dnsguard.kernels.primitives import append_bytes, byte, lower_case, prefetch, store, wide
 from dnsguard.records import Batch, Queries
 
 NAME = np.dtype(
@@ -39,6 +39,7 @@ NAME = np.dtype(
         ("key_letters", "u1"),  # Counted only if the name has capitals.
         ("key_capitals", "u1"),
         ("has_suffix", "?"),
+        ("is_rare", "?"),  # Not seen of late. It depends on earlier queries, so is only a hint.
     ],
     align=True,
 )
@@ -151,10 +152,9 @@ def _key_labels(
 def _measure(
     text: np.ndarray, start: int, length: int, labels: int, scratch: _Scratch, name: np.void
 ) -> None:
-    """Lower-case the name into `scratch`, with dots, and count its symbols."""
+    """Lower-case the name into `scratch` and count its symbols."""
     lowered, counts = scratch.lowered, scratch.counts
-    for at in range(length):
-        store(lowered, at, 1, byte(text, start + at))
+    append_bytes(text, start, length, lowered, 0)
     for label in range(labels):
         store(lowered, byte(scratch.starts, label), 1, _DOT)
     for at in range(0, 256, 8):
@@ -165,8 +165,8 @@ def _measure(
         lower = byte(LOWER, value)
         seen = byte(counts, lower)
         store(counts, lower, 1, seen + 1)
-        store(lowered, at, 1, lower)
         classes, c_log_c = classes + _CLASSES[value], c_log_c + _C_LOG_C_STEP[seen]
+    lower_case(text, start, length, lowered)
     symbols = max(length - 1, 1)
     name["entropy"] = (_C_LOG_C[symbols] - c_log_c) / (symbols * _FIXED_POINT)
     name["special"], name["letters"] = classes & 255, classes >> 8 & 255
@@ -204,6 +204,17 @@ def _work_out(
 
 
 @kernel
+def _hash_spellings(rows: Queries, text: Bytes, key: HashKey, names: NameRows) -> int:
+    """Return the names' length in all."""
+    total = 0
+    for index in range(len(rows)):
+        start, length = rows[index]["start"], wide(rows[index]["name_length"])
+        names[index]["spelling"] = quick_hash(key, NAME_SEED, text, start, length)
+        total += length
+    return total
+
+
+@kernel
 def _describe(
     rows: Queries,
     text: Bytes,
@@ -215,12 +226,9 @@ def _describe(
 ) -> int:
     paths, first, mask = names.paths, 0, len(memo.names) - 1
     for index in range(len(rows)):
-        start, length = rows[index]["start"], wide(rows[index]["name_length"])
-        names.rows[index]["spelling"] = hash_bytes(key, CASE_SEED, text, start, length)
-    for index in range(len(rows)):
         coming = names.rows[min(index + _AHEAD, len(rows) - 1)]["spelling"] & mask
-        prefetch(memo.names, coming)
-        prefetch(memo.paths, coming * _MEMO_DEPTH)
+        prefetch(memo.names, coming, 112)
+        prefetch(memo.paths, coming * _MEMO_DEPTH, 32)
         name = names.rows[index]
         place = name["spelling"] & mask
         if memo.names[place]["spelling"] == name["spelling"]:
@@ -229,10 +237,12 @@ def _describe(
                 paths[first + step] = memo.paths[place * _MEMO_DEPTH + step]
         else:
             _work_out(text, rows[index], key, suffixes, scratch, name, paths, first)
+            name["is_rare"] = False
             if name["depth"] <= _MEMO_DEPTH:
                 memo.names[place] = name
                 for step in range(_MEMO_DEPTH):
                     memo.paths[place * _MEMO_DEPTH + step] = paths[first + step]
+            name["is_rare"] = True
         name["first_path"] = first
         first += name["depth"]
     return first
@@ -243,8 +253,7 @@ def _hash_names(text: Bytes, lengths: Ints, key: HashKey, scratch: _Scratch, has
     start = 0
     for index in range(len(lengths)):
         labels, path = _split(text, start, lengths[index], scratch.starts), NAME_SEED
-        for at in range(lengths[index]):
-            store(scratch.lowered, at, 1, load(text, start + at, 1))
+        append_bytes(text, start, lengths[index], scratch.lowered, 0)
         for label in range(labels - 1, -1, -1):
             path = _hash_label(key, path, scratch, label)
         hashes[index], start = path, start + lengths[index]
@@ -265,8 +274,9 @@ class NameReader:
         self._memo = _Memo(np.zeros(_MEMO_SIZE, NAME), np.zeros(_MEMO_SIZE * _MEMO_DEPTH, np.int64))
 
     def describe(self, batch: Batch) -> Names:
-        most_labels = int(batch.rows["name_length"].sum()) // 2 + _MEMO_DEPTH
-        names = Names(np.empty(len(batch), NAME), np.empty(most_labels, np.int64))
+        rows = np.empty(len(batch), NAME)
+        most_labels = _hash_spellings(batch.rows, batch.text, self._key, rows) // 2
+        names = Names(rows, np.empty(most_labels + _MEMO_DEPTH, np.int64))
         _describe(
             batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), self._memo, names
         )

@@ -11,7 +11,7 @@ from typing import Annotated
 import numpy as np
 from publicsuffixlist import PSLFILE
 
-from dnsguard.features.hashing import NAME_SEED, HashKey, hash_bytes, spread
+from dnsguard.hashing import NAME_SEED, HashKey, hash_bytes, spread
 from dnsguard.kernels import Bytes, helper, kernel
 from dnsguard.kernels.primitives import byte
 

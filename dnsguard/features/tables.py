@@ -8,12 +8,12 @@ import numpy as np
 from dnsguard.features.case import count_randomisers
 from dnsguard.features.charges import CLOCK
 from dnsguard.features.domains import hash_keys, registered_domain
-from dnsguard.features.hashing import HashKey
 from dnsguard.features.keys import EVICTIONS, LARGEST_EVICTED, USED_SLOTS, Keys
 from dnsguard.features.meter import Meter
 from dnsguard.features.spelling import SPELLER
 from dnsguard.features.totals import Totals
 from dnsguard.features.tree import Tree
+from dnsguard.hashing import HashKey
 from dnsguard.records import (
     CHANGED_SLOTS,
     CHECKPOINT_ID,
@@ -95,6 +95,7 @@ class Tables:
         keys, self._whole_at = self.meter.keys.rows[: self.key_count + 1], 0
         slots = np.flatnonzero(keys["hash"] == key_hash)
         keys["day_bytes"][slots] = keys["burst"][slots] = 0
+        self.meter.keys.floors[:] = 0
         for totals in self._long_totals():
             totals[slots] = np.zeros(1, totals.dtype)
 
@@ -120,6 +121,7 @@ class Tables:
         for column in (*columns, *(totals["time"] for totals in self._long_totals())):
             np.minimum(column, time, out=column)
         np.minimum(keys["first_seconds"], time // SECOND, out=keys["first_seconds"])
+        self.meter.keys.floors[:] = 0
 
     def _long_totals(self) -> list[np.ndarray]:
         return [t.rows[: self.key_count + 1] for t in self._totals.values() if len(t.rows)]

@@ -7,7 +7,7 @@ from dnsguard.kernels import Floats, helper, kernel
 from dnsguard.kernels.primitives import prefetch
 from dnsguard.records import BURST, BYTES, SECOND, WINDOW, WINDOW_SECONDS, WindowRows, Windows
 
-_AHEAD = 8
+_AHEAD, _ROW = 8, WINDOW.itemsize + 48  # A row may start late in a cache line.
 
 
 @helper
@@ -35,7 +35,7 @@ def _look(
             continue
         total = window
         if len(totals):
-            prefetch(totals, windows[min(index + _AHEAD, len(windows) - 1)]["slot"])
+            prefetch(totals, windows[min(index + _AHEAD, len(windows) - 1)]["slot"], _ROW)
             if not start <= window["time"] < start + span:
                 start = window["time"] - window["time"] % span
             total = totals[window["slot"]]

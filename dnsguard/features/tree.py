@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.features.hashing import spread, tag_of
+from dnsguard.hashing import spread, tag_of
 from dnsguard.kernels import Ints, helper
 from dnsguard.kernels.primitives import prefetch
 
@@ -45,7 +45,7 @@ def _first_way(tree: Tree, path: int) -> int:
 
 @helper
 def expect(tree: Tree, path: int) -> None:
-    prefetch(tree.nodes, _first_way(tree, path))
+    prefetch(tree.nodes, _first_way(tree, path), 128)
 
 
 @helper

@@ -6,12 +6,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from dnsguard.features.charges import Charges
-from dnsguard.features.hashing import tag_of
-from dnsguard.features.keys import Baselines, baseline_row
 from dnsguard.features.leaders import credit
+from dnsguard.features.lookup import Lookup, look_up
 from dnsguard.features.names import NameRows, Names
+from dnsguard.hashing import tag_of
 from dnsguard.kernels import Bytes, Floats, helper, kernel
-from dnsguard.kernels.primitives import copy_bytes, wide
+from dnsguard.kernels.primitives import BLOCK, append_bytes, copy_bytes, wide
 from dnsguard.records import (
     ANSWER,
     BURST,
@@ -99,7 +99,7 @@ def _add(
     if is_opening:
         row = buffers.rows_by_slot[charge["slot"]] = place["windows"]
         place["windows"] += 1
-        buffers.windows[row] = buffers.bursts[-1]  # That one stays blank.
+        buffers.windows[row] = buffers.bursts[len(buffers.bursts) - 1]  # That one stays blank.
     window, amount = buffers.windows[row], charge["bytes"]
     if is_opening:
         window["key_hash"], window["kind"] = charge["key_hash"], kind
@@ -109,7 +109,7 @@ def _add(
     if is_opening or (charge["burst"] and amount > buffers.costliest[row]):
         buffers.costliest[row], window["start"] = amount, place["text"]
         window["name_length"], window["key_length"] = query["name_length"], name["key_length"]
-        copy_bytes(text, query["start"], query["name_length"], buffers.text, place["text"])
+        append_bytes(text, query["start"], query["name_length"], buffers.text, place["text"])
         place["text"] += query["name_length"]
     window["time"], features = place["now"], window["features"]
     features[QUERIES] += 1
@@ -135,7 +135,7 @@ def _add_all(
         if (
             place["windows"] + 2 > len(buffers.windows)
             or place["bursts"] + 3 > len(buffers.bursts)
-            or place["text"] + 2 * MAX_NAME > len(buffers.text)
+            or place["text"] + 2 * MAX_NAME + BLOCK > len(buffers.text)
         ):
             return index
         if rows[index]["content"] == ANSWER:
@@ -160,7 +160,7 @@ def _drop_closed(buffers: _Buffers, spare_text: Bytes) -> int:
         buffers.costliest[row] = buffers.costliest[closed + row]
         window = buffers.windows[row]
         buffers.rows_by_slot[window["slot"]] = row
-        copy_bytes(buffers.text, window["start"], window["name_length"], spare_text, size)
+        append_bytes(buffers.text, window["start"], window["name_length"], spare_text, size)
         window["start"], size = size, size + window["name_length"]
     copy_bytes(spare_text, 0, size, buffers.text, 0)
     place["windows"] -= closed
@@ -169,9 +169,9 @@ def _drop_closed(buffers: _Buffers, spare_text: Bytes) -> int:
 
 
 @kernel
-def _look_up_baselines(windows: WindowRows, baselines: Baselines) -> int:
+def _look_up_baselines(windows: WindowRows, baselines: Lookup) -> int:
     for row in range(len(windows)):
-        windows[row]["baseline_row"] = baseline_row(baselines, windows[row]["key_hash"])
+        windows[row]["baseline_row"] = look_up(baselines, windows[row]["key_hash"])
     return 0
 
 
@@ -218,7 +218,7 @@ class Windower:
         """Once all is closed, so that the next query may be of any time."""
         self._place["now"] = self._place["window_end"] = 0
 
-    def use(self, baselines: Baselines) -> None:
+    def use(self, baselines: Lookup) -> None:
         _look_up_baselines(self._buffers.windows[: self._place["windows"]], baselines)
 
     def add(self, charged: Charged) -> Iterator[Step]:

@@ -19,7 +19,7 @@ from dnsguard.ingest.sink import (
     row_like,
 )
 from dnsguard.kernels import helper, routine
-from dnsguard.kernels.primitives import big_endian_16, byte, copy_bytes, load, wide
+from dnsguard.kernels.primitives import append_bytes, big_endian_16, byte, copy_bytes, load, wide
 from dnsguard.records import (
     GARBAGE,
     HAS_ID,
@@ -59,7 +59,7 @@ def _read_question(
         return MALFORMED
     if at + 5 > end:
         return CUT_SHORT
-    copy_bytes(data, start + HEADER, name_length, sink.text, row["start"])
+    append_bytes(data, start + HEADER, name_length, sink.text, row["start"])
     row["name_length"], row["type"] = name_length, big_endian_16(data, at + 1)
     row["id"] = big_endian_16(data, start)
     row["flags"] |= HAS_ID

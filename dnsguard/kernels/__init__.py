@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
@@ -62,11 +62,12 @@ def kernel(function: Callable[_Arguments, int]) -> Callable[_Arguments, int]:
 
     @functools.wraps(function)
     def call(*arguments: _Arguments.args, **_: _Arguments.kwargs) -> int:
-        words = list(_words(parameter_kinds(function), arguments))
+        result, error = ctypes.c_int64(), ctypes.c_void_p()
+        words = [ctypes.addressof(result), ctypes.addressof(error)]
+        _flatten(function, arguments, words)
         with _loading:
             entry = _entry_point(function.__module__, function.__name__, len(words))
-        result, error = ctypes.c_int64(), ctypes.c_void_p()
-        if entry(ctypes.addressof(result), ctypes.addressof(error), *words):
+        if entry(*words):
             raise IndexError(f"the kernel {function.__name__} failed a bounds check")
         return result.value
 
@@ -82,27 +83,29 @@ def load_all() -> None:
 
 @functools.cache
 def parameter_kinds(function_or_tuple: Any) -> list[Any]:
+    """Each is `int`, an array's dtype, or a NamedTuple."""
     hints = get_type_hints(function_or_tuple, include_extras=True)
-    return [kind for name, kind in hints.items() if name != "return"]
+    kinds = [kind for name, kind in hints.items() if name != "return"]
+    return [np.dtype(k.__metadata__[0]) if hasattr(k, "__metadata__") else k for k in kinds]
 
 
-def _words(kinds: list[Any], values: tuple[Any, ...]) -> Iterator[int]:
-    """Flatten arguments as numba's calling convention does."""
-    for kind, value in zip(kinds, values, strict=True):
+def _flatten(function_or_tuple: Any, values: tuple[Any, ...], words: list[int]) -> None:
+    """Add arguments to `words`, as numba's calling convention has them."""
+    for kind, value in zip(parameter_kinds(function_or_tuple), values, strict=True):
         if kind is int:
-            yield int(value)
+            words.append(int(value))
         elif isinstance(value, tuple):
-            yield from _words(parameter_kinds(kind), value)
-        elif value.dtype == kind.__metadata__[0] and value.ndim == 1 and value.flags.c_contiguous:
-            size, width = len(value), value.itemsize
-            yield from (0, 0, size, width, value.ctypes.data, size, width)
+            _flatten(kind, value, words)
+        elif value.dtype == kind and value.ndim == 1 and value.flags.c_contiguous:
+            size, width = len(value), kind.itemsize
+            words += 0, 0, size, width, value.ctypes.data, size, width
         else:
             raise TypeError(f"a kernel needs a contiguous 1-D {kind}, not {value.dtype}")
 
 
 @functools.cache
 def _entry_point(module: str, name: str, words: int) -> Callable[..., int]:
-    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * (2 + words))
+    signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * words)
     return signature(_engine(module).get_function_address(f"{module}.{name}"))
 
 

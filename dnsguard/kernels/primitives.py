@@ -1,8 +1,12 @@
-"""Machine operations that Python lacks. `dnsguard.kernels.compiler` gives each its instruction."""
+"""Machine operations that Python lacks. `instructions` gives each its compiled form."""
+
+import struct
 
 import numpy as np
 
 from dnsguard.kernels import helper
+
+BLOCK = 64  # Nearly every name fits in one, so a loop over blocks ends where the processor expects.
 
 
 def _signed(word: int) -> int:
@@ -10,7 +14,7 @@ def _signed(word: int) -> int:
 
 
 def _check(data: np.ndarray, at: int, size: int) -> None:
-    if at < 0 or at + size > len(data):
+    if at < 0 or size < 0 or at + size > len(data):
         raise IndexError(at)
 
 
@@ -32,8 +36,35 @@ def fold(left: int, right: int) -> int:
     return _signed((product >> 64) ^ product)
 
 
-def prefetch(table: np.ndarray, row: int) -> None:
-    """Start to bring a row into the processor's cache."""
+def pick(condition: bool, if_true: int, if_false: int) -> int:
+    """A choice with no branch, for a condition that the processor would often guess wrong."""
+    return if_true if condition else if_false
+
+
+def prefetch(table: np.ndarray, row: int, size: int) -> None:
+    """Start to bring a constant `size` of bytes, from a row on, into the processor's cache."""
+
+
+def _block(data: np.ndarray, at: int, size: int) -> bytes:
+    """Up to a block of the `size` bytes, filled up with zeros."""
+    _check(data, at, size := min(size, BLOCK))
+    return data[at : at + size].tobytes().ljust(BLOCK, b"\0")
+
+
+def copy_block(source: np.ndarray, start: int, size: int, target: np.ndarray, at: int) -> None:
+    _check(target, at, BLOCK)
+    target[at : at + BLOCK] = list(_block(source, start, size))
+
+
+def lower_block(source: np.ndarray, start: int, size: int, target: np.ndarray, at: int) -> None:
+    _check(target, at, BLOCK)
+    target[at : at + BLOCK] = list(_block(source, start, size).lower())
+
+
+def fold_block(data: np.ndarray, at: int, size: int, secret: int, state: int) -> int:
+    for left, right in struct.iter_unpack("<qq", _block(data, at, size)):
+        state = fold(left ^ int(secret), right ^ int(state))
+    return state
 
 
 @helper
@@ -80,3 +111,17 @@ def copy_bytes(source: np.ndarray, start: int, size: int, target: np.ndarray, at
     for step in range(0, size - 8, 8):
         store(target, at + step, 8, load(source, start + step, 8))
     store(target, at + size - 8, 8, last)
+
+
+@helper
+def append_bytes(source: np.ndarray, start: int, size: int, target: np.ndarray, at: int) -> None:
+    """A faster copy, which may also write up to a block of zeros after the bytes."""
+    for step in range(0, size, BLOCK):
+        copy_block(source, start + step, size - step, target, at + step)
+
+
+@helper
+def lower_case(source: np.ndarray, start: int, size: int, target: np.ndarray) -> None:
+    """As `append_bytes`, to the start of `target`."""
+    for step in range(0, size, BLOCK):
+        lower_block(source, start + step, size - step, target, step)

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from dnsguard.detect.casework import SHOWN_CLIENTS
-from dnsguard.detect.dossier import EXACT_NAMES, Dossier
+from dnsguard.detect.dossier import Dossier
 from dnsguard.features.pseudonyms import is_pseudonym
 from dnsguard.outputs.text import name_text, time_text
 from dnsguard.records import CLIENT, SECOND, address_text, labels_of
@@ -63,7 +63,7 @@ def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
         "first_seen": time_text(dossier.first_seen * SECOND, "seconds"),
         "queries": dossier.queries,
         "distinct_names": dossier.distinct_names,
-        "distinct_names_estimated": len(dossier.hashes) >= EXACT_NAMES,
+        "distinct_names_estimated": dossier.is_estimated,
         "bytes_charged": {
             part: round(amount, 1)
             for part, amount in {"total": dossier.total, **dossier.parts}.items()

@@ -12,7 +12,7 @@ from dnsguard.evaluate.encodings import EDNS, ENCODINGS
 from dnsguard.features import tree
 from dnsguard.features.allowed import USE
 from dnsguard.features.charges import Site, charge
-from dnsguard.features.keys import Baselines
+from dnsguard.features.lookup import Lookup
 from dnsguard.features.meter import END_PROBABILITY
 from dnsguard.features.names import NameReader
 from dnsguard.features.networks import network_rows
@@ -33,7 +33,7 @@ class Bench:
         nothing = np.zeros(0, np.int64)
         self.site = Site(
             network_rows([]),
-            Baselines(nothing, nothing),
+            Lookup(nothing, nothing),
             np.full(2, np.inf),
             0,
             0,

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from publicsuffixlist import PSLFILE
 
 from dnsguard.evaluate.capture import Question
-from dnsguard.features.hashing import HashKey
 from dnsguard.features.names import NameReader, hash_names
+from dnsguard.hashing import HashKey
 from dnsguard.outputs.text import name_text
 from dnsguard.records import labels_of, wire_name
 from tests import naive

@@ -12,8 +12,8 @@ import string
 import numpy as np
 
 from dnsguard.errors import InputError
-from dnsguard.features.hashing import HashKey
 from dnsguard.features.names import NameReader
+from dnsguard.hashing import HashKey
 from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, QUESTION, SECOND, Batch
 
 DAY = DAY_SECONDS * SECOND

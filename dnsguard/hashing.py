@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dnsguard.kernels import helper
-from dnsguard.kernels.primitives import fold, load, load_part
+from dnsguard.kernels.primitives import BLOCK, fold, fold_block, load, load_part
 
 # Where each family of hashes starts, so that no two families share a value.
 NAME_SEED, CLIENT_SEED, POOL_SEED, TYPE_SEED, CASE_SEED, ENVELOPE_SEED = (
@@ -37,6 +37,15 @@ def hash_bytes(key: HashKey, state: int, data: np.ndarray, at: int, size: int) -
     while end - at >= 8:
         state, at = mix(key, state, load(data, at, 8)), at + 8
     return mix(key, state, load_part(data, at, end - at))
+
+
+@helper
+def quick_hash(key: HashKey, state: int, data: np.ndarray, at: int, size: int) -> int:
+    """Faster than `hash_bytes` on whole names. The checkpoint's tables are keyed by that one."""
+    state ^= key.right
+    for step in range(0, size, BLOCK):
+        state = fold_block(data, at + step, size - step, key.left, state)
+    return mix(key, state, size)
 
 
 @helper
