@@ -139,10 +139,10 @@ def _sift(
         for kind in range(DOMAIN, CLIENT + 1):
             charge = charges[2 * index + kind]
             mark |= sieve.followed[charge["key_hash"] & _FILTER_SIZE - 1]
-            row = pick(charge["slot"] != 0, charge["baseline_row"], -1)
-            line = sieve.lines[pick(row >= 0, len(KEY_KINDS) + row, kind)]
-            is_past = (charge["slot"] != 0) & (charge["day_bytes"] > line)
-            mark |= is_past & ((line < _BUSY) | (charge["burst"] > 0))
+            if charge["slot"]:
+                row = charge["baseline_row"]
+                line = sieve.lines[pick(row >= 0, len(KEY_KINDS) + row, kind)]
+                mark |= (charge["day_bytes"] > line) & ((line < _BUSY) | (charge["burst"] > 0))
         sifted.warm[1 + warm] = sifted.followed[1 + followed] = index
         # A followed key has its evidence already, and must not crowd out the others'.
         warm, followed = warm + (mark == _WARM), followed + (mark >= _FOLLOWED)

@@ -32,6 +32,7 @@ from dnsguard.features.spelling import expect_speller
 from dnsguard.features.tree import expect
 from dnsguard.hashing import hash_client
 from dnsguard.kernels import Bytes, Floats, helper, kernel
+from dnsguard.kernels.memory import aligned
 from dnsguard.records import (
     ANSWER,
     CLIENT,
@@ -251,6 +252,6 @@ def look_up_baselines(meter: Meter, site: Site) -> int:
 def charge(
     batch: Batch, names: Names, choices: np.ndarray, meter: Meter, site: Site, clock: np.ndarray
 ) -> np.ndarray:
-    charges = np.empty(2 * len(batch), CHARGE)
+    charges = aligned(2 * len(batch), CHARGE, np.empty)
     _charge(batch.rows, batch.text, names, choices, meter, site, clock, charges)
     return charges

@@ -6,6 +6,7 @@ import numpy as np
 
 from dnsguard.hashing import spread, tag_of
 from dnsguard.kernels import Floats, Ints, helper
+from dnsguard.kernels.memory import aligned
 from dnsguard.kernels.primitives import pick, prefetch
 from dnsguard.records import DAY_SECONDS, SECOND
 
@@ -55,8 +56,8 @@ class Keys(NamedTuple):
 
     @staticmethod
     def empty(size: int) -> "Keys":
-        rows, ways = np.zeros(size + 1, KEY), np.zeros(size, _INDEX)
-        floors, hints = np.zeros(size, np.float32), np.zeros(_HINTS, np.int32)
+        rows, ways = aligned(size + 1, KEY), aligned(size, _INDEX)
+        floors, hints = aligned(size, np.float32), np.zeros(_HINTS, np.int32)
         return Keys(rows, ways, np.zeros(3), floors, np.zeros(2, np.int64), hints)
 
 
@@ -77,7 +78,7 @@ def expect_key(keys: Keys, key_hash: int) -> int:
 def expect_new_key(keys: Keys, key_hash: int) -> None:
     first = _first_way(keys, key_hash)
     prefetch(keys.ways, first, _SET_BYTES)
-    prefetch(keys.floors, first, _SET_BYTES)
+    prefetch(keys.floors, first, _SET_BYTES // 2)
 
 
 @helper

@@ -10,6 +10,7 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from dnsguard.features.suffixes import (
+    HAS_LONGER,
     HAS_WILDCARD,
     IS_EXCEPTION,
     IS_IPV4_REVERSE,
@@ -21,6 +22,7 @@ from dnsguard.features.suffixes import (
 )
 from dnsguard.hashing import NAME_SEED, HashKey, hash_bytes, quick_hash
 from dnsguard.kernels import Bytes, Ints, helper, kernel
+from dnsguard.kernels.memory import aligned
 from dnsguard.kernels.primitives import append_bytes, byte, lower_case, prefetch, store, wide
 from dnsguard.records import Batch, Queries
 
@@ -128,6 +130,8 @@ def _key_labels(
     for depth in range(1, labels + 1):
         if flags & HAS_WILDCARD:
             suffix = depth
+        if is_listed and not flags & HAS_LONGER:
+            break
         entry = suffixes[suffix_slot(suffixes, paths[first + depth - 1])]
         if entry["hash"] == 0:
             break
@@ -271,10 +275,10 @@ def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
 class NameReader:
     def __init__(self, key: HashKey) -> None:
         self._key, self._suffixes = key, suffix_table(key)
-        self._memo = _Memo(np.zeros(_MEMO_SIZE, NAME), np.zeros(_MEMO_SIZE * _MEMO_DEPTH, np.int64))
+        self._memo = _Memo(aligned(_MEMO_SIZE, NAME), aligned(_MEMO_SIZE * _MEMO_DEPTH, np.int64))
 
     def describe(self, batch: Batch) -> Names:
-        rows = np.empty(len(batch), NAME)
+        rows = aligned(len(batch), NAME, np.empty)
         most_labels = _hash_spellings(batch.rows, batch.text, self._key, rows) // 2
         names = Names(rows, np.empty(most_labels + _MEMO_DEPTH, np.int64))
         _describe(

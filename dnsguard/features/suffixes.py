@@ -3,7 +3,6 @@
 The private part is left out, since anyone can get a suffix listed there.
 """
 
-import functools
 import re
 from pathlib import Path
 from typing import Annotated
@@ -13,10 +12,13 @@ from publicsuffixlist import PSLFILE
 
 from dnsguard.hashing import NAME_SEED, HashKey, hash_bytes, spread
 from dnsguard.kernels import Bytes, helper, kernel
+from dnsguard.kernels.cache import cached
 from dnsguard.kernels.primitives import byte
 
-# What a name in the table is. A name with no flag only lies on the way to a longer one.
-IS_SUFFIX, HAS_WILDCARD, IS_EXCEPTION, IS_IPV4_REVERSE, IS_IPV6_REVERSE = 1, 2, 4, 8, 16
+# What a name in the table is.
+IS_SUFFIX, HAS_WILDCARD, IS_EXCEPTION, IS_IPV4_REVERSE, IS_IPV6_REVERSE, HAS_LONGER = (
+    1 << bit for bit in range(6)
+)
 
 SUFFIX = np.dtype([("hash", "i8"), ("flags", "i8")])
 Suffixes = Annotated[np.ndarray, SUFFIX]
@@ -42,6 +44,8 @@ def _add_rules(rules: Bytes, key: HashKey, plain_flag: int, suffixes: Suffixes) 
         if value not in (_NEWLINE, _DOT, _STAR, _BANG):
             continue
         if end > at + 1:
+            if path != NAME_SEED:
+                suffixes[slot]["flags"] |= HAS_LONGER
             path = hash_bytes(key, path, rules, at + 1, end - at - 1)
             slot = suffix_slot(suffixes, path)
             suffixes[slot]["hash"] = path
@@ -59,7 +63,6 @@ def _in_ascii(rule: str) -> str:
     return "".join(x if x.isascii() else "xn--" + x.encode("punycode").decode() for x in labels)
 
 
-@functools.cache
 def _icann_rules() -> bytes:
     icann = Path(PSLFILE).read_text("utf-8").partition("===END ICANN DOMAINS===")[0]
     rules = re.findall(r"\n([^/\s]\S*)", icann)
@@ -67,7 +70,8 @@ def _icann_rules() -> bytes:
 
 
 def suffix_table(key: HashKey) -> np.ndarray:
-    rules = _icann_rules()
+    listed = Path(PSLFILE).stat()
+    rules = cached(f"suffixes-{listed.st_size}-{listed.st_mtime_ns}", _icann_rules)
     suffixes = np.zeros(2 ** (2 * (rules.count(b"\n") + rules.count(b"."))).bit_length(), SUFFIX)
     reverse_zones = (b"\nin-addr.arpa", IS_IPV4_REVERSE), (b"\nip6.arpa", IS_IPV6_REVERSE)
     for text, flag in ((rules, IS_SUFFIX), *reverse_zones):

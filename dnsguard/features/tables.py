@@ -14,6 +14,7 @@ from dnsguard.features.spelling import SPELLER
 from dnsguard.features.totals import Totals
 from dnsguard.features.tree import Tree
 from dnsguard.hashing import HashKey
+from dnsguard.kernels.memory import aligned
 from dnsguard.records import (
     CHANGED_SLOTS,
     CHECKPOINT_ID,
@@ -35,7 +36,7 @@ _OVERLAP = 120 * SECOND  # One log may start a little before the last one ended.
 
 class Tables:
     def __init__(self, secret: bytes, key_slots: int = KEY_SLOTS, node_slots: int = NODE_SLOTS):
-        spellers = np.zeros(key_slots + 1, SPELLER)
+        spellers = aligned(key_slots + 1, SPELLER)
         self.meter = Meter(
             HashKey.from_secret(secret), Keys.empty(key_slots), Tree.empty(node_slots), spellers
         )

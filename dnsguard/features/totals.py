@@ -4,10 +4,11 @@ import numpy as np
 
 from dnsguard.features.leaders import credit
 from dnsguard.kernels import Floats, helper, kernel
+from dnsguard.kernels.memory import aligned
 from dnsguard.kernels.primitives import prefetch
 from dnsguard.records import BURST, BYTES, SECOND, WINDOW, WINDOW_SECONDS, WindowRows, Windows
 
-_AHEAD, _ROW = 8, WINDOW.itemsize + 48  # A row may start late in a cache line.
+_AHEAD, _ROW = 8, WINDOW.itemsize
 
 
 @helper
@@ -52,7 +53,7 @@ def _look(
 class Totals:
     def __init__(self, kind: int, seconds: int, slots: int) -> None:
         self.kind, self.seconds = kind, seconds
-        self.rows = np.zeros(slots if seconds > WINDOW_SECONDS else 0, WINDOW)
+        self.rows = aligned(slots if seconds > WINDOW_SECONDS else 0, WINDOW)
         self._looks = np.empty(0, WINDOW)
 
     def add(self, windows: Windows, lines: np.ndarray) -> Windows:

@@ -12,6 +12,7 @@ import numpy as np
 
 from dnsguard.hashing import spread, tag_of
 from dnsguard.kernels import Ints, helper
+from dnsguard.kernels.memory import aligned
 from dnsguard.kernels.primitives import prefetch
 
 NODE = np.dtype(
@@ -35,7 +36,7 @@ class Tree(NamedTuple):
 
     @staticmethod
     def empty(size: int) -> "Tree":
-        return Tree(np.zeros(size, NODE), np.zeros(1, np.int64))
+        return Tree(aligned(size, NODE), np.zeros(1, np.int64))
 
 
 @helper

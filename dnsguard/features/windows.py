@@ -11,6 +11,7 @@ from dnsguard.features.lookup import Lookup, look_up
 from dnsguard.features.names import NameRows, Names
 from dnsguard.hashing import tag_of
 from dnsguard.kernels import Bytes, Floats, helper, kernel
+from dnsguard.kernels.memory import aligned
 from dnsguard.kernels.primitives import BLOCK, append_bytes, copy_bytes, wide
 from dnsguard.records import (
     ANSWER,
@@ -180,7 +181,7 @@ class Windower:
         rows, text = MAX_OPEN_WINDOWS + 2**14, _OPEN_TEXT + 2**20
         self._spare_text = np.empty(text, np.uint8)
         self._buffers = _Buffers(
-            np.empty(rows, WINDOW),
+            aligned(rows, WINDOW),
             np.empty(rows),
             np.zeros(2**12, WINDOW),
             np.empty(text, np.uint8),

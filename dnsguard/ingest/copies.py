@@ -7,14 +7,15 @@ forwarded one keeps its row, and its sender pays for the envelope and for any ne
 
 import secrets
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from dnsguard.hashing import HashKey, mix, quick_hash
 from dnsguard.ingest.sink import DUPLICATE, FORWARDED_COPY, USED, Tally
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import BLOCK, byte, load, lower_case, pick, prefetch, store, wide
+from dnsguard.kernels.memory import aligned
+from dnsguard.kernels.primitives import BLOCK, byte, lower_case, prefetch, store, wide
 from dnsguard.records import (
     FORWARDED,
     HAS_ID,
@@ -34,18 +35,19 @@ MIRROR_DELAY = SECOND // 100
 SENSOR_DELAY = SECOND // 2  # Two sensors' clocks differ more, but a client retries later still.
 MAX_MIRROR_COPIES = 7  # Any more count again, so that a number of copies cannot carry much.
 FORWARD_DELAY = 2 * SECOND
-_WORTH_NOTING = 5 * FORWARD_DELAY  # Rows may be a little out of order.
+_WORTH_NOTING = 5 * FORWARD_DELAY  # With room for rows that are a little out of order.
 REMEMBERED = 2**14  # Queries, in each of the two tables.
 
-# A table is sets of four entries, the newest first. An entry is a time and a word: a hash, with
-# a detail in its low bits.
-_ENTRY, _SET, _DETAIL = 16, BLOCK, 0xFFF
+# A table is sets of four entries, newest first. A word is a hash, with a detail in its low bits.
+_ENTRY = np.dtype([("word", "i8"), ("time", "i8")])
+_Table = Annotated[np.ndarray, _ENTRY]
+_WAYS, _SET_BYTES, _DETAIL = 4, 64, 0xFFF
 _COPY_BITS, _AHEAD = 4, 8
 
 
 class _Memory(NamedTuple):
-    sent: Bytes  # By all of a message. The detail is its sensor, then the copies since.
-    asked: Bytes  # By server, name and type. The detail is a hash of the capitals.
+    sent: _Table  # By all of a message. The detail is its sensor, then the copies since.
+    asked: _Table  # By server, name and type. The detail is a hash of the capitals.
     servers: Bytes  # 1 at the hash of each address that has been asked anything.
 
 
@@ -79,48 +81,46 @@ def _server(key: HashKey, row: np.void) -> int:
 
 
 @helper
-def _set_of(table: np.ndarray, word: int) -> int:
-    return word >> 8 & len(table) - _SET
+def _set_of(word: int) -> int:
+    return word >> 12 & REMEMBERED - _WAYS
 
 
 @helper
-def _is_for(table: np.ndarray, entry: int, word: int) -> bool:
-    return (load(table, entry, 8) ^ word) & ~_DETAIL == 0
+def _is_for(entry: np.void, word: int) -> bool:
+    return bool((entry["word"] ^ word) & ~_DETAIL == 0)
 
 
 @helper
 def _find(table: np.ndarray, word: int) -> int:
     """The newest entry with the word's hash, or -1."""
-    first, found = _set_of(table, word), -1
-    for way in range(_SET - _ENTRY, -1, -_ENTRY):
-        found = pick(_is_for(table, first + way, word), first + way, found)
-    return found
+    first = _set_of(word)
+    for way in range(_WAYS):
+        if _is_for(table[first + way], word):
+            return first + way
+    return -1
 
 
 @helper
 def _remember(table: np.ndarray, word: int, detail: int, time: int) -> None:
-    first = _set_of(table, word)
-    for way in range(_SET - _ENTRY, 0, -_ENTRY):
-        store(table, first + way, 8, load(table, first + way - _ENTRY, 8))
-        store(table, first + way + 8, 8, load(table, first + way - _ENTRY + 8, 8))
-    store(table, first, 8, word & ~_DETAIL | detail & _DETAIL)
-    store(table, first + 8, 8, time)
+    first = _set_of(word)
+    for way in range(_WAYS - 1, 0, -1):
+        table[first + way] = table[first + way - 1]
+    table[first]["word"], table[first]["time"] = word & ~_DETAIL | detail & _DETAIL, time
 
 
 @helper
 def _is_mirrored(sent: np.ndarray, row: np.void, message: int) -> bool:
-    entry, sensor = _find(sent, message), wide(row["sensor"]) << _COPY_BITS
-    if entry >= 0:
-        word = load(sent, entry, 8)
-        copies = word & (1 << _COPY_BITS) - 1
-        is_elsewhere = word & _DETAIL != sensor | copies
-        delay = SENSOR_DELAY if is_elsewhere else MIRROR_DELAY
+    found, sensor = _find(sent, message), wide(row["sensor"]) << _COPY_BITS
+    if found >= 0:
+        entry = sent[found]
+        copies = entry["word"] & (1 << _COPY_BITS) - 1
+        is_elsewhere = entry["word"] & _DETAIL != sensor | copies
         if (
-            abs(row["time"] - load(sent, entry + 8, 8)) <= delay
+            abs(row["time"] - entry["time"]) <= (SENSOR_DELAY if is_elsewhere else MIRROR_DELAY)
             and copies < MAX_MIRROR_COPIES
             and (is_elsewhere or not row["flags"] & SEQUENCED)
         ):
-            store(sent, entry, 8, word + 1)
+            entry["word"] += 1
             return True
     _remember(sent, message, sensor, row["time"])
     return False
@@ -129,13 +129,14 @@ def _is_mirrored(sent: np.ndarray, row: np.void, message: int) -> bool:
 @helper
 def _is_forwarded(asked: np.ndarray, row: np.void, asking: int, capitals: int) -> bool:
     """Whether the row's sender was just asked the same. That excuses one copy."""
-    entry = _find(asked, asking)
-    if entry < 0 or not -MIRROR_DELAY <= row["time"] - load(asked, entry + 8, 8) <= FORWARD_DELAY:
+    found = _find(asked, asking)
+    if found < 0 or not -MIRROR_DELAY <= row["time"] - asked[found]["time"] <= FORWARD_DELAY:
         return False
-    if capitals and (capitals ^ load(asked, entry, 8)) & _DETAIL:
+    if capitals and (capitals ^ asked[found]["word"]) & _DETAIL:
         row["flags"] |= RECASED
-    for older in range(entry, _set_of(asked, asking) + _SET, _ENTRY):
-        store(asked, older, 8, pick(_is_for(asked, older, asking), 0, load(asked, older, 8)))
+    for way in range(found, _set_of(asking) + _WAYS):
+        if _is_for(asked[way], asking):
+            asked[way]["word"] = 0
     return True
 
 
@@ -147,12 +148,16 @@ def _asks_another(row: np.void) -> bool:
 
 
 @helper
-def _note_asking(
-    key: HashKey, asked: np.ndarray, row: np.void, text: np.ndarray, lowered: np.ndarray, now: int
+def _note_askings(
+    key: HashKey, asked: np.ndarray, rows: np.ndarray, text: np.ndarray, lowered: np.ndarray
 ) -> None:
-    if row["time"] >= now - _WORTH_NOTING and _asks_another(row):
-        question, capitals = _hash_question(key, row, text, lowered)
-        _remember(asked, question ^ _server(key, row), capitals, row["time"])
+    first = len(rows)
+    while first and rows[first - 1]["time"] >= rows[len(rows) - 1]["time"] - _WORTH_NOTING:
+        first -= 1
+    for index in range(first, len(rows)):
+        if _asks_another(rows[index]):
+            question, capitals = _hash_question(key, rows[index], text, lowered)
+            _remember(asked, question ^ _server(key, rows[index]), capitals, rows[index]["time"])
 
 
 @kernel
@@ -174,7 +179,7 @@ def _sift(
     kept, noted, used, (sent, asked, servers) = 0, 0, 0, memory
     for index in range(len(rows)):
         row = rows[index]
-        prefetch(sent, _set_of(sent, messages[min(index + _AHEAD, len(rows) - 1)]), _SET)
+        prefetch(sent, _set_of(messages[min(index + _AHEAD, len(rows) - 1)]), _SET_BYTES)
         if row["flags"] & HAS_ID and _is_mirrored(sent, row, messages[index]):
             counts[DUPLICATE] += row["content"] == QUESTION
             if not row["unread_bytes"]:
@@ -183,8 +188,7 @@ def _sift(
         elif _asks_another(row):
             client, server = _client(key, row), _server(key, row)
             if byte(servers, client & len(servers) - 1) and row["content"] == QUESTION:
-                for earlier in range(noted, kept):
-                    _note_asking(key, asked, rows[earlier], text, lowered, row["time"])
+                _note_askings(key, asked, rows[noted:kept], text, lowered)
                 question, capitals = _hash_question(key, row, text, lowered)
                 if _is_forwarded(asked, row, question ^ client, capitals):
                     row["content"] = FORWARDED
@@ -196,8 +200,7 @@ def _sift(
         if kept != index:
             rows[kept] = row
         kept += 1
-    for earlier in range(noted, kept):
-        _note_asking(key, asked, rows[earlier], text, lowered, rows[kept - 1]["time"])
+    _note_askings(key, asked, rows[noted:kept], text, lowered)
     counts[USED] += used
     return kept
 
@@ -207,7 +210,7 @@ class Copies:
 
     def __init__(self, *, is_on: bool = True) -> None:
         self._is_on = is_on
-        sent, asked = (np.zeros(REMEMBERED * _ENTRY, np.uint8) for _ in range(2))
+        sent, asked = (aligned(REMEMBERED, _ENTRY) for _ in range(2))
         self._memory = _Memory(sent, asked, np.zeros(2**14, np.uint8))
         self._key = HashKey.from_secret(secrets.token_bytes())
         self._tally = Tally()

@@ -1,4 +1,4 @@
-"""The decorators for per-query code, and the cache of its machine code.
+"""The decorators for per-query code, and the loading of its machine code.
 
 numba compiles each module's kernels once, in a child process. Later runs load the machine code
 without importing numba, whose start-up takes longer than a replay of a campus day. A kernel runs
@@ -8,21 +8,18 @@ signature: `int`, an array made by `Annotated[np.ndarray, dtype]`, or a NamedTup
 
 import ctypes
 import functools
-import hashlib
 import logging
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
 
 import numpy as np
 
-from dnsguard.folders import cache_folder
+from dnsguard.kernels.cache import cached, is_cached
 
 Bytes = Annotated[np.ndarray, np.uint8]
 Ints = Annotated[np.ndarray, np.int64]
@@ -36,7 +33,7 @@ ROUTINES: list[Callable[..., Any]] = []
 KERNELS: list[Callable[..., int]] = []
 
 log = logging.getLogger(__name__)
-_compiled: dict[str, bytes] = {}
+_COMPILERS = 2  # Each takes some 300 MB.
 _loading = threading.Lock()
 _Arguments = ParamSpec("_Arguments")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -78,7 +75,7 @@ def load_all() -> None:
     """Load the kernels of every module imported so far, so that no later call has to wait."""
     with _loading:
         for function in [] if INTERPRETED else KERNELS:
-            _engine(function.__module__)
+            _load(function.__module__)
 
 
 @functools.cache
@@ -105,18 +102,30 @@ def _flatten(function_or_tuple: Any, values: tuple[Any, ...], words: list[int]) 
 
 @functools.cache
 def _entry_point(module: str, name: str, words: int) -> Callable[..., int]:
+    _load(module)
     signature = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * words)
-    return signature(_engine(module).get_function_address(f"{module}.{name}"))
+    return signature(_engine().get_function_address(f"{module}.{name}"))
 
 
 @functools.cache
-def _engine(module: str) -> Any:
+def _engine() -> Any:
     import llvmlite.binding as llvm
 
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-    engine.add_object_file(llvm.ObjectFileRef.from_data(_machine_code(module)))
-    engine.finalize_object()
-    return engine
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+
+
+@functools.cache
+def _load(module: str) -> None:
+    """If it is not in the cache, all the modules imported so far are compiled side by side."""
+    import llvmlite.binding as llvm
+
+    if not is_cached(module):
+        missing = sorted({f.__module__ for f in KERNELS if not is_cached(f.__module__)})
+        log.info("Compiling for this machine. It happens once, and takes up to half a minute.")
+        with ThreadPoolExecutor(_COMPILERS) as compilers:
+            list(compilers.map(_machine_code, missing))
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(_machine_code(module)))
+    _engine().finalize_object()
 
 
 def target_machine() -> Any:
@@ -130,47 +139,5 @@ def target_machine() -> Any:
 
 
 def _machine_code(module: str) -> bytes:
-    """From the cache. On a miss, all the modules imported so far are compiled side by side."""
-    if module not in _compiled and not _cache_path(module).exists():
-        modules = {function.__module__ for function in KERNELS} - set(_compiled)
-        missing = sorted(name for name in modules if not _cache_path(name).exists())
-        log.info("Compiling for this machine. It happens once, and takes up to half a minute.")
-        with ThreadPoolExecutor(2) as compilers:
-            _compiled.update(zip(missing, compilers.map(_compile, missing), strict=True))
-        try:
-            for name in missing:
-                _keep(_cache_path(name), _compiled[name])
-        except OSError as error:
-            log.warning("Cannot keep the compiled code (%s). Set XDG_CACHE_HOME.", error)
-    return _compiled.get(module) or _cache_path(module).read_bytes()
-
-
-def _compile(module: str) -> bytes:
     command = [sys.executable, "-P", "-m", "dnsguard.kernels.compiler", module]
-    return subprocess.check_output(command, stdin=subprocess.DEVNULL)
-
-
-def _keep(path: Path, code: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(code)
-        draft.flush()
-        os.fsync(draft.fileno())
-    Path(draft.name).replace(path)
-
-
-def _cache_path(module: str) -> Path:
-    return _code_folder() / f"{module}.o"
-
-
-@functools.cache
-def _code_folder() -> Path:
-    """A folder named by all that shapes the code: every kernel's source, LLVM and the processor."""
-    import llvmlite.binding as llvm
-
-    machine = (llvm.llvm_version_info, llvm.get_host_cpu_name(), llvm.get_host_cpu_features())
-    digest = hashlib.sha256(repr(machine).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        if b"dnsguard.kernels" in (source := path.read_bytes()):
-            digest.update(source)
-    return cache_folder() / digest.hexdigest()[:16]
+    return cached(module, lambda: subprocess.check_output(command, stdin=subprocess.DEVNULL))

@@ -35,11 +35,11 @@ class _Site:
         return self.builder.extract_value(array.shape, 0)
 
     def pointer(self, array: Any, at: Any, size: Any) -> Any:
-        """To array[at : at + size]. LLVM folds a constant size away."""
-        builder = self.builder
-        # Unsigned, to refuse what is negative too. This check can often leave a loop.
-        self.refuse_if(builder.icmp_unsigned(">", size, self.length(array)))
-        self.refuse_if(builder.icmp_unsigned(">", at, builder.sub(self.length(array), size)))
+        """To array[at : at + size]. For a constant size, the check is one comparison."""
+        builder, length = self.builder, self.length(array)
+        fits = builder.icmp_unsigned("<=", size, length)  # Unsigned, to refuse what is negative.
+        starts = builder.select(fits, builder.add(builder.sub(length, size), _WORD(1)), _WORD(0))
+        self.refuse_if(builder.icmp_unsigned(">=", at, starts))
         return builder.gep(array.data, [at])
 
     def read(self, pointer: Any, kind: Any) -> Any:
