@@ -275,7 +275,7 @@ def _why_shared(address: bytes, recent: list[Seen]) -> str | None:
         # Its charged queries may be the leak itself, spread over many domains.
         is_familiar = seen.charges["baseline_row"][own, DOMAIN] >= 0
         own = own[is_familiar] if is_familiar.any() else own
-        domains.update(seen.charges["key_hash"][own, DOMAIN].tolist())
+        domains.update(np.unique_counts(seen.charges["key_hash"][own, DOMAIN]).values.tolist())
         if len(domains) >= _MANY_DOMAINS:
             return "many domains"
     return None

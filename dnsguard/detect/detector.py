@@ -1,6 +1,6 @@
 """The randomized classifier: a look is flagged when its key's draw falls below its probability."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +17,14 @@ from dnsguard.records import (
     DAY_SECONDS,
     FEATURES,
     KEY_KINDS,
+    SECOND,
     WINDOW_SECONDS,
     Windows,
 )
 
 _WARM_BASELINES, _WARM_VALUES = 1.5, 0.25  # A key is on its way to the line past their sum.
 _MOST_STANDINGS = 2**18
-_FILTER_SIZE = 2**16
+_FILTER_SIZE = 2**14
 _LAST = 2**31  # In the order of one second's looks.
 
 
@@ -52,9 +53,11 @@ class Detector:
         self.casework = Casework(self.draws, incidents)
         self.expected_alerts = 0.0  # The sum, over draws, of the largest probability against each.
         self._periods: dict[tuple[int, int], dict[bytes, _Period]] = {}
+        self._certain: set[int] = set()  # The hashes of keys whose chance today has reached 1.
         self._day = self._seconds = 0
 
     def use(self, config: Config, model: Model, lookups: Lookups) -> None:
+        self._certain.clear()
         lines = [rule.view.certain_burst or np.inf for rule in model.rules]
         self.casework.use(config, lookups, model.draw == "day", min(lines, default=np.inf))
         self.casework.trail.use(_warm_lines(model))
@@ -68,13 +71,14 @@ class Detector:
 
     def judge(self, model: Model, all_looks: Sequence[Looks], closed: Windows) -> list[Alert]:
         """In order of time. A draw is lost at the first look that beats it."""
-        items, alerts = candidates(all_looks), []
+        items, alerts = candidates(all_looks, self._certain, self._day + DAY_SECONDS), []
         hashes = [looks.windows.rows["key_hash"][looks.probabilities > 0] for looks in all_looks]
         if len(watched := np.concatenate([np.array([*self.casework.followed], np.int64), *hashes])):
             is_watched = np.zeros(_FILTER_SIZE, bool)  # A false match only costs a look.
-            is_watched[watched % _FILTER_SIZE] = model.draw == "day"
+            is_watched[watched & _FILTER_SIZE - 1] = model.draw == "day"
             rows = np.flatnonzero(is_watched[closed.rows["key_hash"] & _FILTER_SIZE - 1])
-            own, moments = Closed.each_of(closed[rows]), enumerate(closed[rows].seconds().tolist())
+            closed = closed[rows]
+            own, moments = Closed.each_of(closed), enumerate(closed.seconds().tolist())
             items = sorted(items + [(moment, _LAST, row, b"", 0.0) for row, moment in moments])
         for moment, order, row, key, probability in items:
             alerts += self.advance(moment)
@@ -92,6 +96,8 @@ class Detector:
         self._periods = {p: standings for p, standings in self._periods.items() if sum(p) > seconds}
         is_new_day, self._day = day > self._day, day
         closings = self.casework.close_quiet(day) if is_new_day else []
+        if is_new_day or len(self._certain) > _MOST_STANDINGS:
+            self._certain.clear()
         self.casework.advance(seconds - 1)
         return closings
 
@@ -110,6 +116,8 @@ class Detector:
         if key[0] == CLIENT and looks.is_whole:
             probability = max(self._unexcused(model, looks.rule, look.rows, probability), before)
         standing.probability = probability
+        if probability == 1 and model.draw == "day":
+            self._certain.add(int(look.rows["key_hash"][0]))
         self.expected_alerts += probability - before
         if not before <= standing.draw < probability:
             return []
@@ -131,6 +139,7 @@ class Detector:
 
     def rewind(self, seconds: int) -> None:
         self._seconds = self._day = 0
+        self._certain.clear()
         self._periods = {p: standings for p, standings in self._periods.items() if p[0] <= seconds}
         self.casework.rewind(seconds)
 
@@ -140,6 +149,7 @@ class Detector:
 
     def start_afresh(self, key: bytes, key_hash: int) -> None:
         """After a verdict, the same draw can be lost again."""
+        self._certain.discard(key_hash)
         self.casework.drop(key)
         self.casework.excuses.forget(key_hash)
         self.casework.trail.start_afresh(key_hash)
@@ -184,11 +194,19 @@ def _warm_lines(model: Model) -> np.ndarray:
     return lines
 
 
-def candidates(all_looks: Sequence[Looks]) -> list[tuple[int, int, int, bytes, float]]:
-    """The looks that could be flagged, by time: second, place in `all_looks`, row, key, chance."""
+def candidates(
+    all_looks: Sequence[Looks], certain: Container[int] = (), certain_until: int = 0
+) -> list[tuple[int, int, int, bytes, float]]:
+    """The looks that could be flagged, by time: second, place in `all_looks`, row, key, chance.
+
+    Until that second, a look can add nothing for a key whose hash is among the `certain`.
+    """
     found = []
     for order, looks in enumerate(all_looks):
-        if len(rows := np.flatnonzero(looks.probabilities > 0)):
+        rows = np.flatnonzero(looks.probabilities > 0)
+        hashes, times = (looks.windows.rows[field][rows] for field in ("key_hash", "time"))
+        is_certain = np.fromiter(map(certain.__contains__, hashes.tolist()), bool)
+        if len(rows := rows[~is_certain | (times >= certain_until * SECOND)]):
             windows = looks.windows[rows]
             columns = windows.seconds().tolist(), rows.tolist(), windows.keys()
             for seconds, row, key, chance in zip(

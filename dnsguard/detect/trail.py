@@ -96,7 +96,7 @@ class _Shelf:
         self.pieces: deque[Seen] = deque()
         self.whole_from = 0  # No row since this time was dropped for lack of room.
 
-    def add(self, piece: Seen, before: int) -> None:
+    def add(self, piece: Seen, before: int, *, is_whole: bool) -> None:
         """`before` is the time before the piece, whose window may be still to judge."""
         while self.pieces and (
             self.pieces[0].times[-1] < before - self._age or self._rows > self._most_rows
@@ -104,7 +104,7 @@ class _Shelf:
             dropped = self.pieces.popleft()
             self._rows, self.whole_from = self._rows - len(dropped), int(dropped.times[-1]) + 1
         is_small = len(piece) < _SMALL_PIECE  # It may be a corner of a large buffer.
-        self.pieces.append(Seen.join([piece]) if is_small else piece)
+        self.pieces.append(piece if is_whole and not is_small else Seen.join([piece]))
         self._rows, self._loose = self._rows + len(piece), min(self._loose + 1, len(self.pieces))
         if self._loose == _LOOSE_PIECES:
             self.pieces.append(Seen.join([self.pieces.pop() for _ in range(self._loose)][::-1]))
@@ -181,9 +181,9 @@ class Trail:
         self._now = _sift(batch.rows, names.rows, charges, self._sieve, before, sifted)
         seen = Seen(batch, charges.reshape(-1, len(KEY_KINDS)), sifted.stamps)
         warm, followed = (rows[1 : 1 + rows[0]] for rows in (sifted.warm, sifted.followed))
-        self._recent.add(seen, before)
+        self._recent.add(seen, before, is_whole=True)
         if len(warm):
-            self._warm.add(Seen.join([seen[warm]]), before)
+            self._warm.add(seen[warm], before, is_whole=False)
         return seen, followed
 
     def of_key(self, kind: int, key_hash: int, time: int) -> Seen:

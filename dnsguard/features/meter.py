@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dnsguard.features.keys import TYPE_CLASSES, Keys
-from dnsguard.features.names import LOWER
 from dnsguard.features.spelling import Spellers, expect_speller, spell
 from dnsguard.features.tree import Tree, choose, choose_among, choose_end, expect, root
 from dnsguard.hashing import (
@@ -24,7 +23,7 @@ from dnsguard.hashing import (
     mix,
 )
 from dnsguard.kernels import helper
-from dnsguard.kernels.primitives import byte, wide
+from dnsguard.kernels.primitives import byte, load_part, wide
 
 END_PROBABILITY = 1 / 256  # Kept back for "no more queries": a window carries 1 byte uncharged.
 LEAST_BITS = 1.0
@@ -33,6 +32,7 @@ _A, _AAAA, _HTTPS = 1, 28, 65
 _TYPE_PRIORS = (1.0, 0.5, 0.25, 0.25)
 _TYPE_PRIOR_SUM = sum(_TYPE_PRIORS)
 _MOST_COUNT = 2**12
+_ONES = 0x010101010101
 
 
 class Meter(NamedTuple):
@@ -70,13 +70,17 @@ def _label_start(text: np.ndarray, start: int, label: int) -> int:
 
 @helper
 def _hash_in_pool(key: HashKey, pool: int, text: np.ndarray, at: int) -> int:
-    label, word = pool, byte(text, at)
-    end = at + 1 + word
+    """Of the label's lower-cased bytes, six at a time and big-endian."""
+    label, lead = pool, byte(text, at)
+    end = at + 1 + lead
     for start in range(at + 1, end, 6):
-        for step in range(6):
-            if start + step < end:
-                word = word << 8 | byte(LOWER, byte(text, start + step))
-        label, word = mix(key, label, word), 1
+        size = min(end - start, 6)
+        word = load_part(text, start, size)
+        low = word & 0x7F * _ONES
+        word |= ((low + 0x3F * _ONES ^ low + 0x25 * _ONES) & ~word) >> 2 & 0x20 * _ONES
+        word = (word & 0xFF00FF00FF) << 8 | word >> 8 & 0xFF00FF00FF
+        word = (word & 0xFFFF) << 32 | word & 0xFFFF0000 | word >> 32
+        label, lead = mix(key, label, lead << 8 * size | word >> 48 - 8 * size), 1
     return label
 
 
@@ -100,14 +104,25 @@ def expect_choice_of_domain(meter: Meter, client: int, name: np.void) -> None:
 
 
 @helper
-def _new_label_bits(meter: Meter, slot: int, text: np.ndarray, at: int, depth: int) -> float:
-    """A label that is new at its place in the tree, but may be in the key's pool."""
-    size, pool = byte(text, at), meter.keys.rows[slot]["hash"] ^ POOL_SEED
-    probability, is_new = choose_among(
-        meter.tree, pool, _hash_in_pool(meter.hash_key, pool, text, at)
-    )
-    spelling = spell(_speller(meter, slot), text, at + 1, size, depth) if is_new else 0.0
-    return spelling - math.log2(probability)
+def _new_labels_bits(
+    meter: Meter, slot: int, text: np.ndarray, start: int, first_new: int, depth: int
+) -> float:
+    """Labels that are new at their place in the tree, but may be in the key's pool."""
+    bits, pool = 0.0, meter.keys.rows[slot]["hash"] ^ POOL_SEED
+    at = member = 0
+    for level in range(first_new - 1, depth):  # Each is fetched while the one before is spelled.
+        next_at = next_member = 0
+        if level + 1 < depth:
+            next_at = _label_start(text, start, depth - 2 - level)
+            next_member = _hash_in_pool(meter.hash_key, pool, text, next_at)
+            expect(meter.tree, next_member)
+        if level >= first_new:
+            probability, is_new = choose_among(meter.tree, pool, member)
+            bits -= math.log2(probability)
+            if is_new:
+                bits += spell(_speller(meter, slot), text, at + 1, byte(text, at), level)
+        at, member = next_at, next_member
+    return bits
 
 
 @helper
@@ -129,9 +144,8 @@ def _name_cost(
     probability *= chance
     if is_new:
         probability *= 0.75 if depth else 0.25
-    for level in range(first_new, depth):  # All labels below a new one are new.
-        at = _label_start(text, start, depth - 1 - level)
-        bits += _new_label_bits(meter, slot, text, at, level)
+    if first_new < depth:  # All labels below a new one are new.
+        bits += _new_labels_bits(meter, slot, text, start, first_new, depth)
     return probability, bits, is_new
 
 

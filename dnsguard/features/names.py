@@ -76,7 +76,7 @@ class _Memo(NamedTuple):
     paths: Ints
 
 
-_MEMO_SIZE, _MEMO_DEPTH, _AHEAD = 2**16, 4, 8
+_MEMO_SIZE, _MEMO_DEPTH, _AHEAD = 2**16, 4, 16
 
 
 class _Scratch(NamedTuple):

@@ -80,6 +80,8 @@ def spell(speller: np.void, text: np.ndarray, at: int, size: int, depth: int) ->
         above, below, odd = above * share, below * whole, odd + (symbol == _ODD)
     weights[2 * history], weights[2 * history + 1], speller["total"] = hits, misses, total
     for place in range(size + 1, _PLACES):
+        if not last[first + place]:  # A label's symbols end at the first 0.
+            break
         last[first + place] = 0
     return bits + math.log2(below / above) + odd * _ODD_BITS
 

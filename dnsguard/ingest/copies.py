@@ -11,12 +11,13 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.hashing import HashKey, mix, quick_hash
+from dnsguard.hashing import HashKey, mix, quick_hash, spread
 from dnsguard.ingest.sink import DUPLICATE, FORWARDED_COPY, USED, Tally
-from dnsguard.kernels import Bytes, Ints, helper, kernel
+from dnsguard.kernels import Bytes, Ints, helper, kernel, routine
 from dnsguard.kernels.memory import aligned
-from dnsguard.kernels.primitives import BLOCK, byte, lower_case, prefetch, store, wide
+from dnsguard.kernels.primitives import BLOCK, lower_case, wide
 from dnsguard.records import (
+    ANSWER,
     FORWARDED,
     HAS_ID,
     MAX_NAME,
@@ -41,21 +42,24 @@ REMEMBERED = 2**14  # Queries, in each of the two tables.
 # A table is sets of four entries, newest first. A word is a hash, with a detail in its low bits.
 _ENTRY = np.dtype([("word", "i8"), ("time", "i8")])
 _Table = Annotated[np.ndarray, _ENTRY]
-_WAYS, _SET_BYTES, _DETAIL = 4, 64, 0xFFF
-_COPY_BITS, _AHEAD = 4, 8
+_WAYS, _DETAIL = 4, 0xFFF
+_COPY_BITS = 4
+_FILTER_SIZE, _SERVERS = 2**12, 2**14
 
 
 class _Memory(NamedTuple):
     sent: _Table  # By all of a message. The detail is its sensor, then the copies since.
     asked: _Table  # By server, name and type. The detail is a hash of the capitals.
     servers: Bytes  # 1 at the hash of each address that has been asked anything.
+    busy_until: Ints
 
 
 @helper
 def _hash_message(key: HashKey, row: np.void, text: np.ndarray) -> int:
     numbers = wide(row["type"]) << 40 | wide(row["id"]) << 24 | wide(row["port"]) << 8
     lengths = wide(row["envelope_length"]) << 16 | wide(row["name_length"]) << 8
-    fields = mix(key, _client(key, row) ^ numbers, _server(key, row) ^ lengths ^ row["content"])
+    content = QUESTION if row["content"] == FORWARDED else wide(row["content"])  # As it came.
+    fields = mix(key, _client(key, row) ^ numbers, _server(key, row) ^ lengths ^ content)
     return quick_hash(key, fields, text, row["start"], text_size(row))
 
 
@@ -148,59 +152,94 @@ def _asks_another(row: np.void) -> bool:
 
 
 @helper
-def _note_askings(
-    key: HashKey, asked: np.ndarray, rows: np.ndarray, text: np.ndarray, lowered: np.ndarray
-) -> None:
+def _first_worth_noting(rows: np.ndarray, noted: int, now: int) -> int:
     first = len(rows)
-    while first and rows[first - 1]["time"] >= rows[len(rows) - 1]["time"] - _WORTH_NOTING:
+    while first > noted and rows[first - 1]["time"] >= now - _WORTH_NOTING:
         first -= 1
-    for index in range(first, len(rows)):
-        if _asks_another(rows[index]):
-            question, capitals = _hash_question(key, rows[index], text, lowered)
-            _remember(asked, question ^ _server(key, rows[index]), capitals, rows[index]["time"])
+    return first
+
+
+@routine
+def _note_messages(
+    key: HashKey, sent: np.ndarray, rows: np.ndarray, text: np.ndarray, noted: int, now: int
+) -> None:
+    for index in range(_first_worth_noting(rows, noted, now), len(rows)):
+        row = rows[index]
+        if row["flags"] & HAS_ID:
+            sensor = wide(row["sensor"]) << _COPY_BITS
+            _remember(sent, _hash_message(key, row, text), sensor, row["time"])
+
+
+@routine
+def _note_askings(
+    key: HashKey,
+    asked: np.ndarray,
+    lowered: np.ndarray,
+    rows: np.ndarray,
+    text: np.ndarray,
+    noted: int,
+    now: int,
+) -> None:
+    for index in range(_first_worth_noting(rows, noted, now), len(rows)):
+        row = rows[index]
+        if _asks_another(row):
+            question, capitals = _hash_question(key, row, text, lowered)
+            _remember(asked, question ^ _server(key, row), capitals, row["time"])
+
+
+@helper
+def _may_be_mirrored(busy_until: np.ndarray, row: np.void, client: int) -> bool:
+    """Whether a recent row may have had its client, port and id: a Bloom filter of times."""
+    word = spread(
+        client ^ wide(row["id"]) << 16 ^ wide(row["port"]) ^ (row["content"] == ANSWER) << 32
+    )
+    one, other = word & _FILTER_SIZE - 1, word >> 32 & _FILTER_SIZE - 1
+    delay = SENSOR_DELAY if row["sensor"] else MIRROR_DELAY
+    was_busy = min(busy_until[one], busy_until[other]) >= row["time"] - delay
+    busy_until[one] = max(busy_until[one], row["time"] + delay)
+    busy_until[other] = max(busy_until[other], row["time"] + delay)
+    return bool(was_busy)
 
 
 @kernel
 def _sift(
-    rows: Queries,
-    text: Bytes,
-    key: HashKey,
-    memory: _Memory,
-    messages: Ints,
-    lowered: Bytes,
-    counts: Ints,
+    rows: Queries, text: Bytes, key: HashKey, memory: _Memory, lowered: Bytes, counts: Ints
 ) -> int:
     """Mark forwarded copies, move all but mirrored ones to the front, and return how many.
 
-    Questions are noted only once a server asks one, or the batch ends: most are too old by then.
+    Rows go into a table only when one may be a copy, or the batch ends. By then most are too old.
     """
-    for index in range(len(rows)):
-        messages[index] = _hash_message(key, rows[index], text)
-    kept, noted, used, (sent, asked, servers) = 0, 0, 0, memory
+    kept = used = messages_noted = askings_noted = now = 0
     for index in range(len(rows)):
         row = rows[index]
-        prefetch(sent, _set_of(messages[min(index + _AHEAD, len(rows) - 1)]), _SET_BYTES)
-        if row["flags"] & HAS_ID and _is_mirrored(sent, row, messages[index]):
-            counts[DUPLICATE] += row["content"] == QUESTION
-            if not row["unread_bytes"]:
-                continue
-            row["content"] = UNREAD  # Those bytes may differ.
-        elif _asks_another(row):
-            client, server = _client(key, row), _server(key, row)
-            if byte(servers, client & len(servers) - 1) and row["content"] == QUESTION:
-                _note_askings(key, asked, rows[noted:kept], text, lowered)
+        now, client, server = row["time"], _client(key, row), _server(key, row)
+        if row["flags"] & HAS_ID and _may_be_mirrored(memory.busy_until, row, client):
+            if messages_noted < kept:
+                _note_messages(key, memory.sent, rows[:kept], text, messages_noted, now)
+            if _is_mirrored(memory.sent, row, _hash_message(key, row, text)):
+                counts[DUPLICATE] += row["content"] == QUESTION
+                if not row["unread_bytes"]:
+                    messages_noted = kept
+                    continue
+                row["content"] = UNREAD  # Those bytes may differ.
+            messages_noted = kept + 1
+        if _asks_another(row):
+            if memory.servers[client & _SERVERS - 1] and row["content"] == QUESTION:
+                if askings_noted < kept:
+                    _note_askings(key, memory.asked, lowered, rows[:kept], text, askings_noted, now)
                 question, capitals = _hash_question(key, row, text, lowered)
-                if _is_forwarded(asked, row, question ^ client, capitals):
+                if _is_forwarded(memory.asked, row, question ^ client, capitals):
                     row["content"] = FORWARDED
                     counts[FORWARDED_COPY] += 1
-                _remember(asked, question ^ server, capitals, row["time"])
-                noted = kept + 1
-            store(servers, server & len(servers) - 1, 1, 1)
+                _remember(memory.asked, question ^ server, capitals, now)
+                askings_noted = kept + 1
+            memory.servers[server & _SERVERS - 1] = 1
         used += row["content"] == QUESTION
         if kept != index:
             rows[kept] = row
         kept += 1
-    _note_askings(key, asked, rows[noted:kept], text, lowered)
+    _note_messages(key, memory.sent, rows[:kept], text, messages_noted, now)
+    _note_askings(key, memory.asked, lowered, rows[:kept], text, askings_noted, now)
     counts[USED] += used
     return kept
 
@@ -211,7 +250,9 @@ class Copies:
     def __init__(self, *, is_on: bool = True) -> None:
         self._is_on = is_on
         sent, asked = (aligned(REMEMBERED, _ENTRY) for _ in range(2))
-        self._memory = _Memory(sent, asked, np.zeros(2**14, np.uint8))
+        self._memory = _Memory(
+            sent, asked, np.zeros(_SERVERS, np.uint8), np.zeros(_FILTER_SIZE, np.int64)
+        )
         self._key = HashKey.from_secret(secrets.token_bytes())
         self._tally = Tally()
 
@@ -229,8 +270,8 @@ class Copies:
         """The batch without mirrored rows, and with forwarded ones marked. It reuses the rows."""
         if not self._is_on:
             return batch
-        scratch = np.empty(len(batch), np.int64), np.empty(MAX_NAME + BLOCK, np.uint8)
-        kept = _sift(batch.rows, batch.text, self._key, self._memory, *scratch, self._tally.counts)
+        lowered = np.empty(MAX_NAME + BLOCK, np.uint8)
+        kept = _sift(batch.rows, batch.text, self._key, self._memory, lowered, self._tally.counts)
         return replace(batch, rows=batch.rows[:kept])
 
     def recount(self, read: Tally) -> Tally:
