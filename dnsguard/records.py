@@ -199,8 +199,8 @@ class Windows:
         return _slices(self.text, self.rows["start"], self.rows["name_length"])
 
     def clients(self) -> list[bytes]:
-        words = self.rows[["client_head", "client_tail"]].tolist()
-        return [address_from_words(*pair) for pair in words]
+        words = np.column_stack([self.rows["client_head"], self.rows["client_tail"]])
+        return list(words.view("V16")[:, 0].tolist())
 
     def keys(self) -> list[bytes]:
         """Each key: a byte for its kind, then a domain's lower-cased name or a client's address."""

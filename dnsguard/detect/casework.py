@@ -3,37 +3,32 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.detect.draws import Draws
 from dnsguard.detect.excuses import Excuses
-from dnsguard.detect.incident import Action, Alert, Flag, Incident, Reason
+from dnsguard.detect.incident import Action, Alert, Closed, Flag, Incident, Reason
 from dnsguard.detect.notebook import Notebook
-from dnsguard.detect.trail import Seen, Trail
+from dnsguard.detect.sharing import why_shared
+from dnsguard.detect.trail import Trail
 from dnsguard.features.domains import hash_keys
 from dnsguard.features.windows import Charged
 from dnsguard.hashing import HashKey
 from dnsguard.records import (
     ANSWER,
-    BURST,
-    BYTES,
     DAY_SECONDS,
     DOMAIN,
     NEVER,
     QUERIES,
     SECOND,
     WINDOW_SECONDS,
-    Windows,
 )
 
 MOST_FOLLOWED = 1000  # Past this many open incidents, a new one gathers no evidence.
 MOST_OPEN = 10_000  # Past this many, the oldest of those is closed.
 SHOWN_CLIENTS = 5
-_MANY_DOMAINS = 200  # In the trail's recent minutes: more than one person's browsing.
-_SHARED_ROLES = ("nat", "forwarder", "resolver", "proxy", "vpn")
 _WINDOW = WINDOW_SECONDS * SECOND
 
 
@@ -43,24 +38,6 @@ class Lookups:
 
     hash_key: HashKey
     real_address: Callable[[bytes], bytes]
-
-
-class Closed(NamedTuple):
-    """What an incident needs of a window."""
-
-    time: int
-    key_hash: int
-    amount: float
-    burst: float
-    led: float
-    leader: bytes
-
-    @staticmethod
-    def each_of(windows: Windows) -> list["Closed"]:
-        rows = windows.rows
-        features, led = rows["features"], rows["client_bytes"][:, 0]
-        columns = rows["time"], rows["key_hash"], features[:, BYTES], features[:, BURST], led
-        return list(map(Closed, *(column.tolist() for column in columns), windows.clients()))
 
 
 @dataclass
@@ -185,17 +162,11 @@ class Casework:
         ]
 
     def add_window(self, window: Closed) -> list[Alert]:
-        if (case := self.followed.get(window.key_hash)) is None:
+        case = self.followed.get(window.key_hash)
+        if not case or not (reason := case.incident.add_window(window, self._burst_line)):
             return []
-        time = window.time
-        reason = case.incident.add_window(
-            *(time // _WINDOW * WINDOW_SECONDS, window.amount, window.burst),
-            *(window.leader.hex(), window.led, self._burst_line),
-        )
-        if not reason:
-            return []
-        self._gather(case, time - time % _WINDOW + _WINDOW)
-        return [self._tell(case, "escalated", time, reason)]
+        self._gather(case, (window.seconds + WINDOW_SECONDS) * SECOND)
+        return [self._tell(case, "escalated", window.time, reason)]
 
     def advance(self, seconds: int) -> None:
         self.excuses.advance(seconds, self._ids)
@@ -256,26 +227,6 @@ class Casework:
         for name, client in clients:
             address = bytes.fromhex(name)
             client.role = self._config.role_of(self._lookups.real_address(address)) or client.role
-            if client.role and client.role.lower().startswith(_SHARED_ROLES):
-                client.shared = "role"
-            client.shared = client.shared or _why_shared(address, recent)
+            found = why_shared(address, client.role, [] if client.shared else recent)
+            client.shared = found or client.shared
         return incident.alert(self._event_id(incident, incident.event_count), action, time, reason)
-
-
-def _why_shared(address: bytes, recent: list[Seen]) -> str | None:
-    head, tail = np.frombuffer(address, "<i8")
-    domains: set[int] = set()
-    for seen in recent:
-        rows = seen.batch.rows
-        asked = np.flatnonzero(rows["server_tail"] == tail)
-        if np.any((rows["server_head"][asked] == head) & (rows["client_tail"][asked] != tail)):
-            return "forwarder"
-        own = np.flatnonzero(rows["client_tail"] == tail)
-        own = own[(rows["client_head"][own] == head) & (seen.charges["slot"][own, DOMAIN] != 0)]
-        # Its charged queries may be the leak itself, spread over many domains.
-        is_familiar = seen.charges["baseline_row"][own, DOMAIN] >= 0
-        own = own[is_familiar] if is_familiar.any() else own
-        domains.update(np.unique_counts(seen.charges["key_hash"][own, DOMAIN]).values.tolist())
-        if len(domains) >= _MANY_DOMAINS:
-            return "many domains"
-    return None

@@ -1,14 +1,15 @@
 """The randomized classifier: a look is flagged when its key's draw falls below its probability."""
 
+from collections import deque
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.detect.casework import Casework, Closed, Lookups
+from dnsguard.detect.casework import Casework, Lookups
 from dnsguard.detect.draws import Draws
-from dnsguard.detect.incident import Alert, Flag, Incident
+from dnsguard.detect.incident import Alert, Closed, Flag, Incident
 from dnsguard.features.windows import Charged
 from dnsguard.model import Model
 from dnsguard.records import (
@@ -17,6 +18,7 @@ from dnsguard.records import (
     DAY_SECONDS,
     FEATURES,
     KEY_KINDS,
+    NEVER,
     SECOND,
     WINDOW_SECONDS,
     Windows,
@@ -25,7 +27,6 @@ from dnsguard.records import (
 _WARM_BASELINES, _WARM_VALUES = 1.5, 0.25  # A key is on its way to the line past their sum.
 _MOST_STANDINGS = 2**18
 _FILTER_SIZE = 2**14
-_LAST = 2**31  # In the order of one second's looks.
 
 
 @dataclass(frozen=True)
@@ -71,21 +72,32 @@ class Detector:
 
     def judge(self, model: Model, all_looks: Sequence[Looks], closed: Windows) -> list[Alert]:
         """In order of time. A draw is lost at the first look that beats it."""
-        items, alerts = candidates(all_looks, self._certain, self._day + DAY_SECONDS), []
-        hashes = [looks.windows.rows["key_hash"][looks.probabilities > 0] for looks in all_looks]
-        if len(watched := np.concatenate([np.array([*self.casework.followed], np.int64), *hashes])):
-            is_watched = np.zeros(_FILTER_SIZE, bool)  # A false match only costs a look.
-            is_watched[watched & _FILTER_SIZE - 1] = model.draw == "day"
-            rows = np.flatnonzero(is_watched[closed.rows["key_hash"] & _FILTER_SIZE - 1])
-            closed = closed[rows]
-            own, moments = Closed.each_of(closed), enumerate(closed.seconds().tolist())
-            items = sorted(items + [(moment, _LAST, row, b"", 0.0) for row, moment in moments])
-        for moment, order, row, key, probability in items:
+        found, alerts = candidates(all_looks, self._certain, self._day + DAY_SECONDS), []
+        windows = deque(self._of_incidents(all_looks, closed) if model.draw == "day" else ())
+        for moment, order, row, key, probability in found:
+            alerts += self._add_windows(windows, moment)
             alerts += self.advance(moment)
-            if order == _LAST:
-                alerts += self.casework.add_window(own[row])
-            else:
-                alerts += self._judge_look(model, all_looks[order], row, key, probability)
+            alerts += self._judge_look(model, all_looks[order], row, key, probability)
+        return alerts + self._add_windows(windows, NEVER)
+
+    def _of_incidents(self, all_looks: Sequence[Looks], closed: Windows) -> list[Closed]:
+        """The windows of keys that have an incident or may be about to, and a few more."""
+        hashes = [looks.windows.rows["key_hash"][looks.probabilities > 0] for looks in all_looks]
+        watched = np.concatenate([np.array([*self.casework.followed], np.int64), *hashes])
+        if not len(watched):
+            return []
+        is_watched = np.zeros(_FILTER_SIZE, bool)
+        is_watched[watched & _FILTER_SIZE - 1] = True
+        return Closed.each_of(
+            closed[np.flatnonzero(is_watched[closed.rows["key_hash"] & _FILTER_SIZE - 1])]
+        )
+
+    def _add_windows(self, windows: deque[Closed], before: int) -> list[Alert]:
+        alerts = []
+        while windows and windows[0].seconds < before:
+            if windows[0].seconds > self._seconds:
+                alerts += self.advance(windows[0].seconds)
+            alerts += self.casework.add_window(windows.popleft())
         return alerts
 
     def advance(self, seconds: int) -> list[Alert]:

@@ -14,7 +14,7 @@ from dnsguard.detect.notes import HASH_BITS, LATER_NAMES, PARTS, Notes
 from dnsguard.records import WINDOW_SECONDS, address_from_words
 
 EXACT_NAMES = 4096  # Past this, distinct names are estimated from the least of their hashes.
-_KEPT, _TIMELINE_STEPS = 128, 48
+_KEPT, _KEPT_SUBTREES, _TIMELINE_STEPS = 128, 32, 48
 _STEPS = (WINDOW_SECONDS, 60, 300, 900, 1800, 3600)  # Each divides the next; then they double.
 
 
@@ -128,9 +128,9 @@ class Dossier:
 
     def _add_subtrees(self, page: Notes) -> None:
         places, counters = page.table(notes.SUBTREES)
-        names = (page.name(place).hex() for place in places)
-        totals = zip(names, counters["total"].tolist(), strict=True)
-        self.subtrees = _largest(_sum(self.subtrees, totals))
+        heaviest = sorted(zip(counters["total"].tolist(), places, strict=True), reverse=True)
+        totals = ((page.name(place).hex(), total) for total, place in heaviest[:_KEPT_SUBTREES])
+        self.subtrees = _largest(_sum(self.subtrees, totals), _KEPT_SUBTREES)
         self.sampled_bytes += float(page.heads[0]["sampled_bytes"])
 
     @property
@@ -161,5 +161,5 @@ def _sum(totals: dict[str, float], amounts: Iterable[tuple[str, float]]) -> dict
     return totals | {name: totals.get(name, 0) + amount for name, amount in amounts}
 
 
-def _largest(amounts: dict[str, float]) -> dict[str, float]:
-    return dict(sorted(amounts.items(), key=lambda pair: (-round(pair[1], 6), pair[0]))[:_KEPT])
+def _largest(amounts: dict[str, float], most: int = _KEPT) -> dict[str, float]:
+    return dict(sorted(amounts.items(), key=lambda pair: (-round(pair[1], 6), pair[0]))[:most])

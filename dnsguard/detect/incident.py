@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dnsguard.detect.dossier import Dossier
-from dnsguard.records import DAY_SECONDS, DOMAIN, SECOND
+from dnsguard.records import BURST, BYTES, DAY_SECONDS, DOMAIN, SECOND, Windows
 
 Action = Literal["opened", "continued", "escalated", "closed"]
 Reason = Literal["volume", "client", "burst", "quiet", "verdict", "overflow", "end of input"]
@@ -30,6 +30,26 @@ class Flag:
     probability: float
     generation: int
     is_learning: bool
+
+
+class Closed(NamedTuple):
+    """What an incident needs of a window."""
+
+    seconds: int
+    time: int
+    key_hash: int
+    amount: float
+    burst: float
+    led: float
+    leader: str  # In hex.
+
+    @staticmethod
+    def each_of(windows: Windows) -> list["Closed"]:
+        rows, features = windows.rows, windows.rows["features"]
+        columns = windows.seconds(), rows["time"], rows["key_hash"]
+        amounts = features[:, BYTES], features[:, BURST], rows["client_bytes"][:, 0]
+        values = (column.tolist() for column in (*columns, *amounts))
+        return list(map(Closed._make, zip(*values, map(bytes.hex, windows.clients()), strict=True)))
 
 
 @dataclass
@@ -73,10 +93,9 @@ class Incident:
         """After a whole UTC day with no flag."""
         return self.last_flagged - self.last_flagged % DAY_SECONDS + 2 * DAY_SECONDS
 
-    def add_window(
-        self, seconds: int, amount: float, burst: float, leader: str, led: float, burst_line: float
-    ) -> Reason | None:
+    def add_window(self, window: Closed, burst_line: float) -> Reason | None:
         """Why it has escalated, if it has: a false incident must not hide a real one."""
+        seconds, _, _, amount, burst, led, leader = window
         if seconds < self.counted_until:  # A followed log repeats some lines after a crash.
             return None
         if (day := seconds - seconds % DAY_SECONDS) != self.day:
@@ -89,7 +108,7 @@ class Incident:
             self.told_burst = max(self.told_burst, burst)
         if self.day_bytes >= _VOLUME_STEP * max(self.told_bytes, _NOTABLE_BYTES / _VOLUME_STEP):
             reason: Reason = "volume"
-        elif self._is_news(leader, led):
+        elif leader not in self.told_clients and self._is_notable(led):
             reason = "client"
         elif burst >= _BURST_STEP * self.told_burst + burst_line:
             reason = "burst"
@@ -102,9 +121,8 @@ class Incident:
             self.told_clients = [*self.told_clients, leader][-_MOST_CLIENTS:]
         return reason
 
-    def _is_news(self, client: str, amount: float) -> bool:
-        is_notable = amount >= max(_NOTABLE_BYTES, _NOTABLE_SHARE * self.day_bytes)
-        return self.key[0] == DOMAIN and is_notable and client not in self.told_clients
+    def _is_notable(self, led: float) -> bool:
+        return self.key[0] == DOMAIN and led >= max(_NOTABLE_BYTES, _NOTABLE_SHARE * self.day_bytes)
 
     def tell_of_clients(self) -> None:
         """Those whose part the evidence shows already."""
