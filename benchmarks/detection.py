@@ -80,7 +80,7 @@ def check_rotations(logs, folder, targets):
         rows["time"] = midnight + (rows["time"] + quarter * DAY // 4) % DAY
         turned = Batch(rows, day.text).by_time()
         cut = np.searchsorted(turned.rows["time"], midnight + 3 * DAY // 4)
-        with closing(Store(folder / f"turn-{quarter}", writable=True)) as store:
+        with closing(Store(folder / f"turn-{quarter}", access="write")) as store:
             record_history(turned[:cut].pieces(BATCH_ROWS), store, config)
             model = learn(store, config)
             trial = Trial(config, store.secret, store.checkpoint(), turned[cut:])

@@ -6,12 +6,15 @@ of live capture and of the fleet. Those last two need root.
 
 import compileall
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+
+from isal import igzip
 
 import dnsguard
 from benchmarks.replay import timed
@@ -20,6 +23,7 @@ from benchmarks.twin import DNSGUARD, Targets, as_pcap, hourly_logs
 from dnsguard.config import Config, Outputs
 from dnsguard.detect.detector import Detector
 from dnsguard.ingest.inputs import Inputs
+from dnsguard.ingest.stream import zstd
 from dnsguard.model import STARTER_PATH, Model
 from dnsguard.outputs.destinations import destinations
 from dnsguard.outputs.events import event_line, incident_event
@@ -50,6 +54,7 @@ def check_start(folder, targets):
     subprocess.run([DNSGUARD, "replay", SMALL], env=cold, capture_output=True, check=True)
     first = time.perf_counter() - start
     targets.check(f"the first run takes {first:.0f} s", 30, first < 30)
+    show("--help", f"{seconds_of('--help'):.2f} s")
     numba = min(timed([sys.executable, "-c", "import numba"])[0] for _ in range(ROUNDS))
     ratio = (small := seconds_of("replay", SMALL)) / numba
     targets.check(
@@ -58,12 +63,30 @@ def check_start(folder, targets):
 
 
 def check_shapes(folder, day, targets):
-    usual = seconds_of("replay", day, "--json") / day.stat().st_size
+    """The twin is timed beside each shape, since the machine's speed drifts."""
     for title, template in SHAPES.items():
         path = write_shape(folder / "shape.pcap", SHAPE_BYTES, **template)
-        seconds = seconds_of("replay", path, "--json", rounds=2)
-        ratio = seconds / path.stat().st_size / usual
+        seconds, usual = (seconds_of("replay", each, "--json") for each in (path, day))
+        ratio = seconds / path.stat().st_size / (usual / day.stat().st_size)
         targets.check(f"{title}: {seconds:.1f} s, {ratio:.1f} times the twin a byte", 3, ratio <= 3)
+
+
+def time_containers(folder, day):
+    path = folder / "contained"
+    for title, pack in (("gzip", igzip.compress), ("zstd", zstd.compress)):
+        path.write_bytes(pack(day.read_bytes()))
+        show(f"replay of a pcap in {title}", f"{seconds_of('replay', path):.2f} s large")
+    if shutil.which("editcap"):
+        subprocess.run(["editcap", "-F", "pcapng", day, path], check=True)
+        show("replay of a pcapng", f"{seconds_of('replay', path):.2f} s large")
+    pipe = ["sh", "-c", 'cat "$0" | "$1" replay -', day, DNSGUARD]
+    show("replay from a pipe", f"{min(timed(pipe)[0] for _ in range(ROUNDS)):.2f} s large")
+
+
+def time_studies(folder, day):
+    plot = "--plot", folder / "plot.png"
+    show("evaluate", f"{seconds_of('evaluate', day, *plot, rounds=1):.0f} s large")
+    show("paper regret, n = 3", f"{seconds_of('paper', 'regret', '--dims', 3, rounds=1):.0f} s")
 
 
 def through_the_library(path):
@@ -90,7 +113,7 @@ def time_files(folder, day):
 
 def age(state, alert):
     """Give it a year's incidents, and the sixteen days of history that retention keeps."""
-    with Store(state, writable=True) as store, store.transaction():
+    with Store(state, access="write") as store, store.transaction():
         for number in range(A_YEARS_INCIDENTS):
             opened = MIDNIGHT - number * DAY_SECONDS // 5
             key = domain_key(name(f"old{number}.com"))
@@ -157,7 +180,9 @@ def main(logs, *others):
         day = as_pcap([logs], folder / "day.pcap")
         check_start(folder, targets)
         check_shapes(folder, day, targets)
+        time_containers(folder, day)
         time_files(folder, day)
+        time_studies(folder, day)
         check_state(folder, logs, day, alert, targets)
         if RSYSLOGD:
             time_outputs(folder, alert)

@@ -1,4 +1,4 @@
-"""`python -m benchmarks.fleet CAPTURE`: a pcap dealt to three sensors, against one replay of it.
+"""`python -m benchmarks.fleet LOGS`: a day dealt to three sensors, against one replay of it.
 
 It needs root, for the namespaces. Bytes are counted on the sensors' links, both ways, with all
 their headers.
@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.twin import DNSGUARD, Targets
+from benchmarks.twin import DNSGUARD, Targets, as_pcap
 from dnsguard.fleet.forwarder import BATCH_SECONDS
 from dnsguard.fleet.wire import Flags, pack
 from dnsguard.ingest.inputs import Inputs
@@ -99,13 +99,16 @@ def idle_bytes(site, seconds=5 * BATCH_SECONDS):
     return size / count
 
 
-def main(capture):
-    targets, inputs = Targets(), Inputs([capture])
-    total = sum(1 for _ in inputs) and inputs.tally.used
+def main(logs):
+    targets = Targets()
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
+        capture = as_pcap([logs], lab.folder / "day.pcap")
+        total = sum(map(len, Inputs([capture])))
         site, parts = Site(lab), deal(capture, lab.folder)
+        started = time.monotonic()
         forwarders = [site.forward(name, part) for name, part in zip(NAMES, parts, strict=True)]
         assert [forwarder.wait() for forwarder in forwarders] == [0, 0, 0]
+        print(f"        the three forwarders take {time.monotonic() - started:.1f} s")
         each = sum(link_bytes(host) for host, _ in site.branches.values()) / total
         targets.check(f"{each:.1f} bytes a query on the wire", "under 30", each < 30)
         time.sleep(5)  # For so long, a detector expects more sensors to start.
@@ -128,4 +131,4 @@ def main(capture):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1])

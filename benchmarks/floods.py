@@ -56,7 +56,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
         for port, (title, flood) in enumerate(FLOODS.items(), 9000):
             write_flood(pcap := lab.folder / "flood.pcap", *flood)
-            with Store(lab.folder / f"state-{port}", writable=True) as store:
+            with Store(lab.folder / f"state-{port}", access="write") as store:
                 store.models.add(largest_model(), "imported", "", 0)
             daemon = Daemon(lab, port=port)
             sent, _ = send(lab, pcap, RATE)

@@ -33,7 +33,7 @@ from dnsguard.records import (
 from dnsguard.retrain.lessons import vouch
 from dnsguard.retrain.schedule import Retrainer
 from dnsguard.store import Store
-from dnsguard.store.history import Recorder
+from dnsguard.store.recorder import Recorder
 from dnsguard.triage.retention import tidy
 
 DAYS, BUDGET, ANTIVIRUS_DAY, DOUBLING_DAY = 30, 2.5, 9, 16
@@ -73,7 +73,7 @@ def main(logs):
     print("day  queries  incidents  bound that day  retrain           s/M  memory  state")
     with (
         tempfile.TemporaryDirectory() as folder,
-        closing(Store(Path(folder), writable=True)) as store,
+        closing(Store(Path(folder), access="write")) as store,
     ):
         recorder, start = Recorder(store.history.add), site.days.midnight // SECOND
         pipeline = Pipeline(config, store.model(), store.secret, observer, recorder.add)

@@ -42,32 +42,17 @@ def main(logs):
     compileall.compile_dir(Path(dnsguard.__file__).parent, quiet=1)  # As an install does.
     with tempfile.TemporaryDirectory() as folder:
         pcap, state = as_pcap([logs], Path(folder, "day.pcap")), Path(folder, "state")
-        small = Path(__file__).parents[1] / "pcaps" / "iodine.pcap"
-        count = re.search(r"([\d,]+) records read", timed([DNSGUARD, "replay", pcap])[1])[
-            1
-        ].replace(",", "")
-        train_seconds, _ = timed([DNSGUARD, "train", *hourly_logs(logs)[:18], "--state", state])
+        _, closing = timed([DNSGUARD, "replay", pcap])
+        count = re.search(r"([\d,]+) records read", closing)[1].replace(",", "")
+        timed([DNSGUARD, "train", *hourly_logs(logs)[:18], "--state", state])
         commands = {
             "suricata, autofp": suricata(pcap, "autofp"),
             "suricata, single": suricata(pcap, "single"),
             "dnstop": ["dnstop", pcap],
-            "tcpdump filter": [
-                "tcpdump",
-                "-r",
-                pcap,
-                "-Z",
-                "root",
-                "-w",
-                "/dev/null",
-                "udp dst port 53",
-            ],
+            "tcpdump filter": ["tcpdump", "-r", pcap, "-Zroot", "-w/dev/null", "udp dst port 53"],
             "replay --json": [DNSGUARD, "replay", pcap, "--json"],
             "replay --json --state": [DNSGUARD, "replay", pcap, "--json", "--state", state],
             "replay, the logs": [DNSGUARD, "replay", logs, "--json"],
-            "queries": [DNSGUARD, "queries", pcap],
-            "windows": [DNSGUARD, "windows", pcap],
-            "replay, a small file": [DNSGUARD, "replay", small],
-            "model show": [DNSGUARD, "model", "show", "--state", state],
         }
         runs = {name: [] for name in commands}
         for _ in range(ROUNDS):
@@ -84,7 +69,7 @@ def main(logs):
 
     seconds = {name: statistics.median(times) for name, times in runs.items()}
     print(f"{int(count):,} queries, all counted by Suricata. The median of {ROUNDS} runs:")
-    for name, median in (seconds | {"train, 18 hours (once)": train_seconds}).items():
+    for name, median in seconds.items():
         print(f"  {name:24}{median:7.2f} s")
     targets = Targets()
     ratio = seconds["dnstop"] / seconds["replay --json"]

@@ -30,7 +30,7 @@ def main(logs):
     days, targets = Days(Batch.join(list(Inputs([logs]))), 1), Targets()
     days.midnight = time.time_ns() // DAY * DAY - DAYS * DAY
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
-        with Store(lab.folder / "state-9853", writable=True) as store:
+        with Store(lab.folder / "state-9853", access="write") as store:
             batches = (part for n in range(DAYS) for part in days.day(n).pieces(BATCH_ROWS))
             record_history(batches, store, Config())
             retrain(store, Config(), int(time.time()))

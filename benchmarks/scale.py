@@ -22,7 +22,7 @@ def measure(days, times):
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before, start = megabytes("self"), time.process_time()
-    with tempfile.TemporaryDirectory() as folder, Store(Path(folder), writable=True) as store:
+    with tempfile.TemporaryDirectory() as folder, Store(Path(folder), access="write") as store:
         record_history(day.pieces(BATCH_ROWS), store, Config())
         cost = (time.process_time() - start) / len(day) * 1e6
         figures = cost, megabytes("self") - before, store.size() / 1e6

@@ -60,6 +60,17 @@ def _with_responses(rows):
     return np.stack([rows, answers], axis=1).reshape(-1, rows.shape[1])
 
 
+def _mirrored(rows):
+    return np.repeat(rows, 2, axis=0)
+
+
+def _forwarded(rows):
+    """The resolver passes each query on."""
+    rows = _mirrored(rows)
+    rows[1::2, CLIENT : CLIENT + 8] = 10, 0, 0, 53, 192, 0, 2, 1
+    return rows
+
+
 def _mostly_other(rows):
     rows[np.arange(len(rows)) % 20 > 0, _UDP + 2 : _UDP + 4] = 1, 187
     return rows
@@ -71,6 +82,8 @@ SHAPES = {
     "IPv6": {"text": _USUAL, "client": "fd00::1", "server": "fd00::53"},
     "TCP": {"text": _USUAL, "change": _over_tcp},
     "with responses": {"text": _USUAL, "change": _with_responses},
+    "mirrored": {"text": _USUAL, "change": _mirrored},
+    "forwarded": {"text": _USUAL, "change": _forwarded},
     "mostly not DNS": {"text": _USUAL, "change": _mostly_other},
     "one huge domain": {"text": "XXXXXXXXXXXXXXXX.example.com"},
     "all-new domains": {"text": "www.XXXXXXXXXXXXXXXX.com"},

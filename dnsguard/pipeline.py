@@ -1,8 +1,6 @@
 """The one pipeline: query batches in, windows and alerts out, with no I/O and no wall clock."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 
@@ -31,8 +29,7 @@ from dnsguard.records import (
     Checkpoint,
     Windows,
 )
-
-_Item = TypeVar("_Item")
+from dnsguard.threads import ahead
 
 
 class Pipeline:
@@ -197,15 +194,3 @@ class Pipeline:
         rows = windows.rows
         chances = self.model.probability(rule, rows["features"], rows["baseline_row"])
         return Looks(rule, windows, chances, is_whole)
-
-
-def ahead(items: Iterable[_Item], depth: int = 2) -> Iterator[_Item]:
-    """The same items, made a few steps early in another thread."""
-    iterator, thread = iter(items), ThreadPoolExecutor(1)
-    try:
-        coming = [thread.submit(next, iterator, None) for _ in range(depth)]
-        while (item := coming.pop(0).result()) is not None:
-            coming.append(thread.submit(next, iterator, None))
-            yield item
-    finally:
-        thread.shutdown(wait=False, cancel_futures=True)

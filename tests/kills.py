@@ -48,7 +48,7 @@ def endure(following, rounds, random):
         following.write(
             tunnel(f"leak{number}.com", 80, client=f"10.1.{number // 250}.{number % 250}")
         )
-        with Store(following.state, editable=True) as store:
+        with Store(following.state, access="edit") as store:
             for step in range(random.randrange(1, 25)):
                 following.write([query(0, f"www.{_SLOW}", f"10.2.0.{step}")])
                 sent += 1

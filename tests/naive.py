@@ -179,3 +179,18 @@ def without_copies(packets):
         kept.append((question.name, time - asked.pop((client, lowered), -math.inf) <= 2 * 10**9))
         asked[server, lowered] = time
     return kept
+
+
+def evictions(charges, size):
+    """The keys left in one set of the table. A charge is (day, key, bytes, the key to spare)."""
+    ways = []
+    for day, key, amount, spared in charges:
+        for way in ways:
+            way[1:] = day, way[2] * (way[1] == day)
+        if key not in [way[0] for way in ways]:
+            if len(ways) < size:
+                ways.append([key, day, 0])
+            else:
+                min((way for way in ways if way[0] != spared), key=lambda w: w[2])[::2] = key, 0
+        next(way for way in ways if way[0] == key)[2] += amount
+    return {way[0] for way in ways}

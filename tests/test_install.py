@@ -31,6 +31,8 @@ def test_the_demo_runs_from_an_install(tmp_path, source):
     there = {"cwd": tmp_path / "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path) in call(sys.executable, "-c", "import dnsguard; print(dnsguard)", **there)
     assert "example.com" in call(tmp_path / "site" / "bin" / "dnsguard", "demo", **there)
+    for shipped in ("systemd/dnsguard.service", "configs/dnsguard.yaml"):
+        assert (tmp_path / "site" / "share" / "dnsguard" / shipped).exists()
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")

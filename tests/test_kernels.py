@@ -1,3 +1,4 @@
+import json
 import os
 
 import numpy as np
@@ -48,9 +49,22 @@ def test_the_parsers_give_the_same_with_compilation_off(tmp_path):
     assert "Warning" not in interpreted.stderr
 
 
-def test_a_warm_replay_imports_nothing_heavy():
-    run("demo")
-    imports = run("demo", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+def test_a_replay_gives_the_same_evidence_with_compilation_off():
+    arguments = "replay", ROOT / "pcaps" / "iodine.pcap", "--seed", 1, "--json"
+    compiled, interpreted = (
+        json.loads(run(*arguments, env=os.environ | switch).stdout.splitlines()[-1])["dnsguard"]
+        for switch in ({}, {"NUMBA_DISABLE_JIT": "1"})
+    )
+    assert interpreted["features"] == pytest.approx(compiled["features"], rel=1e-4)
+    for part in ("queries", "distinct_names", "subtree", "types", "names", "responses"):
+        assert interpreted["evidence"][part] == compiled["evidence"][part]
+
+
+@pytest.mark.parametrize("command", ["demo", "--help", "incidents list", "model show"])
+def test_a_warm_command_imports_nothing_heavy(command, trained_state):
+    arguments = *command.split(), *["--state", trained_state] * (" " in command)
+    run(*arguments)
+    imports = run(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     modules = {line.split("|")[-1].strip() for line in imports.splitlines()}
-    assert "numpy" in modules
+    assert "click" in modules
     assert not modules & {"numba", "torch", "sklearn", "pydantic"}

@@ -151,7 +151,7 @@ def test_a_crash_after_saved_changes_loses_no_query(mixed, cut, tmp_path):
         return sorted(zip(rows["key_hash"].tolist(), rows["features"][:, 0].tolist(), strict=True))
 
     before, whole, after = (pipeline(TIGHT) for _ in range(3))
-    with Store(tmp_path, writable=True) as store:
+    with Store(tmp_path, access="write") as store:
         for part in (mixed[: cut - 60], mixed[cut - 60 : cut - 30], mixed[cut - 30 : cut]):
             before.feed(*before.describe(part))
             store.save_checkpoint(before.arrays(only_changes=True))

@@ -10,7 +10,7 @@ from dnsguard.config import Config
 from dnsguard.features.tables import Tables
 from dnsguard.records import QUERIES, Health, domain_key
 from dnsguard.retrain.learn import learn
-from dnsguard.store import Store, history
+from dnsguard.store import Store, recorder
 from tests.support import ROOT, batch_of, json_lines, pipeline, refusal, run
 from tests.traffic import name, query, tunnel
 
@@ -44,7 +44,7 @@ def test_root_can_train_a_services_state(trained_state):
 
 
 def test_one_writer_at_a_time_beside_readers(trained_state):
-    with closing(Store(trained_state, writable=True)) as store:
+    with closing(Store(trained_state, access="write")) as store:
         store.health.add(2_000_000_000, Health(lost_packets=7))
         assert "Another dnsguard" in refusal("train", SAMPLE, "--state", trained_state)
         assert "DEGRADED: 7 packets" in run("model", "show", "--state", trained_state).stdout
@@ -59,7 +59,7 @@ def test_a_released_state_opens_whole(archive, tmp_path):
     (facts,) = json_lines("model", "show", "--state", tmp_path)
     assert (facts["generation"], facts["widest_covers"][0]["domain"]) == (1, "antivirus.net")
     assert "Incident kept" in run("incidents", "show", "kept", "--state", tmp_path).stdout
-    with closing(Store(tmp_path, writable=True)) as store:
+    with closing(Store(tmp_path, access="write")) as store:
         assert [record.id for record in store.incidents.listed()] == ["kept"]
         tables = Tables(store.secret)
         assert tables.resume(store.checkpoint(), 2**62)
@@ -88,12 +88,12 @@ def test_a_missing_state_is_not_taken_for_the_starter(tmp_path):
 
 
 def test_a_flood_does_not_fill_the_history(monkeypatch):
-    monkeypatch.setattr(history, "MOST_KEYS_AN_HOUR", 200)
+    monkeypatch.setattr(recorder, "MOST_KEYS_AN_HOUR", 200)
     flood = [query(second, f"junk{second}.com") for second in range(0, 7200, 2)]
     batch = batch_of([*flood, *tunnel("large.com", 10, 3000)]).by_time()
-    recorder = history.Recorder((chunks := []).append)
-    list(pipeline(on_closed=recorder.add).run(batch.pieces(10)))
-    recorder.flush()
+    history = recorder.Recorder((chunks := []).append)
+    list(pipeline(on_closed=history.add).run(batch.pieces(10)))
+    history.flush()
     assert [100 < len(chunk.keys) < 130 for chunk in chunks] == [True, True]
     assert domain_key(name("large.com")) in chunks[0].keys
-    assert recorder.skipped > 3000
+    assert history.skipped > 3000

@@ -9,13 +9,13 @@ import textwrap
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dnsguard.cli import options
+from dnsguard.cli.sources import live_sources, take_sources, with_options
 from dnsguard.errors import InputError
 from dnsguard.folders import default_state_folder
 
@@ -27,7 +27,7 @@ _Finding = tuple[str, str, str]
 
 @click.command()
 @click.argument("names", metavar="[INPUT]...", nargs=-1)
-@click.option("--interface", metavar="IF", multiple=True, help="Where to listen.")
+@live_sources
 @click.option(
     "--seconds", type=click.FloatRange(0), default=10, show_default=True, help="For how long."
 )
@@ -36,21 +36,20 @@ _Finding = tuple[str, str, str]
 @options.config
 def check(
     names: list[str],
-    interface: tuple[str, ...],
     seconds: float,
     state: Path | None,
     as_json: bool,
     config_file: Path | None,
+    **given: Any,
 ) -> None:
     """Tell whether the install works, and send a test event through every output.
 
     It listens where the daemon would, or reads INPUT. The exit status is 1 if anything fails.
     """
     from dnsguard.config import load_config
-    from dnsguard.outputs.summary import allowance_text
+    from dnsguard.outputs.status import allowance_text
 
-    config, has_failed = load_config(config_file), False
-    config = replace(config, interface=interface or config.interface)
+    config, has_failed = with_options(load_config(config_file), take_sources(given, names)), False
     folder = state or config.state_folder or default_state_folder()
     found = [("ok", "Settings", f"{config_file} is valid." if config_file else "The defaults.")]
     found += [("ok", "Allowance", allowance_text(allowance)) for allowance in config.allowances]
@@ -82,7 +81,7 @@ def _training() -> Iterator[_Finding]:
 
 
 def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
-    from dnsguard.outputs.summary import status_line
+    from dnsguard.outputs.status import status_line
     from dnsguard.outputs.text import bytes_text
     from dnsguard.store import Store
 

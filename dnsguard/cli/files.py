@@ -61,7 +61,7 @@ def replay(
     from dnsguard.ingest.inputs import Inputs
     from dnsguard.outputs.events import event_line, incident_event
     from dnsguard.outputs.incidents import print_openings
-    from dnsguard.outputs.summary import status_line
+    from dnsguard.outputs.status import status_line
 
     if report and (report.suffix.lower() not in (".html", ".htm") or not report.parent.is_dir()):
         raise InputError(f"Cannot write {report}. Give --report a .html in a folder that exists.")
@@ -112,7 +112,7 @@ def queries(names: list[str], keep_copies: bool, config_file: Path | None) -> No
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
     from dnsguard.outputs.text import query_lines
-    from dnsguard.pipeline import ahead
+    from dnsguard.threads import ahead
 
     inputs = Inputs.of(names, load_config(config_file), keeps_copies=keep_copies, keeps_times=True)
     with _binary_output() as out:

@@ -10,7 +10,7 @@ import click
 
 from dnsguard.cli import options
 from dnsguard.cli.fleet import access_options, with_fleet
-from dnsguard.cli.run import live_sources
+from dnsguard.cli.sources import live_sources, take_sources, with_options
 from dnsguard.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -26,9 +26,6 @@ log = logging.getLogger(__name__)
 @options.config
 def forward(
     names: list[str],
-    interface: tuple[str, ...],
-    follow: tuple[str, ...],
-    dnstap: tuple[str, ...],
     config_file: Path | None,
     **given: Any,
 ) -> None:
@@ -38,17 +35,11 @@ def forward(
     """
     from dnsguard.config import Fleet, load_config
 
-    config = with_fleet(load_config(config_file), given)
+    config = with_options(load_config(config_file), take_sources(given, names))
+    config = with_fleet(config, given)
     fleet, config = config.fleet, replace(config, fleet=Fleet())
     if not fleet.server or not fleet.sensor:
         raise InputError("Give --to nats://HOST:PORT and --sensor NAME.")
-    if interface or follow or dnstap:
-        if names:
-            raise InputError("Give files or live sources. For both, start two forwarders.")
-        try:
-            config = replace(config, interface=interface, follow=follow, dnstap=dnstap)
-        except ValueError as error:
-            raise InputError(f"--{error}.") from None
 
     from dnsguard.cli.reading import log_tally, with_progress
     from dnsguard.daemon.systemd import notify

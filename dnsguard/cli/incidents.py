@@ -84,7 +84,7 @@ def close(
     from dnsguard.triage.records import catch_up
     from dnsguard.triage.verdicts import judge
 
-    with opened(state, config_file, editable=True) as (store, config):
+    with opened(state, config_file, access="edit") as (store, config):
         catch_up(store)
         before = store.incidents.named(incident_id)
         record = judge(store, before, verdict, note, int(time.time()))  # type: ignore[arg-type]
@@ -171,6 +171,6 @@ def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
 
     if key[0] == DOMAIN and registered_domain(b"\1a" + key[1:]) != registered_domain(key[1:]):
         raise InputError(f"{key_text(key)} spans many domains. Give one of those, or a name in it.")
-    with opened(state, config_file, editable=True) as (store, config):
+    with opened(state, config_file, access="edit") as (store, config):
         forget.forget(store, forget.Subject(as_stored(key, store, config)))
     log.info("%s is forgotten. What outputs and backups hold is yours to remove.", key_text(key))

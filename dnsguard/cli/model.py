@@ -36,7 +36,8 @@ def show(state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show the model in force, its budget and its bounds. With no state, show the starter."""
     from dnsguard.cli.states import opened
     from dnsguard.config import load_config
-    from dnsguard.outputs.summary import summary, summary_text
+    from dnsguard.outputs.summary import summary
+    from dnsguard.outputs.summary_text import summary_text
 
     if state or load_config(config_file).state_folder:
         with opened(state, config_file) as (store, config):
@@ -84,7 +85,7 @@ def rollback(
     """Go back to the model before this one, or to GENERATION, and pin it."""
     from dnsguard.cli.states import opened
 
-    with opened(state, config_file, editable=True) as (store, _):
+    with opened(state, config_file, access="edit") as (store, _):
         if generation is None and (generation := store.models.in_force_before()) is None:
             raise InputError("No older model is kept. `dnsguard model rollback 0` is the starter.")
         _choose(store, generation, "rolled-back", reason)
@@ -99,7 +100,7 @@ def pin(generation: int | None, reason: str, state: Path | None, config_file: Pa
     """Hold the model in force, or GENERATION, against every retrain."""
     from dnsguard.cli.states import opened
 
-    with opened(state, config_file, editable=True) as (store, _):
+    with opened(state, config_file, access="edit") as (store, _):
         chosen = store.models.standing().generation if generation is None else generation
         _choose(store, chosen, "pinned", reason)
 
@@ -112,7 +113,7 @@ def unpin(reason: str, state: Path | None, config_file: Path | None) -> None:
     """Let retrains replace the model again."""
     from dnsguard.cli.states import opened
 
-    with opened(state, config_file, editable=True) as (store, _):
+    with opened(state, config_file, access="edit") as (store, _):
         if store.models.is_pinned:
             _choose(store, store.models.standing().generation, "unpinned", reason)
         else:
@@ -149,7 +150,7 @@ def import_(file: Path, reason: str, state: Path | None, config_file: Path | Non
 
     found = Model.load(file)
     found = replace(found, learning=replace(found.learning, basis=""))  # Another history's.
-    with opened(state, config_file, editable=True, may_create=True) as (store, _):
+    with opened(state, config_file, access="write") as (store, _):
         reason = reason or f"From {file.name!a}."
         decision = store.models.add(found, "imported", reason, int(time.time()))
     log.info("It is in force as model %d. %s", decision.generation, _UNTIL_UNPINNED)
@@ -183,7 +184,7 @@ def exclude(
     first, last = since or 0, FOREVER if until is None else until
     if first >= last:
         raise InputError("--since must come before --until.")
-    with opened(state, config_file, editable=True) as (store, config):
+    with opened(state, config_file, access="edit") as (store, config):
         store.guidance.exclude(key and as_stored(key, store, config), first, last, reason)
         log.info("%s", exclusion_text(store.guidance.exclusions()[-1]))
         relearn(store, config)
@@ -197,7 +198,7 @@ def include(number: int, state: Path | None, config_file: Path | None) -> None:
     """Undo the exclusion that `model show` lists under NUMBER, and learn again."""
     from dnsguard.cli.states import opened, relearn
 
-    with opened(state, config_file, editable=True) as (store, config):
+    with opened(state, config_file, access="edit") as (store, config):
         if not store.guidance.include(number):
             raise InputError(f"There is no exclusion {number}. `dnsguard model show` lists them.")
         relearn(store, config)

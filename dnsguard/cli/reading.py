@@ -14,7 +14,7 @@ from dnsguard.detect.draws import secret_from_seed
 from dnsguard.detect.incident import Alert
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.model import STARTER_PATH, Model
-from dnsguard.outputs.summary import case_note
+from dnsguard.outputs.status import case_note
 from dnsguard.outputs.text import bytes_text
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import Batch, Health

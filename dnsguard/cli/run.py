@@ -1,7 +1,5 @@
 """`dnsguard run`."""
 
-from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +7,9 @@ import click
 
 from dnsguard.cli import options
 from dnsguard.cli.fleet import access_options, with_fleet
+from dnsguard.cli.sources import live_sources, take_sources, with_options
 from dnsguard.errors import InputError
 from dnsguard.folders import default_state_folder
-
-
-def live_sources(command: Callable[..., None]) -> Callable[..., None]:
-    for name, value, about in (
-        ("--dnstap", "ADDRESS", "Listen at a path or HOST:PORT."),
-        ("--follow", "FILE", "Follow this log."),
-        ("--interface", "IF", "Capture here."),
-    ):
-        command = click.option(name, multiple=True, metavar=value, help=about)(command)
-    return command
 
 
 @click.command()
@@ -32,9 +21,6 @@ def live_sources(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--metrics", metavar="HOST:PORT", help="Where Prometheus scrapes.")
 @options.config
 def run(
-    interface: tuple[str, ...],
-    follow: tuple[str, ...],
-    dnstap: tuple[str, ...],
     state: Path | None,
     metrics: str | None,
     seed: int | None,
@@ -50,17 +36,14 @@ def run(
     from dnsguard.ingest.sources import check_sources
     from dnsguard.store.salvage import open_or_stand_in
 
-    given: dict[str, Any] = {"metrics": metrics, "state": state and str(state)}
-    given = {key: value for key, value in given.items() if value}
-    if interface or follow or dnstap or fleet["server"]:  # These replace the configuration's.
+    given = take_sources(fleet)
+    if given or fleet["server"]:  # These replace the configuration's.
         fleet["server"] = fleet["server"] or ""
-        given |= {"interface": interface, "follow": follow, "dnstap": dnstap}
+        given = {"interface": None, "follow": None, "dnstap": None} | given
+    given |= {key: str(value) for key, value in (("metrics", metrics), ("state", state)) if value}
 
     def load() -> Config:
-        try:
-            return with_fleet(replace(load_config(config_file), **given), fleet)
-        except ValueError as error:
-            raise InputError(f"--{error}.") from None
+        return with_fleet(with_options(load_config(config_file), given), fleet)
 
     config = load()
     if config.fleet.server and (config.interface or config.follow or config.dnstap):

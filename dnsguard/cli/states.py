@@ -9,6 +9,7 @@ from pathlib import Path
 from dnsguard.config import Config, load_config
 from dnsguard.errors import InputError
 from dnsguard.store import Store
+from dnsguard.store.database import Access
 
 log = logging.getLogger(__name__)
 
@@ -21,16 +22,13 @@ def named_folder(state: Path | None, config: Config) -> Path:
 
 @contextmanager
 def opened(
-    state: Path | None,
-    config_file: Path | None,
-    *,
-    editable: bool = False,
-    may_create: bool = False,
+    state: Path | None, config_file: Path | None, access: Access = "read"
 ) -> Iterator[tuple[Store, Config]]:
+    """With "write", it makes the state if there is none, and otherwise only edits it."""
     config = load_config(config_file)
     folder = named_folder(state, config)
-    is_new = may_create and not (folder / "state.db").exists()
-    with Store(folder, writable=is_new, editable=editable) as store:
+    is_there = (folder / "state.db").exists()
+    with Store(folder, "edit" if access == "write" and is_there else access) as store:
         yield store, config
 
 
@@ -67,6 +65,6 @@ def up_to_date(state: Path | None, config_file: Path | None) -> Iterator[tuple[S
 
     with opened(state, config_file) as (store, config):
         is_live = store.has_writer()
-    with opened(state, config_file, editable=is_live) as (store, config):
+    with opened(state, config_file, "edit" if is_live else "read") as (store, config):
         catch_up(store)
         yield store, config

@@ -7,7 +7,6 @@ from pathlib import Path
 import click
 
 from dnsguard.cli import options
-from dnsguard.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +18,12 @@ log = logging.getLogger(__name__)
 def train(names: list[str], state: Path | None, config_file: Path | None) -> None:
     """Learn from files, and put the best model that the history supports in force."""
     from dnsguard.cli.reading import log_counts, with_progress
+    from dnsguard.cli.states import named_folder
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
     from dnsguard.outputs.decisions import decision_message
-    from dnsguard.outputs.summary import summary, summary_text
+    from dnsguard.outputs.summary import summary
+    from dnsguard.outputs.summary_text import summary_text
     from dnsguard.outputs.text import key_text
     from dnsguard.records import SECOND
     from dnsguard.retrain.learn import record_history
@@ -31,10 +32,8 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     from dnsguard.store import Store
 
     config = load_config(config_file)
-    if (folder := state or config.state_folder) is None:
-        raise InputError("train needs somewhere to keep what it learns. Give --state DIR.")
-    inputs = Inputs.of(names, config)
-    with Store(folder, writable=True) as store:
+    folder, inputs = named_folder(state, config), Inputs.of(names, config)
+    with Store(folder, access="write") as store:
         pipeline, incidents = record_history(with_progress(inputs), store, config)
         store.health.add(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
         if incidents:

@@ -20,13 +20,14 @@ from dnsguard.ingest.sink import Tally
 from dnsguard.ingest.sources import open_sources
 from dnsguard.ingest.strays import LEAP
 from dnsguard.model import Model
-from dnsguard.outputs.summary import allowance_text, status_line
-from dnsguard.pipeline import Pipeline, ahead
+from dnsguard.outputs.status import allowance_text, status_line
+from dnsguard.pipeline import Pipeline
 from dnsguard.records import DAY_SECONDS, NEVER, SECOND, Batch, Checkpoint
 from dnsguard.retrain.schedule import Retrainer
 from dnsguard.store import Store
-from dnsguard.store.history import Recorder
+from dnsguard.store.recorder import Recorder
 from dnsguard.store.salvage import best_checkpoint, best_model
+from dnsguard.threads import ahead
 
 log = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from dnsguard.errors import InputError
 from dnsguard.ingest.live import Feed
 from dnsguard.pipeline import Pipeline
 from dnsguard.retrain.schedule import Retrainer
-from dnsguard.store.history import Recorder
+from dnsguard.store.recorder import Recorder
 
 if TYPE_CHECKING:
     from dnsguard.fleet.source import FleetSource

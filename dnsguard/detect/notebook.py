@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dnsguard.detect.dossier import Dossier
-from dnsguard.detect.notes import Notes, Reading
+from dnsguard.detect.note_taking import Reading
+from dnsguard.detect.notes import Notes
 from dnsguard.detect.trail import Seen
 from dnsguard.features.lookup import Lookup
 from dnsguard.hashing import HashKey

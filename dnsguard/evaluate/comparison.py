@@ -74,7 +74,7 @@ def compare(traffic: Batch, config: Config) -> Comparison:
     paper_config = replace(config, baseline_multiple=None, views=(PAPER_VIEW,))
     with (
         tempfile.TemporaryDirectory() as folder,
-        Store(Path(folder), writable=True) as store,
+        Store(Path(folder), access="write") as store,
     ):
         record_history(traffic[:learned].pieces(BATCH_ROWS), store, config)
         model, paper_model = learn(store, config), learn(store, paper_config)

@@ -8,8 +8,9 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
+from dnsguard.hashing import HashKey, quick_hash
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte, copy_bytes, fold, load, load_part, store, wide
+from dnsguard.kernels.primitives import byte, copy_bytes, load, load_part, store, wide
 from dnsguard.records import (
     ANSWER,
     FORWARDED,
@@ -27,7 +28,7 @@ LAST_TIME = 2**33 * SECOND
 _MAX_UNREAD = 2**24
 _SIZES = struct.Struct("<4I2q")  # Rows, ends, shapes, text; the first time, and the unit of time.
 _ENDS, _PLANES = 32, 16
-_MIXER = 0x2545F4914F6CDD1D  # No secret: the same rows must give the same bytes.
+_KEY = HashKey.from_secret(b"")  # No secret: the same rows must give the same bytes.
 _SHAPE = np.dtype(
     [
         *(("envelope_length", "<i4"), ("unread_bytes", "<i4")),
@@ -58,10 +59,7 @@ def _copy_shape(source: np.void, target: np.void) -> None:
 @helper
 def _number(data: np.ndarray, start: int, size: int, table: np.ndarray, new: int) -> int:
     """The number of an earlier entry with the same bytes as this one, or else `new`."""
-    mixed = size
-    for at in range(start, start + size, 7):
-        mixed = fold(mixed ^ load_part(data, at, min(start + size - at, 7)), _MIXER)
-    slot = 4 * (mixed >> 8 & len(table) // 4 - 1)
+    slot = 4 * (quick_hash(_KEY, 0, data, start, size) >> 8 & len(table) // 4 - 1)
     is_same = table[slot] == size
     for step in range(0, size * is_same, 7):
         part = min(size - step, 7)

@@ -5,7 +5,7 @@ import numpy as np
 from dnsguard.ingest.protocols import mapped_ipv4
 from dnsguard.ingest.sink import MALFORMED, RESPONSE, USED, Sink, keep_row, keep_unread
 from dnsguard.kernels import helper, routine
-from dnsguard.kernels.primitives import byte, load, store
+from dnsguard.kernels.primitives import SPAN, byte, load, lowest_bit, places_of, store
 from dnsguard.records import ANSWER, GARBAGE, MAX_LABEL, MAX_NAME, SECOND
 
 # How a log writes a name's odd bytes: as they are; `\xNN`, with a real backslash unmarked;
@@ -15,7 +15,6 @@ NO_ESCAPES, BARE_HEX_ESCAPES, HEX_ESCAPES, ZONE_ESCAPES = range(4)
 NEWLINE, SPACE, DOT, COLON, BACKSLASH, QUOTE, ZERO = b'\n .:\\"0'
 _X, _PERCENT = b"x%"
 HEX = np.array([int(chr(c), 16) if c in b"0123456789abcdefABCDEF" else -1 for c in range(256)])
-_ONES = 0x0001010101010101  # Seven bytes at a time, so that no sum passes the sign bit.
 
 
 @helper
@@ -32,19 +31,12 @@ def is_digit(value: int) -> bool:
 @helper
 def find_either(data: np.ndarray, at: int, end: int, one: int, other: int) -> int:
     """The first place of either byte, or `end`."""
-    while at < end and at + 8 <= len(data):
-        word = load(data, at, 8) & 0xFF * _ONES
-        ones, others = word ^ one * _ONES, word ^ other * _ONES
-        zeros = ((ones - _ONES) & ~ones | (others - _ONES) & ~others) & 128 * _ONES
-        if zeros:  # The lowest flag is exact: count the bytes below it.
-            below = ((zeros & -zeros) >> 7) - 1 & _ONES
-            below += below >> 32
-            below += below >> 16
-            return min(at + (below + (below >> 8) & 7), end)
-        at += 7
-    while at < end and byte(data, at) != one and byte(data, at) != other:
-        at += 1
-    return min(at, end)
+    while at < end:
+        places = places_of(data, at, end - at, one, other)
+        if places:
+            return at + lowest_bit(places)
+        at += SPAN
+    return end
 
 
 @helper

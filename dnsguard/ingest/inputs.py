@@ -132,7 +132,8 @@ class Inputs:
             self.total_bytes += status.st_size
         self._tallies[name] = Tally()
         batches = self._strays.redated(self._read_file(name))
-        return Source(batches, first.rows["time"][0] if first else 0, reader.lateness)
+        first_time = first.rows["time"][0] if first else 0
+        return Source(batches, first_time, reader.lateness, reader.stream.is_compressed)
 
     def _reader(self, name: str, stream: Stream, written: float) -> Reader:
         if not stream.need(1):

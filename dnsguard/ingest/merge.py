@@ -8,8 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dnsguard.records import NEVER, Batch
+from dnsguard.threads import with_head_start
 
 MAX_HELD_ROWS = 2**21  # Past this, rows go out early and stragglers count as late.
+_EARLY_FILES, _EARLY_BATCHES = 3, 16
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Source:
     batches: Iterator[Batch]  # Not touched until it is due, so that few files are open at once.
     first_time: int
     lateness: int  # How far a row may trail the newest before it.
+    is_compressed: bool = False
 
 
 @dataclass
@@ -62,18 +65,30 @@ def in_order(batches: Sequence[Batch], dues: Sequence[np.ndarray]) -> Batch:
     return Batch.join(batches)[np.argsort(np.concatenate(dues), kind="stable")]
 
 
+def _decompressed_early(sources: Sequence[Source]) -> list[Iterator[Batch]]:
+    """A rotated log is many files, and decompressing one takes longer than all else."""
+    streams = [source.batches for source in sources]
+    packed = [index for index, source in enumerate(sources) if source.is_compressed]
+    packed.sort(key=lambda index: sources[index].first_time)
+    early = with_head_start([streams[index] for index in packed], _EARLY_FILES, _EARLY_BATCHES)
+    for index, stream in zip(packed, early, strict=True):
+        streams[index] = stream
+    return streams
+
+
 def merge_by_time(sources: Sequence[Source]) -> Iterator[Batch]:
     """Ties go to the earlier source, and a row later than its source allows keeps its place."""
     if len(sources) == 1 and not sources[0].lateness:
         yield from sources[0].batches
         return
+    streams = _decompressed_early(sources)
     # No source will yield a row that is due before its mark.
     marks = [(source.first_time - source.lateness, index) for index, source in enumerate(sources)]
     heapq.heapify(marks)
     held = Held()
     while marks:
         mark, index = heapq.heappop(marks)
-        if (batch := next(sources[index].batches, None)) is not None:
+        if (batch := next(streams[index], None)) is not None:
             times = batch.rows["time"]
             trailing = np.maximum(np.maximum.accumulate(times) - sources[index].lateness, mark)
             held.add(index, batch, np.maximum(times, trailing))

@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
+from dnsguard.hashing import spread
 from dnsguard.ingest.sink import copy_ends
 from dnsguard.kernels import Bytes, Ints, helper, routine
 from dnsguard.kernels.primitives import byte, fold, load, store
@@ -33,11 +34,8 @@ _SLOT = np.dtype(
             *("low", "top"),  # The window holds these places, and those between.
             "held",  # How many of its bytes are HELD.
             *("origin", "has_origin", "message_start", "message_end", "is_reply"),  # Of a stream.
-            *(
-                "run_end",
-                "resume",
-                "wake",
-            ),  # Where its last search ended, goes on, and can succeed.
+            # Where its last search ended, goes on, and can succeed.
+            *("run_end", "resume", "wake"),
             "credit",  # How many more bytes may be searched.
             *("seen_size", "size", "is_waiting", "has_news"),  # Of a datagram.
         )
@@ -70,7 +68,7 @@ def find_slot(
     wanted = slots[_WANTED]
     copy_ends(row, wanted)
     wanted["time"], wanted["tag"] = row["time"], tag
-    mixed = fold(fold(row["client_tail"] ^ tag, 0x2545F4914F6CDD1D), row["server_tail"] | 1)
+    mixed = fold(spread(row["client_tail"] ^ tag), row["server_tail"] | 1)
     first += mixed >> 8 & count - _WAYS
     chosen, lowest = first, NEVER
     for index in range(first, first + _WAYS):

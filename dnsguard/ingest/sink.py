@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dnsguard.kernels import Bytes, Ints, helper
-from dnsguard.kernels.memory import aligned
 from dnsguard.records import QUERY, Batch, Queries, text_size
 
 # What became of a record: a packet, a line or a frame, or each question of one that has several.
@@ -107,7 +106,7 @@ class Sink(NamedTuple):
 
     @staticmethod
     def empty(tally: Tally, dns_ports: np.ndarray) -> "Sink":
-        rows = aligned(BATCH_ROWS + _RECORD_ROWS, QUERY, np.empty)
+        rows = np.empty(BATCH_ROWS + _RECORD_ROWS, QUERY)
         text = np.empty(_BATCH_TEXT + _RECORD_TEXT, np.uint8)
         return Sink(rows, text, np.zeros(3, np.int64), tally.counts, dns_ports)
 

@@ -15,13 +15,13 @@ from dnsguard.ingest.columns import (
     span,
     zeek_name,
 )
-from dnsguard.ingest.fields import HEX_ESCAPES, NEWLINE, find_either, keep_name, read_time, trim_end
+from dnsguard.ingest.fields import HEX_ESCAPES, NEWLINE, keep_name, read_time, trim_end
 from dnsguard.ingest.reader import OtherLogError
 from dnsguard.ingest.sink import MALFORMED, NO_NAME, TOO_LONG, USED, Sink, admits_record, blank_row
 from dnsguard.ingest.stream import MAX_RECORD, DamagedError, Stream
 from dnsguard.ingest.text import TextReader, first_line
 from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte
+from dnsguard.kernels.primitives import SPAN, byte, lowest_bit, places_of
 from dnsguard.records import QUESTION
 
 _REQUIRED = ZEEK_FIELDS[:3]
@@ -43,17 +43,9 @@ def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
     """Read whole lines up to a header line, and return how many bytes they took."""
     start, ends, last = 0, layout.ends, len(layout.ends) - 1
     while start < len(data) and byte(data, start) not in _HEADER_STARTS and admits_record(sink):
-        at, columns = start - 1, 0
-        ends[0] = at
-        while True:
-            at = find_either(data, at + 1, len(data), layout.separator, NEWLINE)
-            columns += 1
-            if at == len(data):
-                return start
-            if columns < len(ends):
-                ends[columns] = at
-            if byte(data, at) == NEWLINE:
-                break
+        at, columns = _split_line(data, start, layout.separator, ends)
+        if at == len(data):
+            break
         stop = trim_end(data, start, at)
         if at - start > MAX_RECORD:
             sink.counts[TOO_LONG] += 1
@@ -65,6 +57,21 @@ def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
             sink.counts[outcome] += 1
         start = at + 1
     return start
+
+
+@helper
+def _split_line(data: np.ndarray, start: int, separator: int, ends: np.ndarray) -> tuple[int, int]:
+    """Fill `ends`. Return where the newline is, or the data's end, and how many columns it has."""
+    ends[0], columns = start - 1, 0
+    for first in range(start, len(data), SPAN):
+        places = places_of(data, first, len(data) - first, separator, NEWLINE)
+        while places:
+            at, places, columns = first + lowest_bit(places), places & places - 1, columns + 1
+            if columns < len(ends):
+                ends[columns] = at
+            if byte(data, at) == NEWLINE:
+                return at, columns
+    return len(data), columns
 
 
 @helper
@@ -126,8 +133,8 @@ class ZeekTable(TextReader):
         if line.startswith(b"#separator "):
             value = line.split(b" ", 1)[1].decode("unicode_escape", "replace")
             self.separator = value.encode("latin-1", "replace")
-            if len(self.separator) != 1:
-                raise DamagedError(f"its separator {value!a} is not a single byte")
+            if len(self.separator) != 1 or self.separator == b"\0":
+                raise DamagedError(f"its separator {value!a} is not a single byte, or is 0")
         name, *values = line.split(self.separator)
         if name == b"#fields":
             # Log::default_scope_sep may put an underscore for the dot.

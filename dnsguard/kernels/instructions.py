@@ -13,7 +13,7 @@ from numba.extending import lower_builtin, type_callable
 from numba.np.arrayobj import load_item, store_item
 
 from dnsguard.kernels import primitives
-from dnsguard.kernels.primitives import BLOCK
+from dnsguard.kernels.primitives import BLOCK, SPAN
 
 _BYTE, _HALF, _WORD = map(ir.IntType, (8, 32, 64))
 _BLOCK = ir.VectorType(_BYTE, BLOCK)
@@ -72,7 +72,7 @@ def _lowers(primitive: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
     """The emitter gets the primitive's arguments, with each int as a word."""
     *parameters, returned = primitive.__annotations__.values()
 
-    def typer(*_: Any, **__: Any) -> Any:
+    def typer(*_: Any) -> Any:
         return types.int64 if returned else types.none
 
     typer.__signature__ = inspect.signature(primitive)  # type: ignore[attr-defined]
@@ -178,3 +178,18 @@ def _fold_block(site: _Site, data: Any, at: Any, size: Any, secret: Any, state: 
     for left, right in zip(words[::2], words[1::2], strict=True):
         state = _fold(site, builder.xor(left, secret), builder.xor(right, state))
     return state
+
+
+@_lowers(primitives.places_of)
+def _places_of(site: _Site, data: Any, at: Any, size: Any, one: Any, other: Any) -> Any:
+    builder, span = site.builder, _WORD(SPAN)
+    block = site.block(data, at, builder.select(builder.icmp_signed("<", size, span), size, span))
+    values = (site.repeated(builder.trunc(value, _BYTE), _BLOCK) for value in (one, other))
+    return builder.bitcast(
+        builder.or_(*(builder.icmp_signed("==", block, v) for v in values)), _WORD
+    )
+
+
+@_lowers(primitives.lowest_bit)
+def _lowest_bit(site: _Site, word: Any) -> Any:
+    return site.builder.cttz(word, ir.IntType(1)(0))

@@ -7,6 +7,7 @@ import numpy as np
 from dnsguard.kernels import helper
 
 BLOCK = 64  # Nearly every name fits in one, so a loop over blocks ends where the processor expects.
+SPAN = BLOCK - 1  # A word has a bit for each of so many bytes, beside its sign.
 
 
 def _signed(word: int) -> int:
@@ -65,6 +66,17 @@ def fold_block(data: np.ndarray, at: int, size: int, secret: int, state: int) ->
     for left, right in struct.iter_unpack("<qq", _block(data, at, size)):
         state = fold(left ^ int(secret), right ^ int(state))
     return state
+
+
+def places_of(data: np.ndarray, at: int, size: int, one: int, other: int) -> int:
+    """A bit for each of up to SPAN of the bytes, set if it is either value. Neither may be 0."""
+    block = _block(data, at, min(size, SPAN))
+    return sum(1 << place for place, value in enumerate(block) if value in (one, other))
+
+
+def lowest_bit(word: int) -> int:
+    """The place of the lowest that is set, in a word above 0."""
+    return (int(word) & -int(word)).bit_length() - 1
 
 
 @helper

@@ -22,10 +22,12 @@ def _name(spelled: str | None) -> str | None:
     return None if spelled is None else name_text(bytes.fromhex(spelled)) or "."
 
 
-def _mix(counts: dict[str, float], known: dict[int, str], unknown: str) -> dict[str, int]:
+def _mix(
+    counts: dict[str, float], known: dict[int, str], unknown: str, total: int
+) -> dict[str, int]:
     """Largest first, with the rest as one."""
     named = [(known.get(int(code), unknown + code), int(count)) for code, count in counts.items()]
-    rest = sum(count for _, count in named[_SHOWN_CODES:])
+    rest = total - sum(count for _, count in named[:_SHOWN_CODES])
     return dict(named[:_SHOWN_CODES]) | ({"other": rest} if rest else {})
 
 
@@ -82,7 +84,7 @@ def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
             }
             for address, client in list(dossier.clients.items())[:SHOWN_CLIENTS]
         ],
-        "types": _mix(dossier.types, _TYPES, "TYPE"),
+        "types": _mix(dossier.types, _TYPES, "TYPE", dossier.named),
         "timeline": _timeline(dossier),
         "names": {
             "first": _name(dossier.first_name),
@@ -91,7 +93,7 @@ def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
         },
         "responses": {
             "count": answers,
-            "codes": _mix(dossier.rcodes, _RCODES, "RCODE"),
+            "codes": _mix(dossier.rcodes, _RCODES, "RCODE", answers),
             "mean_bytes": round(dossier.answer_bytes / answers, 1),
             "largest_bytes": dossier.largest_answer,
         }

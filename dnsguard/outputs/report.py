@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from dnsguard import __version__
-from dnsguard.outputs import incidents, summary, text
+from dnsguard.outputs import incidents, summary_text, text
 from dnsguard.outputs.events import Event
 
 MOST_INCIDENTS = 500  # With evidence. The table at the top lists all.
@@ -30,7 +30,7 @@ def report_page(events: Sequence[Event], model: dict[str, Any], notes: Sequence[
         charged=_charged,
         most=MOST_INCIDENTS,
         model=model,
-        sections={"What can leak": []} | summary.sections(model),  # That one first.
+        sections={"What can leak": []} | summary_text.sections(model),  # That one first.
         notes=notes,
         version=__version__,
     )

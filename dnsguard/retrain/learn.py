@@ -22,7 +22,7 @@ from dnsguard.retrain.spending import AS_SEEN, SMOOTHED, Benign, HeldOut, Spendi
 from dnsguard.retrain.timeline import SHORT_BLOCK, Timeline, learning_state
 from dnsguard.store import Store
 from dnsguard.store.guidance import FOREVER
-from dnsguard.store.history import Recorder
+from dnsguard.store.recorder import Recorder
 
 CLIENT_VIEWS_SHARE = 0.1  # Of the incident budget.
 _DAYS_FOR_DAY_BLOCKS = 2.85

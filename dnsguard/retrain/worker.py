@@ -13,7 +13,7 @@ from dnsguard.store import Store
 if __name__ == "__main__":
     os.nice(19)
     try:
-        with Store(Path(sys.argv[1]), editable=True) as store:
+        with Store(Path(sys.argv[1]), access="edit") as store:
             config, now = parse_config(sys.argv[2], "the worker"), int(sys.argv[3])
             retrain(store, config, now, until=now + DAY_SECONDS)  # Later hours had a wrong clock.
     except InputError as error:

@@ -35,16 +35,15 @@ class Store:
     def __init__(
         self,
         folder: Path,
+        access: Access = "read",
         *,
-        writable: bool = False,
-        editable: bool = False,
         is_checked: bool = False,
     ) -> None:
         """`is_checked` reads the whole database first, which can take a second or two."""
         self._lock: int | None = None
         path = folder / "state.db"
         try:
-            if writable:
+            if access == "write":
                 self._claim(folder)
             elif not path.exists():
                 raise InputError(
@@ -52,7 +51,6 @@ class Store:
                 )
             if len(secret := (folder / "secret").read_bytes()) != SECRET_BYTES:
                 raise OSError("its secret is damaged")
-            access: Access = "write" if writable else "edit" if editable else "read"
             self._use(folder, secret, connect(path, access, is_checked=is_checked))
         except (OSError, sqlite3.Error) as error:
             raise DamageError(

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def open_or_stand_in(folder: Path) -> Store:
     """If it cannot be used, it is left as it is, and a state in memory stands in."""
     try:
-        return Store(folder, writable=True, is_checked=True)
+        return Store(folder, access="write", is_checked=True)
     except DamageError as error:
         if not (folder.is_dir() and any(path.exists() for path in _parts(folder))):
             raise  # No state was ever there, so the path is wrong.

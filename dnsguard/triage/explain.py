@@ -9,7 +9,7 @@ from dnsguard.config import Config
 from dnsguard.detect.detector import period_of
 from dnsguard.detect.draws import Draws
 from dnsguard.model import Model
-from dnsguard.outputs.summary import allowance_text
+from dnsguard.outputs.status import allowance_text
 from dnsguard.outputs.text import bytes_text, key_text, time_text
 from dnsguard.records import (
     BURST,

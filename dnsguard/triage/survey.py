@@ -12,7 +12,7 @@ from dnsguard.detect.detector import Detector
 from dnsguard.ingest.hints import hint
 from dnsguard.ingest.sink import DUPLICATE, FORWARDED_COPY, Tally
 from dnsguard.model import STARTER_PATH, Model
-from dnsguard.outputs.summary import case_note
+from dnsguard.outputs.status import case_note
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import FORWARDED, QUESTION, Batch, address_text
 

@@ -168,3 +168,16 @@ def test_every_encoding_is_charged_its_payload_and_not_much_more(encoding, node_
     )
     assert ratio >= 1
     assert ratio <= 1.7 or node_slots == 16
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 60)), min_size=60, max_size=200))
+def test_the_smallest_total_of_the_day_is_evicted_as_by_the_twin(steps):
+    bench = Bench()
+    batch = batch_of(query(n * 1500, f"{'x' * size}.d{d}.com") for n, (d, size) in enumerate(steps))
+    arguments = np.zeros(0, "i2"), bench.tables.meter, bench.site, bench.tables.clock
+    pairs = charge(batch, bench.reader.describe(batch), *arguments).reshape(-1, 2)
+    days, charges = (batch.rows["time"] // (86_400 * SECOND)).tolist(), []
+    for day, (domain, client) in zip(days, pairs, strict=True):
+        charges.append((day, client["key_hash"], client["bytes"], None))
+        charges.append((day, domain["key_hash"], domain["bytes"], client["key_hash"]))
+    assert set(bench.tables.meter.keys.rows["hash"]) - {0} == naive.evictions(charges, 16)

@@ -47,6 +47,17 @@ def test_a_flood_of_copies_is_not_free(parse):
     assert counts(parse(pcap([GOOD] * 80, gap=0))[1]) == {"used": 10, "duplicate": 70}
 
 
+@pytest.mark.parametrize("size", [1, 70, 1000])
+def test_copies_are_found_when_two_taps_are_written_in_turns(size):
+    """As in a pcapng of two interfaces, a copy may come seconds of traffic after its original."""
+    turns = [batch_of(tunnel("example.com", 30, 3 * n, seed=n)) for n in range(10)]
+    batch = Batch.join([turn for turn in turns for _ in range(2)])
+    assert (
+        Batch.join(list(map(Copies().sift, batch.pieces(size)))).names()
+        == Batch.join(turns).names()
+    )
+
+
 HOSTS = ["10.0.0.1", "10.0.0.2", "10.0.0.3"]
 
 

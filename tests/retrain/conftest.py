@@ -7,5 +7,5 @@ from dnsguard.store import Store
 
 @pytest.fixture
 def store(tmp_path):
-    with closing(Store(tmp_path, writable=True)) as store:
+    with closing(Store(tmp_path, access="write")) as store:
         yield store

@@ -16,7 +16,7 @@ NOON, NEXT_DAY = MIDNIGHT + 43_200, MIDNIGHT + 86_400
 
 @pytest.fixture
 def store(trained_state):
-    with closing(Store(trained_state, writable=True)) as store:
+    with closing(Store(trained_state, access="write")) as store:
         store.models.add(store.model(), "promoted", "At noon.", NOON)
         yield store
 

@@ -180,7 +180,7 @@ def test_a_state_with_pseudonyms_holds_no_address_and_still_answers_to_one(
 def test_evidence_expires_apart_from_verdicts_and_the_state_keeps_its_cap(following):
     following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80)])
     following.stop()
-    with closing(Store(following.state, writable=True)) as store:
+    with closing(Store(following.state, access="write")) as store:
         judged, unjudged = store.incidents.listed()
         now = int(time.time())
         store.incidents.judge(replace(judged, closed=now, verdict="malicious"))

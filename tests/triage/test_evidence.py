@@ -72,6 +72,44 @@ def test_the_evidence_is_that_of_the_queries():
     assert "exfiltrat" not in str(found)
 
 
+def test_the_heavy_stand_out_of_crowds_of_clients_subtrees_and_types():
+    crowd = [
+        query(n / 10, f"a.s{n}.example.com", f"10.1.{n // 250}.{n % 250}", type=1000 + n)
+        for n in range(3000)
+    ]
+    facts = evidence(events([*crowd, *tunnel("t.example.com", 1000, 100, type=16)])[-1])
+    assert facts["queries"] == facts["distinct_names"] == 4000
+    assert facts["clients"][0]["ip"] == CLIENT
+    assert 990 <= facts["clients"][0]["queries"] <= 1000
+    assert 990 <= facts["types"]["TXT"] <= 1000
+    assert sum(facts["types"].values()) == 4000
+    assert facts["subtree"]["name"] == "t.example.com"
+
+
+@pytest.mark.parametrize("size", [50, 10**6])
+def test_many_incidents_that_come_and_go_each_keep_their_own_evidence(size):
+    counts = {f"d{n}.com": 300 + n for n in range(12)}
+    packets = [
+        packet
+        for n, (domain, count) in enumerate(counts.items())
+        for packet in (
+            *tunnel(domain, 60, n * DAY // 2),
+            *tunnel(domain, count - 60, n * DAY // 2 + 9, 60, seed=1),
+        )
+    ]
+    closed = [e for e in events(packets, size) if e["event"]["action"] == "incident-closed"]
+    assert {e["event"]["reason"] for e in closed} == {"quiet", "end of input"}
+    for event in closed:
+        count, facts = counts.pop(event["dns"]["question"]["registered_domain"]), evidence(event)
+        assert (
+            facts["queries"]
+            == facts["distinct_names"]
+            == sum(facts["timeline"]["queries"])
+            == count
+        )
+    assert not counts
+
+
 @pytest.mark.parametrize("part", ["repeats", "type", "case", "edns"])
 def test_the_split_names_the_channel(part):
     source = random.Random(1)

@@ -28,7 +28,8 @@ from dnsguard.retrain.blocks import Reader
 from dnsguard.retrain.promotion import retrain
 from dnsguard.retrain.timeline import forget_unused
 from dnsguard.store import Store
-from dnsguard.store.history import Chunk, Recorder
+from dnsguard.store.history import Chunk
+from dnsguard.store.recorder import Recorder
 
 _MARGIN = 1.03  # How far under the line he aims.
 
@@ -85,7 +86,7 @@ def _his_part(model: Model) -> Model:
 def _new_store() -> Iterator[Store]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        Store(Path(folder), writable=True) as store,
+        Store(Path(folder), access="write") as store,
     ):
         yield store
 

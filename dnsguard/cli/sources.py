@@ -1,0 +1,39 @@
+"""The options that name live sources, which `run`, `forward` and `check` share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dnsguard.errors import InputError
+
+if TYPE_CHECKING:
+    from dnsguard.config import Config
+
+_SOURCES = {
+    "interface": ("IF", "Capture here."),
+    "follow": ("FILE", "Follow this log."),
+    "dnstap": ("ADDRESS", "Listen at a path or HOST:PORT."),
+}
+
+
+def live_sources(command: Callable[..., None]) -> Callable[..., None]:
+    for name, (value, about) in reversed(_SOURCES.items()):
+        command = click.option(f"--{name}", multiple=True, metavar=value, help=about)(command)
+    return command
+
+
+def take_sources(given: dict[str, Any], names: list[str] | None = None) -> dict[str, Any]:
+    """Remove them from a command's options. If any is given, all replace the configuration's."""
+    sources = {name: given.pop(name) for name in _SOURCES}
+    if names and any(sources.values()):
+        raise InputError("Give files or live sources, not both.")
+    return sources if any(sources.values()) else {}
+
+
+def with_options(config: "Config", given: dict[str, Any]) -> "Config":
+    try:
+        return replace(config, **given)
+    except ValueError as error:
+        raise InputError(f"--{error}.") from None
