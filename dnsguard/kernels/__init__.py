@@ -9,17 +9,17 @@ signature: `int`, an array made by `Annotated[np.ndarray, dtype]`, or a NamedTup
 import ctypes
 import functools
 import logging
+import marshal
 import os
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, ParamSpec, TypeVar, get_type_hints
 
 import numpy as np
 
-from dnsguard.kernels.cache import cached, is_cached
+from dnsguard.kernels import cache
 
 Bytes = Annotated[np.ndarray, np.uint8]
 Ints = Annotated[np.ndarray, np.int64]
@@ -33,7 +33,6 @@ ROUTINES: list[Callable[..., Any]] = []
 KERNELS: list[Callable[..., int]] = []
 
 log = logging.getLogger(__name__)
-_COMPILERS = 2  # Each takes some 300 MB.
 _loading = threading.Lock()
 _Arguments = ParamSpec("_Arguments")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -116,16 +115,23 @@ def _engine() -> Any:
 
 @functools.cache
 def _load(module: str) -> None:
-    """If it is not in the cache, all the modules imported so far are compiled side by side."""
     import llvmlite.binding as llvm
 
-    if not is_cached(module):
-        missing = sorted({f.__module__ for f in KERNELS if not is_cached(f.__module__)})
-        log.info("Compiling for this machine. It happens once, and takes up to half a minute.")
-        with ThreadPoolExecutor(_COMPILERS) as compilers:
-            list(compilers.map(_machine_code, missing))
-    _engine().add_object_file(llvm.ObjectFileRef.from_data(_machine_code(module)))
+    if not cache.has(module):
+        _compile_missing()
+    _engine().add_object_file(llvm.ObjectFileRef.from_data(cache.read(module)))
     _engine().finalize_object()
+
+
+def _compile_missing() -> None:
+    """Of all the modules imported so far. The last tend to be the largest, so go first."""
+    modules = dict.fromkeys(function.__module__ for function in reversed(KERNELS))
+    missing = [module for module in modules if not cache.has(module)]
+    log.info("Compiling for this machine. It happens once, and takes up to half a minute.")
+    command = [sys.executable, "-P", "-m", "dnsguard.kernels.compiler", *missing]
+    made = marshal.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL))
+    for module, code in zip(missing, made, strict=True):
+        cache.keep(module, code)
 
 
 def target_machine() -> Any:
@@ -136,8 +142,3 @@ def target_machine() -> Any:
     return llvm.Target.from_default_triple().create_target_machine(
         llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=3, jit=True
     )
-
-
-def _machine_code(module: str) -> bytes:
-    command = [sys.executable, "-P", "-m", "dnsguard.kernels.compiler", module]
-    return cached(module, lambda: subprocess.check_output(command, stdin=subprocess.DEVNULL))

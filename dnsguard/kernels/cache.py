@@ -5,7 +5,6 @@ import hashlib
 import logging
 import os
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from dnsguard.folders import cache_folder
@@ -15,24 +14,24 @@ log = logging.getLogger(__name__)
 _unkept: dict[str, bytes] = {}
 
 
-def is_cached(name: str) -> bool:
+def has(name: str) -> bool:
     return name in _unkept or (_folder() / name).exists()
 
 
-def cached(name: str, make: Callable[[], bytes]) -> bytes:
-    if is_cached(name):
-        return _unkept.get(name) or (_folder() / name).read_bytes()
-    made = make()
+def read(name: str) -> bytes:
+    return _unkept.get(name) or (_folder() / name).read_bytes()
+
+
+def keep(name: str, made: bytes) -> None:
     try:
-        _keep(_folder() / name, made)
+        _write(_folder() / name, made)
     except OSError as error:
         if not _unkept:
             log.warning("Cannot keep the compiled code (%s). Set XDG_CACHE_HOME.", error)
         _unkept[name] = made
-    return made
 
 
-def _keep(path: Path, made: bytes) -> None:
+def _write(path: Path, made: bytes) -> None:
     """Several processes may make it at once, so each has a draft of its own."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:

@@ -1,8 +1,11 @@
-"""`python -m dnsguard.kernels.compiler MODULE` writes the machine code of a module's kernels."""
+"""`python -m dnsguard.kernels.compiler MODULE...` writes the machine code of each, marshalled."""
 
 import gc
 import importlib
+import marshal
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,6 +17,8 @@ from numba.extending import register_jitable
 
 import dnsguard.kernels.instructions  # noqa: F401
 from dnsguard.kernels import HELPERS, KERNELS, ROUTINES, parameter_kinds, target_machine
+
+_WORKERS = 2  # Each takes some 300 MB, and keeps the helpers that it has compiled.
 
 # Without the runtime there are no reference counts, and the code needs nothing of numba's.
 OPTIONS = {"_nrt": False, "boundscheck": True, "error_model": "numpy"}
@@ -39,15 +44,19 @@ def _only_translate() -> None:
     codegen.JITCPUCodegen.set_env = lambda *_: None
 
 
-def machine_code(module: str) -> bytes:
-    """An object file that exports each kernel of `module` under its dotted name."""
-    importlib.import_module(module)
+def _prepare(modules: list[str]) -> None:
+    for module in modules:
+        importlib.import_module(module)
     _only_translate()
     for function in HELPERS:
         register_jitable(forceinline=True, **OPTIONS)(function)
     for function in ROUTINES:
         register_jitable(**OPTIONS)(function)
     llvm.set_option("", "-disable-lsr")  # It gives each array a counter, and registers run out.
+
+
+def _machine_code(module: str) -> bytes:
+    """An object file that exports each kernel of `module` under its dotted name."""
     machine, linked = target_machine(), llvm.parse_assembly("")
     for function in (kernel for kernel in KERNELS if kernel.__module__ == module):
         signature = types.int64(*map(_numba_type, parameter_kinds(function)))
@@ -68,4 +77,6 @@ def machine_code(module: str) -> bytes:
 
 if __name__ == "__main__":
     gc.disable()  # The process is short, and makes a great many objects.
-    sys.stdout.buffer.write(machine_code(sys.argv[1]))
+    _prepare(sys.argv[1:])
+    with ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("fork")) as workers:
+        marshal.dump(list(workers.map(_machine_code, sys.argv[1:])), sys.stdout.buffer)
