@@ -169,14 +169,6 @@ class Batch:
     def names(self) -> list[bytes]:
         return _slices(self.text, self.rows["start"], self.rows["name_length"])
 
-    def addresses(self, end: Literal["client", "server"]) -> tuple[list[bytes], np.ndarray]:
-        """The distinct ones, and each row's place among them."""
-        heads, head_places = np.unique(self.rows[f"{end}_head"], return_inverse=True)
-        tails, tail_places = np.unique(self.rows[f"{end}_tail"], return_inverse=True)
-        pairs, places = np.unique(head_places * len(tails) + tail_places, return_inverse=True)
-        words = heads[pairs // len(tails)].tolist(), tails[pairs % len(tails)].tolist()
-        return list(map(address_from_words, *words)), places
-
     def answered(self) -> np.ndarray:
         """Which rows tell of a response: its own, or a query's that was logged with it."""
         return self.rows["flags"] & HAS_RCODE != 0
@@ -230,7 +222,11 @@ class Health:
 
 def rows_at(rows: np.ndarray, which: slice | np.ndarray) -> np.ndarray:
     """`rows[which]`. numpy copies opaque rows several times faster than rows with fields."""
-    return rows.view(f"V{rows.itemsize}")[which].view(rows.dtype)
+    if isinstance(which, slice):
+        return rows[which]
+    opaque = rows.view(f"V{rows.itemsize}")
+    picked = opaque.compress(which, 0) if which.dtype == bool else opaque.take(which, 0)
+    return picked.view(rows.dtype)
 
 
 def joined_rows(parts: Sequence[np.ndarray]) -> np.ndarray:

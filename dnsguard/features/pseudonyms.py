@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dnsguard.features.addresses import distinct_addresses
 from dnsguard.records import Batch
 
 _PREFIX = b"\xfd\x6e" + bytes(6)
@@ -37,7 +38,7 @@ class Pseudonyms:
 
     def applied_to(self, batch: Batch) -> Batch:
         batch = replace(batch, rows=batch[np.arange(len(batch))].rows)
-        addresses, places = batch.addresses("client")
+        addresses, places = distinct_addresses(batch, "client")
         words = np.frombuffer(b"".join(map(self.of, addresses)), "<i8").reshape(-1, 2)
         batch.rows["client_head"], batch.rows["client_tail"] = words[places].T
         return batch

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dnsguard.features.addresses import distinct_addresses
 from dnsguard.kernels import Bytes, Floats, Ints, helper, kernel
 from dnsguard.kernels.primitives import byte, copy_bytes, store, wide
 from dnsguard.records import (
@@ -31,7 +32,7 @@ _ESCAPED = np.array(
     ]
 )
 _LONGEST_FIXED_PART = 72  # A time, an address, a type and the separators.
-
+_TEN, _POWERS = np.uint64(10), 10 ** np.arange(19)
 
 PIECE = -1  # In place of a column's decimals: its numbers stand for pieces of text.
 
@@ -56,12 +57,12 @@ def _write_piece(pieces: _Pieces, number: int, out: np.ndarray, at: int) -> int:
 @helper
 def _write_digits(number: int, width: int, out: np.ndarray, at: int) -> int:
     """With at least `width` digits."""
-    digits, rest = 1, number // 10
-    while rest or digits < width:
-        digits, rest = digits + 1, rest // 10
+    digits, rest = width, np.uint64(number)  # Unsigned, for a quicker division.
+    while digits < len(_POWERS) and number >= _POWERS[digits]:
+        digits += 1
     for place in range(at + digits - 1, at - 1, -1):
-        store(out, place, 1, _ZERO + number % 10)
-        number //= 10
+        store(out, place, 1, _ZERO + int(rest % _TEN))
+        rest //= _TEN
     return at + digits
 
 
@@ -86,8 +87,12 @@ def _write_name(text: np.ndarray, start: int, length: int, out: np.ndarray, at: 
 
 
 @kernel
-def _name(name: Bytes, out: Bytes) -> int:
-    return _write_name(name, 0, len(name), out, 0)
+def _names(text: Bytes, lengths: Ints, out: Bytes) -> int:
+    start = at = 0
+    for index in range(len(lengths)):
+        at = _write_byte(_NEWLINE, out, _write_name(text, start, lengths[index], out, at))
+        start += lengths[index]
+    return at
 
 
 @kernel
@@ -113,7 +118,7 @@ def _table(cells: Floats, decimals: Ints, separators: _Pieces, pieces: _Pieces, 
             if places == PIECE:
                 at = _write_piece(pieces, int(cell), out, at)
                 continue
-            whole, part = divmod(int(cell * 10**places + 0.5), 10**places)
+            whole, part = divmod(int(cell * _POWERS[places] + 0.5), _POWERS[places])
             at = _write_digits(whole, 1, out, at)
             if part:
                 at = _write_digits(part, places, out, _write_byte(_DOT, out, at))
@@ -131,19 +136,32 @@ def table_lines(
     return out[: _table(cells.ravel(), np.array(decimals), *texts, out)].data
 
 
+def _names_text(names: Sequence[bytes]) -> list[str]:
+    text, lengths = np.frombuffer(b"".join(names), np.uint8), np.fromiter(map(len, names), np.int64)
+    out = np.empty(4 * len(text) + len(names), np.uint8)
+    return out[: _names(text, lengths, out)].tobytes().decode().splitlines()
+
+
 def name_text(name: bytes) -> str:
-    out = np.empty(4 * len(name), np.uint8)
-    return out[: _name(np.frombuffer(name, np.uint8), out)].tobytes().decode()
+    return _names_text([name])[0]
+
+
+def keys_text(keys: Sequence[bytes]) -> list[str]:
+    names = _names_text([b"" if key[0] == CLIENT else key[1:] for key in keys])
+    return [
+        address_text(key[1:]) if key[0] == CLIENT else name or "."
+        for key, name in zip(keys, names, strict=True)
+    ]
 
 
 def key_text(key: bytes) -> str:
-    return address_text(key[1:]) if key[0] == CLIENT else name_text(key[1:]) or "."
+    return keys_text([key])[0]
 
 
 def query_lines(batch: Batch) -> memoryview:
     """A line for each question: epoch seconds, client, name and type."""
     questions = batch[batch.rows["content"] == QUESTION]
-    rows, (distinct, clients) = questions.rows, questions.addresses("client")
+    rows, (distinct, clients) = questions.rows, distinct_addresses(questions, "client")
     addresses = list(map(address_text, distinct))
     out = np.empty(4 * int(rows["name_length"].sum()) + _LONGEST_FIXED_PART * len(rows), np.uint8)
     return out[: _lines(rows, batch.text, clients, _Pieces.of(addresses), out)].data

@@ -1,7 +1,7 @@
 """One view's finished windows, with their features and verdicts, as lines of TSV or JSON."""
 
-import functools
 import json
+from collections.abc import Callable
 from typing import BinaryIO
 
 import numpy as np
@@ -9,16 +9,16 @@ import numpy as np
 from dnsguard.detect.detector import period_of
 from dnsguard.features.totals import Totals
 from dnsguard.model import View
-from dnsguard.outputs.text import PIECE, key_text, table_lines
+from dnsguard.outputs.text import PIECE, keys_text, table_lines
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import FEATURES, KEY_KINDS, WINDOW_SECONDS, Windows
 
+_MOST_LABELS = 2**19
 _DECIMALS = (0, PIECE, 0, 0, 6, 0, 3, 3, 9, PIECE)
 _ROW = np.dtype(
     [
         ("start", "i8"),
         ("hash", "i8"),
-        ("key", "O"),
         ("features", "f8", len(FEATURES)),
         ("probability", "f8"),
     ]
@@ -43,16 +43,15 @@ class WindowPrinter:
         if as_json:
             self._separators = ['{"start":', *(f',"{name}":' for name in columns[1:]), "}\n"]
         self._verdicts = ["false", "true"] if as_json else ["0", "1"]
-        quote = json.dumps if as_json else str
-        self._label = functools.lru_cache(2**18)(lambda key: quote(key_text(key)))
+        self._quote: Callable[[str], str] = json.dumps if as_json else str
+        self._labels: dict[int, tuple[bytes, str]] = {}  # Each key and its text, by hash.
 
     def add(self, closed: Windows) -> None:
         looks = self._totals.add(closed, self._lines)
         rows = np.zeros(len(looks), _ROW)
         rows["start"] = looks.seconds() // self._view.seconds * self._view.seconds
         rows["hash"], rows["features"] = looks.rows["key_hash"], looks.rows["features"]
-        _, firsts, numbers = np.unique(rows["hash"], True, True)
-        rows["key"] = np.array(looks[firsts].keys(), object)[numbers]
+        self._label(looks)
         if self._rule is not None:
             rows["probability"] = self._pipeline.score(self._rule, looks).probabilities
         if self._view.seconds == WINDOW_SECONDS:
@@ -64,6 +63,17 @@ class WindowPrinter:
             self._growing.append(rows[rows["start"] == start])
             if sum(map(len, self._growing[1:])) > len(self._growing[0]):
                 self._growing = [self._latest_looks()]
+
+    def _label(self, looks: Windows) -> None:
+        if len(self._labels) > _MOST_LABELS + sum(map(len, self._growing)):
+            waiting = np.concatenate(self._growing)["hash"].tolist()
+            self._labels = {key_hash: self._labels[key_hash] for key_hash in waiting}
+        rows = dict(zip(looks.rows["key_hash"].tolist(), range(len(looks)), strict=True))
+        new = [key_hash for key_hash in rows if key_hash not in self._labels]
+        keys = looks[np.fromiter(map(rows.__getitem__, new), np.int64)].keys()
+        self._labels.update(
+            zip(new, zip(keys, map(self._quote, keys_text(keys)), strict=True), strict=True)
+        )
 
     def _latest_looks(self) -> np.ndarray:
         backwards = np.concatenate(self._growing)[::-1]
@@ -77,11 +87,12 @@ class WindowPrinter:
         detector, model = self._pipeline.detector, self._pipeline.model
         is_flagged = np.zeros(len(rows))
         for index in np.flatnonzero(rows["probability"]).tolist():
-            start, _, key, _, probability = rows[index].item()
+            start, key_hash, _, probability = rows[index].item()
+            key, _ = self._labels[key_hash]
             period = period_of(model, self._view.seconds, start)
             is_flagged[index] = detector.draws.draw(key, period) < probability
-        _, firsts, numbers = np.unique(rows["hash"], True, True)
-        pieces = [*self._verdicts, *map(self._label, rows["key"][firsts])]
+        hashes, numbers = np.unique_inverse(rows["hash"])
+        pieces = [*self._verdicts, *(self._labels[key_hash][1] for key_hash in hashes.tolist())]
         cells = (
             rows["start"],
             numbers + len(self._verdicts),

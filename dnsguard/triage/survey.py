@@ -9,6 +9,7 @@ import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector
+from dnsguard.features.addresses import distinct_addresses
 from dnsguard.ingest.hints import hint
 from dnsguard.ingest.sink import DUPLICATE, FORWARDED_COPY, Tally
 from dnsguard.model import STARTER_PATH, Model
@@ -29,22 +30,28 @@ class Finding(NamedTuple):
 class Survey:
     def __init__(self, config: Config) -> None:
         self._config, self._responses = config, 0
-        self._pipeline = Pipeline(config, Model.load(STARTER_PATH), b"check", Detector(b"check"))
+        self._pipeline = Pipeline(
+            config, Model.load(STARTER_PATH), b"check", Detector(b"check"), is_lasting=False
+        )
         self._clients, self._servers, self._forwarders = (Counter[bytes]() for _ in range(3))
 
     def add(self, batches: Iterable[Batch]) -> None:
-        for batch in batches:
-            self._pipeline.feed(*self._pipeline.describe(batch))
-            self._responses += int(batch.answered().sum())
-            ends: tuple[tuple[Counter[bytes], int, Literal["client", "server"]], ...] = (
-                (self._clients, QUESTION, "client"),
-                (self._servers, QUESTION, "server"),
-                (self._forwarders, FORWARDED, "client"),
-            )
-            for counts, content, end in ends:
-                if len(counts) < _MOST_ADDRESSES:
-                    addresses, places = batch[batch.rows["content"] == content].addresses(end)
-                    counts.update(dict(zip(addresses, np.bincount(places).tolist(), strict=True)))
+        for _ in self._pipeline.run(map(self._count, batches)):
+            pass
+
+    def _count(self, batch: Batch) -> Batch:
+        self._responses += int(batch.answered().sum())
+        ends: tuple[tuple[Counter[bytes], int, Literal["client", "server"]], ...] = (
+            (self._clients, QUESTION, "client"),
+            (self._servers, QUESTION, "server"),
+            (self._forwarders, FORWARDED, "client"),
+        )
+        for counts, content, end in ends:
+            if len(counts) < _MOST_ADDRESSES and (chosen := batch.rows["content"] == content).any():
+                addresses, places = distinct_addresses(batch, end)
+                found = np.bincount(places[chosen], minlength=len(addresses)).tolist()
+                counts.update(+Counter(dict(zip(addresses, found, strict=True))))
+        return batch
 
     def findings(self, tally: Tally) -> Iterator[Finding]:
         if not tally.used:
