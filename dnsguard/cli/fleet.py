@@ -1,6 +1,5 @@
 """The options that `forward` and `run` share for reaching NATS."""
 
-import importlib.util
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from dnsguard.cli.options import need_extra
 from dnsguard.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,8 +35,8 @@ def with_fleet(config: "Config", given: dict[str, Any]) -> "Config":
         fleet = replace(config.fleet, **given)
     except ValueError as error:
         raise InputError(f"Bad option: {error}.") from None
-    if fleet.server and not importlib.util.find_spec("nats"):
-        raise InputError("This needs the extra `fleet`. In the checkout: pip install '.[fleet]'")
+    if fleet.server:
+        need_extra("fleet", "nats")
     if "@" in given.get("server", ""):
         log.warning("Other users can read a process's arguments. Prefer --credentials FILE.")
     return replace(config, fleet=fleet)

@@ -1,6 +1,8 @@
 """The arguments and options that commands share."""
 
 import importlib.util
+import shlex
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,16 @@ def plot(default: str) -> Callable[[Any], Any]:
     )
 
 
+def need_extra(extra: str, *modules: str) -> None:
+    """This environment's own pip knows the installed dnsguard, wherever that came from."""
+    if not all(map(importlib.util.find_spec, modules)):
+        command = f"{shlex.quote(sys.executable)} -m pip install 'dnsguard[{extra}]'"
+        raise InputError(f"This needs the extra `{extra}`. Run: {command}")
+
+
 def check_plotting(path: Path, *other_modules: str) -> None:
     """Refuse before the work, not after it."""
-    if not all(map(importlib.util.find_spec, ("matplotlib", *other_modules))):
-        raise InputError("This needs the extra `eval`. In the checkout: pip install '.[eval]'")
+    need_extra("eval", "matplotlib", *other_modules)
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise InputError(
             f"Cannot write {path}. Give --plot a png, svg or pdf in a folder that exists."

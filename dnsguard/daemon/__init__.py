@@ -52,17 +52,18 @@ class Daemon:
         (model, fault), checkpoint = best_model(store), best_checkpoint(store)
         if fault or not store.is_lasting:
             keeper.faults["load" if store.is_lasting else "open"] = fault or ""
-        drawn_from = store.secret if seed is None else secret_from_seed(seed)
-        detector = Detector(drawn_from, keeper.open_incidents())
-        self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
-        self._pipeline.resume(checkpoint, NEVER)
-        self._retrainer = Retrainer(store, self._recorder.flush, time.time())
         fleet = None
         if config.fleet.server:
             from dnsguard.fleet.source import FleetSource
 
             fleet = FleetSource(config.fleet, store.secret, checkpoint or {})
-            detector.casework.sensors = fleet.sensor_names
+        drawn_from = store.secret if seed is None else secret_from_seed(seed)
+        detector = Detector(
+            drawn_from, keeper.open_incidents(), fleet.sensor_names if fleet else None
+        )
+        self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
+        self._pipeline.resume(checkpoint, NEVER)
+        self._retrainer = Retrainer(store, self._recorder.flush, time.time())
         sources = open_sources(config, checkpoint or {}) + ([fleet] if fleet else [])
         self._feed, self._noted = Feed(sources, checkpoint), Tally()
         self._metrics = Metrics(

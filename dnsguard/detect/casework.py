@@ -48,10 +48,12 @@ class _Case:
 
 
 class Casework:
-    def __init__(self, draws: Draws, incidents: Iterable[Incident]) -> None:
+    def __init__(
+        self, draws: Draws, incidents: Iterable[Incident], sensors: Mapping[int, str]
+    ) -> None:
         self._draws, self.trail, self.excuses = draws, Trail(), Excuses()
         self._cases = {incident.key: _Case(incident) for incident in incidents}
-        self.sensors: Mapping[int, str] = {}  # A fleet's names, by the number in a row.
+        self._sensors = sensors
         self.followed: dict[int, _Case] = {}
         self._changed: set[bytes] = set()
         self._ids: set[str] = set()
@@ -70,7 +72,7 @@ class Casework:
 
     @cached_property
     def _notebook(self) -> Notebook:
-        return Notebook(self._lookups.hash_key, lambda: self.sensors)
+        return Notebook(self._lookups.hash_key, self._sensors)
 
     def __len__(self) -> int:
         return len(self._cases)
@@ -123,10 +125,8 @@ class Casework:
         incident.told_bytes = max(flag.features["bytes"], usual_day)
         incident.told_burst = flag.features["burst"]
         if len(self.followed) < MOST_FOLLOWED:
-            page, seen = (
-                self._follow(case),
-                self.trail.of_key(key[0], case.key_hash, seconds * SECOND),
-            )
+            page = self._follow(case)
+            seen = self.trail.of_key(key[0], case.key_hash, seconds * SECOND)
             self._changed.add(key)
             if key[0] == DOMAIN:
                 self.excuses.add(seen, np.arange(len(seen)), self._followed_id)
@@ -149,17 +149,10 @@ class Casework:
         self._changed.add(key)
         if self._follows:
             return []
+        event_id = self._event_id(incident)
         incident.event_count += 1
         bare = Incident(incident.id, key, incident.opened, incident.last_flagged, flag)
-        return [
-            Alert(
-                self._event_id(incident, incident.event_count - 1),
-                "continued",
-                flag.time,
-                None,
-                bare,
-            )
-        ]
+        return [Alert(event_id, "continued", flag.time, None, bare)]
 
     def add_window(self, window: Closed) -> list[Alert]:
         case = self.followed.get(window.key_hash)
@@ -217,8 +210,8 @@ class Casework:
         keys, self._changed = self._changed, set()
         return [self._cases[key].incident for key in keys]
 
-    def _event_id(self, incident: Incident, number: int) -> str:
-        return self._draws.event_id(f"{incident.id} {number}")
+    def _event_id(self, incident: Incident) -> str:
+        return self._draws.event_id(f"{incident.id} {incident.event_count}")
 
     def _tell(self, case: _Case, action: Action, time: int, reason: Reason | None = None) -> Alert:
         incident = case.incident
@@ -229,4 +222,4 @@ class Casework:
             client.role = self._config.role_of(self._lookups.real_address(address)) or client.role
             found = why_shared(address, client.role, [] if client.shared else recent)
             client.shared = found or client.shared
-        return incident.alert(self._event_id(incident, incident.event_count), action, time, reason)
+        return incident.alert(self._event_id(incident), action, time, reason)

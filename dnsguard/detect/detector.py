@@ -1,7 +1,7 @@
 """The randomized classifier: a look is flagged when its key's draw falls below its probability."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,10 +48,15 @@ class _Period:
 
 
 class Detector:
-    def __init__(self, secret: bytes, incidents: Iterable[Incident] = ()) -> None:
-        """`incidents` are those that are open."""
+    def __init__(
+        self,
+        secret: bytes,
+        incidents: Iterable[Incident] = (),
+        sensors: Mapping[int, str] | None = None,
+    ) -> None:
+        """`incidents` are those that are open. `sensors` grows with a fleet's names, by number."""
         self.draws = Draws(secret)
-        self.casework = Casework(self.draws, incidents)
+        self.casework = Casework(self.draws, incidents, {} if sensors is None else sensors)
         self.expected_alerts = 0.0  # The sum, over draws, of the largest probability against each.
         self._periods: dict[tuple[int, int], dict[bytes, _Period]] = {}
         self._certain: set[int] = set()  # The hashes of keys whose chance today has reached 1.

@@ -1,6 +1,6 @@
 """Which incident has which page of notes, and how far the rows at hand have been noted."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +24,7 @@ class _Owner:
 
 
 class Notebook:
-    def __init__(self, hash_key: HashKey, sensors: Callable[[], Mapping[int, str]]) -> None:
+    def __init__(self, hash_key: HashKey, sensors: Mapping[int, str]) -> None:
         self._key, self._sensors, self._notes = hash_key, sensors, Notes.blank(2)
         self._owners: dict[int, _Owner] = {}
         self._free = [1, 0]
@@ -95,6 +95,6 @@ class Notebook:
     def _empty(self, page: int) -> None:
         head = self._notes.heads[page]
         if head["rows"]:
-            self._owners[page].dossier.add(self._notes.page(page), self._sensors())
+            self._owners[page].dossier.add(self._notes.page(page), self._sensors)
             self._owners[page].has_grown = True
             self._start(page, **{field: int(head[field]) for field in _LASTING})

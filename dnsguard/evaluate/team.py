@@ -53,13 +53,8 @@ class Team:
     def on_own_domain(self, encoding: Encoding, pace: Pace, count: int) -> Attack:
         bounds = self._bounds
         # EDNS never reaches a domain's servers through a resolver, so it is the client's to pay.
-        bound = (
-            bounds.new_client
-            if encoding is EDNS
-            else bounds.ramping
-            if pace == "ramp"
-            else bounds.leak
-        )
+        bound = bounds.ramping if pace == "ramp" else bounds.leak
+        bound = bounds.new_client if encoding is EDNS else bound
         cover = Cover(OWN_DOMAIN, self._client(), (self._domain(),), bound or np.inf)
         return self._attack(encoding, pace, cover, count)
 
