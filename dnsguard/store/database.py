@@ -99,7 +99,7 @@ def connect(path: Path, access: Access, *, is_checked: bool) -> sqlite3.Connecti
     is_at_rest = not path.with_name(f"{path.name}-wal").exists()
     mode = "mode=rw" if access != "read" else "immutable=1" if is_at_rest else "mode=ro"
     wait = _DAEMONS_WAIT_SECONDS if access == "write" else _WAIT_SECONDS
-    database = sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", wait, uri=True)
+    database = sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", timeout=wait, uri=True)
     database.isolation_level = None
     try:
         if is_checked and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
