@@ -51,10 +51,9 @@ def test_the_parsers_give_the_same_with_compilation_off(tmp_path):
 
 def test_a_replay_gives_the_same_evidence_with_compilation_off():
     arguments = "replay", ROOT / "pcaps" / "iodine.pcap", "--seed", 1, "--json"
-    compiled, interpreted = (
-        json.loads(run(*arguments, env=os.environ | switch).stdout.splitlines()[-1])["dnsguard"]
-        for switch in ({}, {"NUMBA_DISABLE_JIT": "1"})
-    )
+    runs = run(*arguments), run(*arguments, env=os.environ | {"NUMBA_DISABLE_JIT": "1"})
+    compiled, interpreted = (json.loads(r.stdout.splitlines()[-1])["dnsguard"] for r in runs)
+    assert "Warning" not in runs[1].stderr
     assert interpreted["features"] == pytest.approx(compiled["features"], rel=1e-4)
     for part in ("queries", "distinct_names", "subtree", "types", "names", "responses"):
         assert interpreted["evidence"][part] == compiled["evidence"][part]

@@ -41,6 +41,7 @@ _BUSY = 10_000  # Of a key with a line above this, only new names are kept: repe
 _WARM, _FOLLOWED = 1, 2
 
 
+# What evidence needs of a row beside its charges.
 STAMP = np.dtype([("time", "i8"), ("name_hash", "i8"), ("key_length", "i8")])
 Stamps = Annotated[np.ndarray, STAMP]
 
@@ -97,7 +98,10 @@ class _Shelf:
         self.whole_from = 0  # No row since this time was dropped for lack of room.
 
     def add(self, piece: Seen, before: int, *, is_whole: bool) -> None:
-        """`before` is the time before the piece, whose window may be still to judge."""
+        """`before` is the time before the piece, whose window may be still to judge.
+
+        A piece is whole if it uses all of its batch's text.
+        """
         while self.pieces and (
             self.pieces[0].times[-1] < before - self._age or self._rows > self._most_rows
         ):

@@ -33,6 +33,7 @@ from dnsguard.features.tree import expect
 from dnsguard.hashing import hash_client
 from dnsguard.kernels import Bytes, Floats, helper, kernel
 from dnsguard.kernels.memory import aligned
+from dnsguard.kernels.primitives import wide
 from dnsguard.records import (
     ANSWER,
     CLIENT,
@@ -138,7 +139,7 @@ def _familiar_before(site: Site, clock: np.void) -> int:
 def _is_familiar(site: Site, key: np.void, clock: np.void) -> bool:
     if site.lists_familiar or key["baseline_row"] >= 0:
         return bool(key["baseline_row"] >= 0)
-    return bool(key["first_seconds"] * SECOND < _familiar_before(site, clock))
+    return bool(wide(key["first_seconds"]) * SECOND < _familiar_before(site, clock))
 
 
 @helper

@@ -51,7 +51,7 @@ class Keys(NamedTuple):
     counters: Floats
     # By way, at most its key's bytes today. With these, an eviction need not read every row.
     floors: Annotated[np.ndarray, np.float32]
-    marks: Ints
+    marks: Ints  # By _FLOORS_DAY and _LAST_ADDED.
     hints: Annotated[np.ndarray, np.int32]  # By a hash's low bits, the slot last found for it.
 
     @staticmethod
@@ -122,10 +122,8 @@ def _lowest_floor(keys: Keys, first: int, spared: int) -> int:
 @helper
 def _raise_floor(keys: Keys, way: int, midnight: int) -> bool:
     """To the key's bytes today. Say whether it was below them."""
-    floor, keys.floors[way] = (
-        keys.floors[way],
-        bytes_today(keys.rows[keys.ways[way]["slot"]], midnight),
-    )
+    floor = keys.floors[way]
+    keys.floors[way] = bytes_today(keys.rows[keys.ways[way]["slot"]], midnight)
     return bool(floor < keys.floors[way])
 
 

@@ -197,7 +197,7 @@ def charge_domain(
         key["last_name"] = name["hash"]
         chance, bits, is_new = _name_cost(meter, slot, text, query["start"], name, paths)
         probability *= chance
-    chance, is_new_type = _type_cost(meter, key, query["type"], is_repeat)
+    chance, is_new_type = _type_cost(meter, key, wide(query["type"]), is_repeat)
     probability *= chance
     parts["aside"], parts["case_bits"] = chance, 0
     if counts_case:
@@ -238,7 +238,7 @@ def charge_envelope(
     meter: Meter, slot: int, query: np.void, text: np.ndarray
 ) -> tuple[float, bool]:
     """The bits that a client pays for all that is around a question, and whether it is new."""
-    key, size = meter.keys.rows[slot], query["envelope_length"]
+    key, size = meter.keys.rows[slot], wide(query["envelope_length"])
     if not size and not key["has_sent_envelope"]:
         return 0.0, False
     key["has_sent_envelope"], family = True, key["hash"] ^ ENVELOPE_SEED

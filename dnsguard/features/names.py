@@ -1,6 +1,6 @@
 """All that a query's name says by itself: its key, its hashes and the paper's three features.
 
-No result here depends on earlier queries, so it can run ahead in a thread of its own.
+No charge depends on the order in which names come here, so it can run ahead in its own thread.
 """
 
 import math
@@ -77,6 +77,7 @@ class _Memo(NamedTuple):
 
 
 _MEMO_SIZE, _MEMO_DEPTH, _AHEAD = 2**16, 4, 16
+_NAME_REACH = NAME.itemsize + 64  # A row may start late in a cache line.
 
 
 class _Scratch(NamedTuple):
@@ -231,8 +232,8 @@ def _describe(
     paths, first, mask = names.paths, 0, len(memo.names) - 1
     for index in range(len(rows)):
         coming = names.rows[min(index + _AHEAD, len(rows) - 1)]["spelling"] & mask
-        prefetch(memo.names, coming, 112)
-        prefetch(memo.paths, coming * _MEMO_DEPTH, 32)
+        prefetch(memo.names, coming, _NAME_REACH)
+        prefetch(memo.paths, coming * _MEMO_DEPTH, 8 * _MEMO_DEPTH)
         name = names.rows[index]
         place = name["spelling"] & mask
         if memo.names[place]["spelling"] == name["spelling"]:
@@ -248,7 +249,7 @@ def _describe(
                     memo.paths[place * _MEMO_DEPTH + step] = paths[first + step]
             name["is_rare"] = True
         name["first_path"] = first
-        first += name["depth"]
+        first += wide(name["depth"])
     return first
 
 

@@ -27,6 +27,7 @@ NODE = np.dtype(
 )
 Nodes = Annotated[np.ndarray, NODE]
 WAYS = 4
+_SET_BYTES = WAYS * NODE.itemsize
 _MOST_VISITS = 2**30
 
 
@@ -46,7 +47,7 @@ def _first_way(tree: Tree, path: int) -> int:
 
 @helper
 def expect(tree: Tree, path: int) -> None:
-    prefetch(tree.nodes, _first_way(tree, path), 128)
+    prefetch(tree.nodes, _first_way(tree, path), _SET_BYTES)
 
 
 @helper

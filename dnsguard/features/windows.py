@@ -110,7 +110,7 @@ def _add(
     if is_opening or (charge["burst"] and amount > buffers.costliest[row]):
         buffers.costliest[row], window["start"] = amount, place["text"]
         window["name_length"], window["key_length"] = query["name_length"], name["key_length"]
-        append_bytes(text, query["start"], query["name_length"], buffers.text, place["text"])
+        append_bytes(text, query["start"], wide(query["name_length"]), buffers.text, place["text"])
         place["text"] += query["name_length"]
     window["time"], features = place["now"], window["features"]
     features[QUERIES] += 1
@@ -161,8 +161,9 @@ def _drop_closed(buffers: _Buffers, spare_text: Bytes) -> int:
         buffers.costliest[row] = buffers.costliest[closed + row]
         window = buffers.windows[row]
         buffers.rows_by_slot[window["slot"]] = row
-        append_bytes(buffers.text, window["start"], window["name_length"], spare_text, size)
-        window["start"], size = size, size + window["name_length"]
+        length = wide(window["name_length"])
+        append_bytes(buffers.text, window["start"], length, spare_text, size)
+        window["start"], size = size, size + length
     copy_bytes(spare_text, 0, size, buffers.text, 0)
     place["windows"] -= closed
     place["first_open"], place["bursts"], place["text"] = 0, 0, size
