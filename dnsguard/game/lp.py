@@ -29,10 +29,14 @@ class _Grid:
     def size(self) -> int:
         return int(self.steps ** len(self.lower))
 
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        """The step along each feature. A row on an edge belongs to the step above."""
+        places = ((rows - self.lower) / (self.upper - self.lower) * self.steps).astype(int)
+        return places.clip(0, self.steps - 1)
+
     def cells(self, rows: np.ndarray) -> np.ndarray:
         """Each row's cell, or `size` for one outside."""
-        places = ((rows - self.lower) / (self.upper - self.lower) * self.steps).astype(int)
-        cells = np.ravel_multi_index(tuple(places.T), (self.steps,) * len(self.lower), mode="clip")
+        cells = np.ravel_multi_index(tuple(self.places(rows).T), (self.steps,) * len(self.lower))
         return np.where(((rows < self.lower) | (rows > self.upper)).any(axis=1), self.size, cells)
 
     @property
@@ -43,9 +47,10 @@ class _Grid:
 
 def _best_corners(game: Game, grid: _Grid) -> np.ndarray:
     """Eq. 9: in each cell that he can reach, the attacker takes the corner that pays most."""
-    starts = np.stack(np.meshgrid(*grid.edges[:-1].T, indexing="ij"), -1).reshape(grid.size, -1)
+    spans = zip(grid.edges.T, grid.places(game.lower), grid.places(game.upper), strict=True)
+    reached = [edges[first : last + 1] for edges, first, last in spans]
+    starts = np.stack(np.meshgrid(*reached, indexing="ij"), -1).reshape(-1, game.dimensions)
     width = (grid.upper - grid.lower) / grid.steps
-    starts = starts[np.all((starts < game.upper) & (starts + width > game.lower), axis=1)]
     best, rewards = starts, np.full(len(starts), -1.0)
     for corner in itertools.product((1e-9, 1 - 1e-9), repeat=game.dimensions):  # Just inside.
         actions = (starts + width * corner).clip(game.lower, game.upper)

@@ -61,6 +61,11 @@ def test_an_additive_game_solved_by_hand(solver, options):
     assert best_response(game, solve(game, solver, **options)).utility < 0.05
 
 
+def test_the_lp_guards_an_action_whose_limit_is_on_an_edge_of_its_grid():
+    game = Game(0, 1, total, [0.0, 10.0], 0.4, "additive")
+    assert solve(game, "lp", bandwidth=1e-6, steps=300)(np.array([[1.0]])) > 0.9
+
+
 @pytest.mark.parametrize("solver", ["cfs", "lp", "eda", "printed-eda"])
 def test_the_ends_of_phi(solver):
     rates = [
