@@ -36,7 +36,7 @@ from tests.traffic import MIDNIGHT, name
 from tests.triage.receivers import RSYSLOGD, rsyslog, webhook
 
 SMALL = Path(__file__).parents[1] / "pcaps" / "iodine.pcap"
-ROUNDS, SHAPE_BYTES, EVENTS, A_YEARS_INCIDENTS = 3, 431_000_000, 300, 5 * 365
+ROUNDS, SHAPE_BYTES, EVENTS, A_YEARS_INCIDENTS = 3, 431_000_000, 3000, 5 * 365
 OTHERS = ("replay", "formats", "live", "fleet")
 
 

@@ -101,9 +101,14 @@ def _to_syslog(outputs: Outputs, line: str) -> None:
         link.settimeout(_TIMEOUT_SECONDS)
         link.connect(where)
         link.sendall(data.encode())
+        link.settimeout(0.02)
         if address.scheme == "udp":  # All that UDP can tell is a refusal that comes back at once.
-            link.settimeout(0.02)
             with suppress(TimeoutError):
+                link.recv(1)
+        elif address.scheme == "tcp":
+            # Let it hang up first. A backlog would overflow its accept queue, for a second a time.
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_WR)
                 link.recv(1)
 
 
