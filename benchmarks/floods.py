@@ -1,9 +1,10 @@
 """`python -m benchmarks.floods`, as root: the real daemon under floods, with a tunnel in each.
 
-Its model has as many baselines as one can have.
+Its model has as many baselines as one can have, and another as large takes over in mid-flood.
 """
 
 import tempfile
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,8 @@ from dnsguard.config import DEFAULT_VIEWS
 from dnsguard.model import Learning, Model, Rule
 from dnsguard.records import FEATURES, domain_key
 from dnsguard.retrain.baselines import MOST_BASELINES
-from dnsguard.store import Store
 from tests.lab import Daemon, Lab, stop
+from tests.support import run
 from tests.traffic import name
 
 RATE, CAP_MEGABYTES, TUNNEL_QUERIES = 200_000, 2**30 / 1e6, 400
@@ -54,12 +55,17 @@ def largest_model():
 def main():
     targets = Targets()
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
+        with (model := lab.folder / "model.npz").open("wb") as file:
+            largest_model().save(file)
         for port, (title, flood) in enumerate(FLOODS.items(), 9000):
             write_flood(pcap := lab.folder / "flood.pcap", *flood)
-            with Store(lab.folder / f"state-{port}", access="write") as store:
-                store.models.add(largest_model(), "imported", "", 0)
+            importing = "model", "import", model, "--state", lab.folder / f"state-{port}"
+            run(*importing)
             daemon = Daemon(lab, port=port)
+            (swap := threading.Timer(0.75 * flood[1] / RATE, run, importing)).start()
             sent, _ = send(lab, pcap, RATE)
+            swap.join()
+            daemon.reaches("dnsguard_model_generation", 2, 60)
             daemon.reaches("dnsguard_windows_total", 1, 60)
             metrics, peak = lab.outside.metrics(port), megabytes(daemon.process.pid)
             stop(daemon.process)

@@ -70,7 +70,7 @@ def daily_bounds(model: Model, kind: KeyKind, rows: np.ndarray) -> np.ndarray:
     """For the keys in these rows of the baselines, where -1 is a key with none. It may be inf."""
     least = np.full(len(rows), np.inf)
     for index, rule in _bounding_rules(model, kind).items():
-        covered = _under_cover(rule, model.allowances(index, rows)[:, BYTES])
+        covered = _under_cover(rule, model.allowances(index, rows, BYTES))
         in_a_window = np.where(rows < 0, rule.value or 0, covered) + UNCHARGED_BYTES
         least = np.minimum(least, _windows_a_day(rule) * in_a_window)
     return least

@@ -32,6 +32,7 @@ FORMAT_VERSION = 2
 CERTAIN_MULTIPLE = 8  # An incident is certain at this many times the game's value.
 STARTER_PATH = Path(__file__).parent / "data" / "starter.npz"
 
+_ALL = slice(None)
 _DAMAGE = OSError, EOFError, ValueError, KeyError, TypeError, struct.error, zipfile.BadZipFile
 
 Draw = Literal["day", "window"]
@@ -91,12 +92,12 @@ class Rule:
                 floor = np.where(is_familiar[scored], 0, chance[scored])
                 chance[scored] = np.maximum(floor, self.net(excess[scored][:, self.view.columns]))
             chance[reward >= CERTAIN_MULTIPLE * value] = 1
-        chance[features[:, BURST] >= self.burst_line(allowances)] = 1
+        chance[features[:, BURST] >= self.burst_line(allowances[:, BURST])] = 1
         return chance
 
-    def burst_line(self, allowances: np.ndarray) -> np.ndarray:
+    def burst_line(self, allowed_bursts: np.ndarray) -> np.ndarray:
         """In single precision, as the key table holds it."""
-        return (allowances[:, BURST] + (self.view.certain_burst or np.inf)).astype(np.float32)
+        return (allowed_bursts + (self.view.certain_burst or np.inf)).astype(np.float32)
 
     def stretched(self, factor: float) -> "Rule":
         """The rule that treats `factor` times the traffic as this one treats the traffic."""
@@ -168,14 +169,16 @@ class Model:
             raise ValueError("it holds a number or a key that cannot be")
         return self
 
-    def baselines_at(self, rule: int, rows: np.ndarray) -> np.ndarray:
+    def baselines_at(self, rule: int, rows: np.ndarray, feature: int | slice = _ALL) -> np.ndarray:
         """The baselines in these rows, with zeros where a row is -1."""
         if not self.keys:
-            return np.zeros((len(rows), len(FEATURES)))
-        return self.baselines[rows, rule].astype(np.float64) * (rows >= 0)[:, None]
+            return np.zeros((len(rows), len(FEATURES)))[:, feature]
+        baselines = self.baselines[rows, rule, feature].astype(np.float64)
+        baselines[rows < 0] = 0
+        return baselines
 
-    def allowances(self, rule: int, rows: np.ndarray) -> np.ndarray:
-        return self.baseline_multiple * self.baselines_at(rule, rows)
+    def allowances(self, rule: int, rows: np.ndarray, feature: int | slice = _ALL) -> np.ndarray:
+        return self.baseline_multiple * self.baselines_at(rule, rows, feature)
 
     def probability(self, rule: int, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self.rules[rule].probability(features, self.allowances(rule, rows), rows >= 0)

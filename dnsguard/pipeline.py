@@ -19,6 +19,7 @@ from dnsguard.features.tables import Tables
 from dnsguard.features.windows import Charged, Step, Windower
 from dnsguard.model import Model
 from dnsguard.records import (
+    BURST,
     BYTES,
     CLIENT,
     HOUR_SECONDS,
@@ -104,7 +105,7 @@ class Pipeline:
         rule = self.model.rules[index]
         if rule.value is None or rule.view.reward != ("bytes",):
             return np.full(len(rows), -1.0)
-        return self.model.allowances(index, rows)[:, BYTES] + rule.value
+        return self.model.allowances(index, rows, BYTES) + rule.value
 
     def _burst_lines(self, rows: np.ndarray) -> np.ndarray:
         kinds = self.model.kinds_of_lines()
@@ -112,7 +113,7 @@ class Pipeline:
         for index, rule in enumerate(self.model.rules):
             if rule.view.certain_burst:
                 is_kind = kinds == KEY_KINDS.index(rule.view.key)
-                lines[is_kind] = rule.burst_line(self.model.allowances(index, rows[is_kind]))
+                lines[is_kind] = rule.burst_line(self.model.allowances(index, rows[is_kind], BURST))
         return lines
 
     def describe(self, batch: Batch) -> tuple[Batch, Names]:

@@ -206,7 +206,7 @@ def _warm_lines(model: Model) -> np.ndarray:
     for index, rule in sorted(enumerate(model.rules), key=lambda pair: pair[1].view.seconds):
         if rule.value and rule.view.reward == ("bytes",):
             is_kind = kinds == KEY_KINDS.index(rule.view.key)
-            usual = model.baselines_at(index, rows[is_kind])[:, BYTES]
+            usual = model.baselines_at(index, rows[is_kind], BYTES)
             lines[is_kind] = _WARM_BASELINES * usual + _WARM_VALUES * rule.value
     return lines
 

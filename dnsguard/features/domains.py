@@ -8,6 +8,8 @@ from dnsguard.features.names import NameReader, hash_names
 from dnsguard.hashing import HashKey, hash_client
 from dnsguard.records import CLIENT, QUERY, Batch
 
+_KEYS_AT_ONCE = 2**14  # Joining them takes 150 bytes a key.
+
 
 def registered_domain(name: bytes) -> bytes:
     rows = np.zeros(1, QUERY)
@@ -18,7 +20,11 @@ def registered_domain(name: bytes) -> bytes:
 
 
 def hash_keys(hash_key: HashKey, keys: list[bytes]) -> np.ndarray:
-    hashes = hash_names(hash_key, [b"" if key[0] == CLIENT else key[1:] for key in keys])
+    hashes = np.empty(len(keys), np.int64)
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        part = slice(start, start + _KEYS_AT_ONCE)
+        names = [b"" if key[0] == CLIENT else key[1:] for key in keys[part]]
+        hashes[part] = hash_names(hash_key, names)
     for row, key in enumerate(keys):
         if key[0] == CLIENT:
             hashes[row] = hash_client(hash_key, *struct.unpack("<qq", key[1:]))

@@ -133,7 +133,7 @@ def _looks(
                 "line_bytes": value and round(allowances[0, BYTES] + value, 1),
                 "burst": view.certain_burst and round(totals[:, BURST].max(), 1),
                 "line_burst": view.certain_burst
-                and round(float(rule.burst_line(allowances)[0]), 1),
+                and round(float(rule.burst_line(allowances[:, BURST])[0]), 1),
                 "probability": round(float(chances.max()), 6),
             }
         )

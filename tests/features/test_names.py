@@ -4,10 +4,11 @@ from hypothesis import strategies as st
 from publicsuffixlist import PSLFILE
 
 from dnsguard.evaluate.capture import Question
+from dnsguard.features.domains import hash_keys
 from dnsguard.features.names import NameReader, hash_names
 from dnsguard.hashing import HashKey
 from dnsguard.outputs.text import name_text
-from dnsguard.records import labels_of, wire_name
+from dnsguard.records import domain_key, labels_of, wire_name
 from tests import naive
 from tests.support import SECRET, batch_of
 from tests.traffic import name, query
@@ -89,3 +90,8 @@ def test_hashes_depend_on_the_secret():
 @given(NAMES)
 def test_a_name_as_text_agrees_with_the_twin(labels):
     assert name_text(wire_name(labels)) == naive.name_text(labels)
+
+
+def test_the_keys_of_a_large_model_keep_their_own_hashes():
+    names = [name(f"site{number}.com") for number in range(40_000)]
+    assert (hash_keys(KEY, list(map(domain_key, names))) == hash_names(KEY, names)).all()
