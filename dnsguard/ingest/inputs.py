@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import tzinfo
-from io import BufferedIOBase
+from io import BufferedIOBase, BufferedReader
 from pathlib import Path
 from typing import cast
 
@@ -18,6 +18,7 @@ from dnsguard.ingest.formats import reader_for
 from dnsguard.ingest.hints import FORMATS, hint, likely_cause, unreadable
 from dnsguard.ingest.merge import Source, merge_by_time
 from dnsguard.ingest.reader import OtherLogError, Reader
+from dnsguard.ingest.reopening import ReopeningFile
 from dnsguard.ingest.sink import CUT_SHORT, MALFORMED, Tally, port_table
 from dnsguard.ingest.strays import Strays
 from dnsguard.ingest.stream import BombError, DamagedError, Stream
@@ -27,6 +28,9 @@ log = logging.getLogger(__name__)
 
 MAX_SEARCH = 2**26  # In a folder, text with no DNS line in this many bytes is unrelated.
 _PEEK_BYTES = 2**16
+# Files that overlap in time are read side by side. Past this many, each further one is read in
+# small pieces and closed in between, to stay within the limits on descriptors and on held rows.
+_MOST_OPEN_FILES = 32
 
 
 class _UnrelatedError(InputError):
@@ -48,6 +52,8 @@ class Inputs:
         self.total_bytes: int | None = 0  # None if a pipe makes it unknown.
         self.bytes_read = 0
         self.notes: list[str] = []  # What the inputs leave out, once they are read.
+        self.unread: dict[str, str] = {}  # By file: why all or part of it was not read.
+        self._open_files = 0
         self._names, self._ports, self._zone = list(map(str, names)), port_table(ports), zone
         self._copies, self._tallies = Copies(is_on=not keeps_copies), dict[str, Tally]()
         self._strays = Strays(is_on=not keeps_times)
@@ -56,6 +62,11 @@ class Inputs:
     @staticmethod
     def of(names: Sequence[str | Path], config: Config, **keeps: bool) -> "Inputs":
         return Inputs(names, config.ports, config.zone(), **keeps)
+
+    @property
+    def files(self) -> list[str]:
+        """The files and pipes that are read, with each folder replaced by its files."""
+        return list(self._tallies)
 
     @property
     def tally(self) -> Tally:
@@ -74,8 +85,11 @@ class Inputs:
         if empty := [name for name, tally in self._tallies.items() if not tally.used]:
             log.warning("%s", _no_query(empty, Tally.total(map(self._tallies.__getitem__, empty))))
         for name, tally in self._tallies.items():
-            if tally.used and tally.is_much_broken:
+            if not tally.used:
+                self.unread.setdefault(name, f"It gave no query: {tally}.")
+            elif tally.is_much_broken:
                 log.warning("Much of %r could not be read: %s.", name, tally)
+                self.unread.setdefault(name, f"Much of it could not be read: {tally}.")
 
     def _find_sources(self) -> Iterator[Source]:
         seen: set[tuple[int, int]] = set()
@@ -93,9 +107,10 @@ class Inputs:
                 try:
                     is_pipe = file == "-" or not Path(file).is_file()
                     yield self._pipe_source(file) if is_pipe else self._file_source(file, is_folder)
-                except _UnrelatedError:
+                except _UnrelatedError as error:
                     if not is_folder:
                         raise
+                    self.unread[file] = str(error).removesuffix(FORMATS).strip()
                     unrelated.append(file)
             if len(unrelated) == len(files):
                 raise InputError(f"The folder {name!r} holds no DNS capture or log. {FORMATS}")
@@ -148,8 +163,19 @@ class Inputs:
             raise _UnrelatedError(f"{name!r} is cut short: {error}. Copy it again.") from None
 
     def _read_file(self, name: str) -> Iterator[Batch]:
+        written = _status(name).st_mtime
+        if self._open_files >= _MOST_OPEN_FILES:
+            stream = Stream(BufferedReader(ReopeningFile(Path(name))), _PEEK_BYTES)
+            yield from self._read(name, self._reader(name, stream, written))
+            return
+        self._open_files += 1
         with _open(name) as file:
-            yield from self._read(name, self._reader(name, Stream(file), _status(name).st_mtime))
+            yield from self._read(name, self._reader(name, Stream(file), written))
+        self._open_files -= 1
+
+    def _report_damage(self, name: str, damage: str) -> None:
+        log.warning("%r %s", name, damage)
+        self.unread[name] = f"It {damage}"
 
     def _read(self, name: str, reader: Reader) -> Iterator[Batch]:
         stream, tally, position = reader.stream, self._tallies[name], 0
@@ -162,17 +188,16 @@ class Inputs:
             if len(stream.data):
                 tally.counts[CUT_SHORT] += 1
             if stream.fault:
-                log.warning(
-                    "%r is cut or damaged (%s); all before that was read.", name, stream.fault
+                self._report_damage(
+                    name, f"is cut or damaged ({stream.fault}); all before that was read."
                 )
             elif len(stream.data):
-                log.warning("%r is cut in mid-packet; all its whole packets were read.", name)
+                self._report_damage(name, "is cut in mid-packet; all its whole packets were read.")
         except OtherLogError as error:
             raise _not_dns(name, error) from None
         except DamagedError as error:
-            log.warning(
-                "%r is damaged at byte %d: %s. The rest of it was not read.",
-                *(name, stream.consumed, error),
+            self._report_damage(
+                name, f"is damaged at byte {stream.consumed}: {error}. The rest of it was not read."
             )
             tally.counts[MALFORMED] += 1
             yield from reader.leftovers(tally, self._ports)

@@ -11,10 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from xopen import xopen
 
+from dnsguard.evaluate.capture import write_capture
+from dnsguard.ingest.inputs import Inputs
 from dnsguard.ingest.merge import Source, merge_by_time
 from dnsguard.records import QUERY, Batch
 from tests.ingest.frames import ETHER, GOOD, IPV4, ask, pcap
 from tests.support import ROOT, read, refusal, run
+from tests.traffic import query
 
 SAMPLE = ROOT / "pcaps" / "ordinary.pcap"
 
@@ -132,3 +135,29 @@ def test_merging_agrees_with_sorting_however_the_batches_fall(sources, size, lat
             expected.append((max(time, newest - lateness), number, place))
     found = Batch.join(list(merge_by_time(merged))).rows[["port", "type"]].tolist()
     assert found == [row[1:] for row in sorted(expected)]
+
+
+def test_more_files_of_one_hour_than_may_be_open(tmp_path):
+    for number in range(150):
+        queries = [query(number + 1000 * step, f"{number}.{step}.example.com") for step in range(3)]
+        write_capture(path := tmp_path / f"{number}.pcap", queries)
+        if number % 2:
+            path.write_bytes(gzip.compress(path.read_bytes()))
+
+    def limit_descriptors():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
+
+    lines = run("queries", tmp_path, preexec_fn=limit_descriptors).stdout.splitlines()
+    expected = [f"{number}.{step}.example.com" for step in range(3) for number in range(150)]
+    assert [line.split("\t")[2] for line in lines] == expected
+
+
+def test_files_that_were_left_unread_are_listed(tmp_path):
+    write_capture(tmp_path / "whole.pcap", [query(0, "a.example.com"), query(1, "b.example.com")])
+    (tmp_path / "cut.pcap").write_bytes((tmp_path / "whole.pcap").read_bytes()[:-5])
+    (tmp_path / "notes.txt").write_text("Nothing of DNS.\n")
+    list(inputs := Inputs([tmp_path]))
+    assert inputs.files == [str(tmp_path / "cut.pcap"), str(tmp_path / "whole.pcap")]
+    assert "cut in mid-packet" in inputs.unread.pop(str(tmp_path / "cut.pcap"))
+    assert "unknown format" in inputs.unread.pop(str(tmp_path / "notes.txt"))
+    assert not inputs.unread
