@@ -11,12 +11,13 @@ from dnsguard.detect.incident import Alert
 from dnsguard.features.allowed import Allowed
 from dnsguard.features.charges import Site, charge, look_up_baselines
 from dnsguard.features.domains import hash_keys
+from dnsguard.features.late_windows import Windowers
 from dnsguard.features.lookup import Lookup
 from dnsguard.features.names import NameReader, Names
 from dnsguard.features.networks import network_rows
 from dnsguard.features.pseudonyms import Pseudonyms
 from dnsguard.features.tables import Tables
-from dnsguard.features.windows import Charged, Step, Windower
+from dnsguard.features.windows import Charged, Step
 from dnsguard.model import Model
 from dnsguard.records import (
     BURST,
@@ -51,10 +52,11 @@ class Pipeline:
         A pipeline is lasting if another model may follow this one, here or after a checkpoint.
         """
         self._is_lasting = is_lasting
-        self.tables, self.detector, self.on_closed = Tables(secret), detector, on_closed
+        self.tables = Tables(secret, is_live=is_lasting)
+        self.detector, self.on_closed = detector, on_closed
         self.window_count = 0  # Of domains.
         self._reader = NameReader(self.tables.meter.hash_key)
-        self.windower = Windower(len(self.tables.meter.keys.rows))
+        self.windower = Windowers(len(self.tables.meter.keys.rows))
         self._pseudonyms = Pseudonyms(secret) if config.pseudonyms else None
         self._allowed = Allowed([], self.tables.meter.hash_key)
         self.use(config, model)

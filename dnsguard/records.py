@@ -26,10 +26,12 @@ IPV4_MAPPED = 0xFFFF0000  # The second word of an address, below its IPv4 part.
 # of a client's question; or a response, which is never charged, and whose client is who asked.
 QUESTION, UNREAD, GARBAGE, FORWARDED, ANSWER = range(5)
 
-# A row's flags: whether `id` and `rcode` are known, whether the server is sure to be one of the
-# site's resolvers, whether a forwarded copy has capitals of its own, and whether TCP has shown
-# the row to be no mirror's copy.
-HAS_ID, HAS_RCODE, TO_RESOLVER, RECASED, SEQUENCED = (1 << bit for bit in range(5))
+# A row's flags.
+HAS_ID, HAS_RCODE = 1, 2  # The field of that name is known.
+TO_RESOLVER = 4  # The server is known to be one of the site's resolvers.
+CLAIMS_RESPONSE = 8  # The bytes went from one DNS port to another, with the response bit set.
+SEQUENCED = 16  # TCP sequence numbers show that the row is not a mirrored copy.
+LATE = 32  # The row is part of a backlog, and is judged at its own time instead of the current one.
 
 QUERY = np.dtype(
     [
@@ -83,7 +85,7 @@ WINDOW = np.dtype(
         ("name_length", "u1"),
         ("key_length", "u1"),
         ("kind", "u1"),
-        ("view", "u1"),
+        ("is_late", "u1"),  # Whether its queries came as a backlog.
     ],
     align=True,
 )
@@ -168,6 +170,9 @@ class Batch:
 
     def names(self) -> list[bytes]:
         return _slices(self.text, self.rows["start"], self.rows["name_length"])
+
+    def is_late(self) -> np.ndarray:
+        return self.rows["flags"] & LATE != 0
 
     def answered(self) -> np.ndarray:
         """Which rows tell of a response: its own, or a query's that was logged with it."""

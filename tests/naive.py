@@ -169,15 +169,19 @@ class Meter:
 def without_copies(packets):
     """(name, whether it is forwarded) for each packet that is no mirror's copy. Ids are equal."""
     originals, asked, kept = {}, {}, []
-    for time, client, server, question, _ in packets:
+    for time, client, server, question, *_ in packets:
         first, copies = originals.get((client, server, question), (-math.inf, 0))
         if time - first <= 10**7 and copies < 7:
             originals[client, server, question] = first, copies + 1
             continue
         originals[client, server, question] = time, 0
         lowered = question.name.lower()
-        kept.append((question.name, time - asked.pop((client, lowered), -math.inf) <= 2 * 10**9))
-        asked[server, lowered] = time
+        first, forwards = asked.get((client, lowered), (-math.inf, 0))
+        is_forwarded = time - first <= 2 * 10**9 and forwards < 4
+        kept.append((question.name, is_forwarded))
+        if is_forwarded:
+            del asked[client, lowered]
+        asked[server, lowered] = (first, forwards + 1) if is_forwarded else (time, 0)
     return kept
 
 

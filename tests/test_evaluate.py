@@ -56,7 +56,7 @@ def test_no_attacker_beats_his_bound_and_the_best_come_close(site_day, tmp_path)
     (result,) = json_lines("evaluate", site_day, "--plot", tmp_path / "plot.png")
     shares = [row["bytes_per_day"] / row["bound_bytes_per_day"] for row in result["attackers"]]
     assert 0.9 < max(shares) <= 1
-    assert len({row["cover"] for row in result["attackers"]}) == 8
+    assert len({row["cover"] for row in result["attackers"]}) == 11
     assert (round(result["learning_hours"]), round(result["test_hours"])) == (18, 6)
     _, ours, *others = result["detectors"]
     assert len(others) == 6

@@ -130,9 +130,12 @@ class Casework:
             self._changed.add(key)
             if key[0] == DOMAIN:
                 self.excuses.add(seen, np.arange(len(seen)), self._followed_id)
-            queries = np.flatnonzero(seen.batch.rows["content"] != ANSWER)
-            own = queries[seen.times[queries] // _WINDOW == flag.time // _WINDOW]
-            if len(own := own if is_whole else own[: int(look["features"][QUERIES])]):
+            is_own = seen.judged_times() // _WINDOW == flag.time // _WINDOW
+            own = np.flatnonzero(is_own & (seen.batch.rows["content"] != ANSWER))
+            if not is_whole:  # The window goes on after the query that completed the burst.
+                is_counted = (key[0] != DOMAIN) | ~seen[own].is_plain_copy()
+                own = own[np.cumsum(is_counted) - is_counted < look["features"][QUERIES]]
+            if len(own):
                 first, last = seen.charges[own[[0, -1]], key[0]]
                 incident.day_bytes = max(float(first["day_bytes"] - first["bytes"]), 0)
                 incident.told_bytes = max(incident.told_bytes, float(last["day_bytes"]))
@@ -145,7 +148,8 @@ class Casework:
     def flag_again(self, key: bytes, flag: Flag) -> list[Alert]:
         """Only the paper's detector, which draws for each window, tells of each flag."""
         incident = self._cases[key].incident
-        incident.last_flagged, incident.flag = flag.time // SECOND, incident.flag or flag
+        incident.last_flagged = max(incident.last_flagged, flag.time // SECOND)
+        incident.flag = incident.flag or flag
         self._changed.add(key)
         if self._follows:
             return []
@@ -158,7 +162,7 @@ class Casework:
         case = self.followed.get(window.key_hash)
         if not case or not (reason := case.incident.add_window(window, self._burst_line)):
             return []
-        self._gather(case, (window.seconds + WINDOW_SECONDS) * SECOND)
+        self._gather(case, NEVER if window.is_late else (window.seconds + WINDOW_SECONDS) * SECOND)
         return [self._tell(case, "escalated", window.time, reason)]
 
     def advance(self, seconds: int) -> None:

@@ -121,7 +121,9 @@ class Detector:
     def _judge_look(
         self, model: Model, looks: Looks, row: int, key: bytes, probability: float
     ) -> list[Alert]:
-        period = period_of(model, model.rules[looks.rule].view.seconds, self._seconds)
+        look = looks.windows[row : row + 1]
+        seconds = int(look.seconds()[0]) if look.rows["is_late"][0] else self._seconds
+        period = period_of(model, model.rules[looks.rule].view.seconds, seconds)
         standings = self._periods.setdefault(period, {})
         if (standing := standings.get(key)) is None:
             if len(standings) >= _MOST_STANDINGS:  # The draws follow from the secret, so come back.
@@ -129,11 +131,9 @@ class Detector:
             standing = standings[key] = _Period(self.draws.draw(key, period))
         if probability <= (before := standing.probability):
             return []
-        look = looks.windows[row : row + 1]
-        if key[0] == CLIENT and looks.is_whole:
-            probability = max(self._unexcused(model, looks.rule, look.rows, probability), before)
+        probability = max(self.after_excuses(model, looks, row, seconds), before)
         standing.probability = probability
-        if probability == 1 and model.draw == "day":
+        if probability == 1 and model.draw == "day" and seconds >= self._day:
             self._certain.add(int(look.rows["key_hash"][0]))
         self.expected_alerts += probability - before
         if not before <= standing.draw < probability:
@@ -146,13 +146,17 @@ class Detector:
         closings = self.casework.make_room(flag.time)
         return [*closings, self.casework.open(key, look.rows[0], flag, usual_day, looks.is_whole)]
 
-    def _unexcused(self, model: Model, rule: int, look: np.ndarray, probability: float) -> float:
+    def after_excuses(self, model: Model, looks: Looks, row: int, seconds: int) -> float:
+        """Return a look's probability, without a client's bytes under domains with an incident."""
+        look, probability = looks.windows.rows[row : row + 1], float(looks.probabilities[row])
+        if look["kind"][0] != CLIENT or not looks.is_whole:
+            return probability
         self.casework.advance(self._seconds)
-        span, features = model.rules[rule].view.seconds, look["features"].copy()
-        if not (excused := self.casework.excuses.of(look["key_hash"][0], span, self._seconds)):
+        span, features = model.rules[looks.rule].view.seconds, look["features"].copy()
+        if not (excused := self.casework.excuses.of(look["key_hash"][0], span, seconds)):
             return probability
         features[:, BYTES] -= excused
-        return float(model.probability(rule, features, look["baseline_row"])[0])
+        return float(model.probability(looks.rule, features, look["baseline_row"])[0])
 
     def rewind(self, seconds: int) -> None:
         self._seconds = self._day = 0

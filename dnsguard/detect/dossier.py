@@ -11,7 +11,7 @@ import numpy as np
 
 from dnsguard.detect import notes
 from dnsguard.detect.notes import HASH_BITS, LATER_NAMES, PARTS, Notes
-from dnsguard.records import WINDOW_SECONDS, address_from_words
+from dnsguard.records import NEVER, SECOND, WINDOW_SECONDS, address_from_words
 
 EXACT_NAMES = 4096  # Past this, distinct names are estimated from the least of their hashes.
 _KEPT, _KEPT_SUBTREES, _TIMELINE_STEPS = 128, 32, 48
@@ -71,10 +71,11 @@ class Dossier:
 
     def add(self, page: Notes, sensors: Mapping[int, str]) -> None:
         head = page.heads[0]
-        if head["queries"]:
-            if not self.queries:
-                self.first_time, self.first_seen = int(head["first_time"]), int(head["first_seen"])
-            self.last_time = int(head["last_time"])
+        if head["steps"]:
+            self.first_time = min(int(head["first_time"]), self.first_time or NEVER)
+            self.last_time = max(int(head["last_time"]), self.last_time)
+            first_seen = self.first_seen or int(head["first_seen"])
+            self.first_seen = min(first_seen, self.first_time // SECOND)
             self.queries += int(head["queries"])
             self.total += float(head["total"])
             self.parts = _sum(self.parts, zip(PARTS, head["parts"].tolist(), strict=True))

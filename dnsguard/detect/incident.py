@@ -41,6 +41,7 @@ class Closed(NamedTuple):
     amount: float
     burst: float
     led: float
+    is_late: bool
     leader: str  # In hex.
 
     @staticmethod
@@ -48,7 +49,7 @@ class Closed(NamedTuple):
         rows, features = windows.rows, windows.rows["features"]
         columns = windows.seconds(), rows["time"], rows["key_hash"]
         amounts = features[:, BYTES], features[:, BURST], rows["client_bytes"][:, 0]
-        values = (column.tolist() for column in (*columns, *amounts))
+        values = (column.tolist() for column in (*columns, *amounts, rows["is_late"]))
         return list(map(Closed._make, zip(*values, map(bytes.hex, windows.clients()), strict=True)))
 
 
@@ -95,8 +96,10 @@ class Incident:
 
     def add_window(self, window: Closed, burst_line: float) -> Reason | None:
         """Why it has escalated, if it has: a false incident must not hide a real one."""
-        seconds, _, _, amount, burst, led, leader = window
-        if seconds < self.counted_until:  # A followed log repeats some lines after a crash.
+        seconds, _, _, amount, burst, led, is_late, leader = window
+        if is_late:
+            seconds = max(seconds, self.counted_until, self.day)
+        elif seconds < self.counted_until:  # A followed log repeats some lines after a crash.
             return None
         if (day := seconds - seconds % DAY_SECONDS) != self.day:
             self.day, self.day_bytes, self.day_clients = day, 0.0, {}

@@ -25,12 +25,22 @@ from dnsguard.detect.notes import (
     Notes,
 )
 from dnsguard.detect.trail import Seen, Stamps
-from dnsguard.features.charges import Charges
+from dnsguard.features.charges import Charges, is_plain_copy
 from dnsguard.features.lookup import Lookup, look_up
 from dnsguard.hashing import NAME_SEED, HashKey, quick_hash, spread
 from dnsguard.kernels import Bytes, Ints, helper, kernel
 from dnsguard.kernels.primitives import append_bytes, byte, lower_case, wide
-from dnsguard.records import ANSWER, CLIENT, DOMAIN, HAS_RCODE, QUESTION, SECOND, Queries
+from dnsguard.records import (
+    ANSWER,
+    CLIENT,
+    DOMAIN,
+    FORWARDED,
+    HAS_RCODE,
+    LATE,
+    QUESTION,
+    SECOND,
+    Queries,
+)
 
 _NEW_NAMES, _REPEATS, _TYPE, _CASE, _EDNS, _OTHER = range(len(PARTS))
 _SUBTREE_LEVELS = 3
@@ -97,21 +107,24 @@ def _note_query(
     notes: Notes, page: int, query: np.void, time: int, charge: np.void, client_hash: int
 ) -> None:
     head, amount = notes.heads[page], charge["bytes"]
-    if not head["queries"]:
+    is_counted = head["kind"] == CLIENT or not is_plain_copy(query, charge)
+    if not head["steps"]:
         head["first_time"], head["first_seen"] = time, charge["first_seconds"]
-    head["last_time"], head["sensors"][query["sensor"]] = time, 1
-    head["queries"] += 1
+    head["first_time"] = min(head["first_time"], time)
+    head["last_time"] = max(head["last_time"], time)
+    head["sensors"][query["sensor"]] = 1
+    head["queries"] += is_counted
     head["total"] += amount
 
     step = notes.steps[page * STEPS + max(head["steps"] - 1, 0)]
-    if not head["steps"] or time >= (step["start"] + head["step_seconds"]) * SECOND:
+    if not head["steps"] or not 0 <= time - step["start"] * SECOND < head["step_seconds"] * SECOND:
         step = notes.steps[page * STEPS + head["steps"]]
         step["start"] = time // SECOND // head["step_seconds"] * head["step_seconds"]
         head["steps"] += 1
-    step["queries"] += 1
+    step["queries"] += is_counted
     step["bytes"] += amount
 
-    place = _count(notes, page, CLIENTS, client_hash, amount)
+    place = _count(notes, page, CLIENTS, client_hash, amount) if is_counted else -1
     if place >= 0:
         client = notes.counters[place]
         if client["count"] == 1 or amount > client["costliest"]:
@@ -199,9 +212,10 @@ def _note(
         head["largest_answer"] = max(head["largest_answer"], wide(query["answer_bytes"]))
     if is_answer:
         return
-    _note_query(notes, page, query, stamp["time"], charge, client["key_hash"])
+    time = query["time"] if query["flags"] & LATE else stamp["time"]
+    _note_query(notes, page, query, time, charge, client["key_hash"])
     _note_parts(head, query, domain, client)
-    if query["content"] != QUESTION:
+    if query["content"] != QUESTION and not (query["content"] == FORWARDED and domain["burst"]):
         return
     number, size = head["named_before"] + head["named"], wide(query["name_length"])
     _count(notes, page, TYPES, wide(query["type"]), 1.0)

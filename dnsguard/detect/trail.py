@@ -23,6 +23,7 @@ from dnsguard.records import (
     CLIENT,
     DAY_SECONDS,
     DOMAIN,
+    FORWARDED,
     KEY_KINDS,
     NEVER,
     SECOND,
@@ -58,6 +59,14 @@ class Seen:
     def times(self) -> np.ndarray:
         """When each was counted, which never goes back."""
         return self.stamps["time"]
+
+    def judged_times(self) -> np.ndarray:
+        """The time of each row's window, which for a backlog is earlier than its arrival."""
+        return np.where(self.batch.is_late(), self.batch.rows["time"], self.times)
+
+    def is_plain_copy(self) -> np.ndarray:
+        """Which rows are forwarded copies that add nothing new to their client's query."""
+        return (self.batch.rows["content"] == FORWARDED) & (self.charges["burst"][:, DOMAIN] == 0)
 
     def __len__(self) -> int:
         return len(self.stamps)

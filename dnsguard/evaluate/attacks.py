@@ -26,6 +26,11 @@ from dnsguard.records import (
 )
 
 Pace = Literal["even", "burst", "edges", "ramp"]
+# How the packets travel: to the site's resolver; the same, inside a loop of forged copies; or
+# straight to the attacker's server, as queries or with the response bit set between two ports 53.
+Route = Literal["resolver", "forwarding loop", "direct", "response bit"]
+_OUTSIDE_SERVER = bytes.fromhex("20010db8 ffff0000 00000000 00000053")
+_FORGED_RESOLVER = bytes.fromhex("fd000000 00000000 00000000 00000053")
 _DECOYS = 40
 _DECOY_PORT = 1024  # Each attack of a run has its own port above this, to tell its queries apart.
 
@@ -54,6 +59,8 @@ class Cover:
     domains: tuple[bytes, ...]  # The choice among them carries data too. None: no valid suffix.
     bound: float  # What the model states for this attacker, in bytes a day.
     decoys: tuple[bytes, ...] = ()  # Domains to ask for in mixed case, to pass for a 0x20 source.
+    route: Route = "resolver"
+    has_incident: bool = False  # Whether the domains already have an open, false incident.
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,8 @@ class Attack:
 
     def exposed_keys(self) -> set[bytes]:
         """Every key on which an incident would give him away."""
+        if self.cover.has_incident:
+            return {client_key(self.cover.client)}
         last_labels = (wire_name(labels_of(question.name)[-2:]) for question in self.questions)
         return {client_key(self.cover.client), *map(domain_key, self.cover.domains or last_labels)}
 
@@ -102,8 +111,24 @@ class Attack:
         client, start = self.cover.client, int(self.times[0])
         for decoy in itertools.islice(itertools.cycle(self.cover.decoys), _DECOYS):
             yield Packet(start, client, server, Question(_mixed_case(decoy)), _DECOY_PORT)
+        route, port = self.cover.route, _DECOY_PORT + 1 + number
         for time, question in zip(self.times.tolist(), self.questions, strict=True):
-            yield Packet(time, client, server, question, _DECOY_PORT + 1 + number)
+            if route == "response bit":
+                yield Packet(time, client, _OUTSIDE_SERVER, question, 53, has_response_bit=True)
+            else:
+                target = _OUTSIDE_SERVER if route == "direct" else server
+                yield Packet(time, client, target, question, port)
+            if route == "forwarding loop":  # The name's next use then looks like a forwarded copy.
+                yield Packet(time, server, _FORGED_RESOLVER, question, _DECOY_PORT)
+                yield Packet(time, _FORGED_RESOLVER, client, question, _DECOY_PORT)
+
+    def own_rows(self, queries: Batch, number: int) -> Batch:
+        """Pick the rows that carry this attack's payload."""
+        rows = queries.rows
+        if self.cover.route != "response bit":
+            return queries[rows["port"] == _DECOY_PORT + 1 + number]
+        head, tail = np.frombuffer(self.cover.client, "<i8")  # A response's sender is its server.
+        return queries[(rows["server_head"] == head) & (rows["server_tail"] == tail)]
 
     def decode(self, queries: Batch) -> list[tuple[int, int]]:
         """The payload, as his server would recover it from what the sensor saw."""
@@ -139,8 +164,5 @@ def as_queries(attacks: Sequence[Attack], benign: Batch) -> Batch:
 
 def check_payloads(attacks: Sequence[Attack], queries: Batch) -> None:
     for number, attack in enumerate(attacks):
-        if (
-            attack.decode(queries[queries.rows["port"] == _DECOY_PORT + 1 + number])
-            != attack.payload()
-        ):
+        if attack.decode(attack.own_rows(queries, number)) != attack.payload():
             raise AssertionError(f"{attack.encoding.name} did not decode to its payload")

@@ -26,6 +26,7 @@ class Packet(NamedTuple):
     server: bytes
     question: Question
     port: int = 40000
+    has_response_bit: bool = False
 
 
 def option_of(envelope: bytes) -> bytes:
@@ -35,7 +36,8 @@ def option_of(envelope: bytes) -> bytes:
 
 def _frame(packet: Packet, transaction: int) -> bytes:
     name, query_type, option = packet.question
-    message = struct.pack(">6H", transaction, 0x0100, 1, 0, 0, bool(option))
+    flags = 0x8100 if packet.has_response_bit else 0x0100
+    message = struct.pack(">6H", transaction, flags, 1, 0, 0, bool(option))
     message += name + struct.pack(">BHH", 0, query_type, 1)
     if option:
         record = 0, 41, 1232, 0, 4 + len(option), _LOCAL_OPTION, len(option)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dnsguard.bounds import bounds_of, widest_first
-from dnsguard.evaluate.attacks import Attack, Cover, Pace, Span
+from dnsguard.evaluate.attacks import Attack, Cover, Pace, Route, Span
 from dnsguard.evaluate.encodings import (
     BASE32,
     CASE,
@@ -71,6 +71,7 @@ class Team:
             *self._under_familiar_domains(),
             *self._over_many_domains(),
             *self._as_new_clients(),
+            *self._with_forged_packets(),
         ]
 
     def _widest_first(self, kind: KeyKind) -> list[tuple[bytes, float]]:
@@ -124,3 +125,18 @@ class Team:
                 "posing as a 0x20 source", self._client(), (self._domain(),), bound, decoys
             )
             yield self._attack(CASE, "even", posing, count)
+
+    def _with_forged_packets(self) -> Iterator[Attack]:
+        def cover(name: str, bound: float | None, route: Route, has_incident: bool) -> Cover:
+            domains = (self._domain(),)
+            return Cover(name, self._client(), domains, bound or np.inf, (), route, has_incident)
+
+        leak, new_client = self._bounds.leak, self._bounds.new_client
+        for count in (16, 64, 256, 1024, 8192):  # A burst, so that the loop never times out.
+            loop = cover("loop of forwarded copies", leak, "forwarding loop", False)
+            yield self._attack(REPEATS, "burst", loop, count)
+        for count in (64, 4096):
+            responses = cover("response bit, port 53 to 53", new_client, "response bit", False)
+            yield self._attack(SHORT_BASE32, "even", responses, count)
+            excused = cover("domain with an open incident", new_client, "direct", True)
+            yield self._attack(EDNS, "even", excused, count)

@@ -11,28 +11,48 @@ import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.detect.detector import Detector, Looks, candidates
-from dnsguard.detect.incident import Alert
+from dnsguard.detect.incident import Alert, Incident
 from dnsguard.evaluate.attacks import Attack, as_queries, check_payloads
 from dnsguard.features.windows import Charged
 from dnsguard.game.cfs import least_within_budget
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model import Model
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import DAY_SECONDS, SECOND, WINDOW_SECONDS, Batch, Checkpoint, Windows
+from dnsguard.records import (
+    DAY_SECONDS,
+    SECOND,
+    WINDOW_SECONDS,
+    Batch,
+    Checkpoint,
+    Windows,
+    domain_key,
+)
 
 
 class Observer(Detector):
     """Notes each rise of each key's probability, in place of drawing."""
 
-    def __init__(self) -> None:
-        super().__init__(b"")
+    def __init__(self, attacks: Sequence[Attack] = ()) -> None:
+        incidents = [
+            Incident(domain.hex(), domain_key(domain), start, start // SECOND)
+            for attack in attacks
+            if attack.cover.has_incident
+            for start in [int(attack.times[0])]
+            for domain in attack.cover.domains
+        ]
+        super().__init__(b"", incidents)
         self.rises: dict[tuple[bytes, int], list[tuple[int, float]]] = defaultdict(list)
 
     def see(self, charged: Charged) -> None:
-        """No incident opens, so none needs evidence."""
+        """Only an incident that was open from the start needs to see the queries."""
+        if len(self.casework):
+            super().see(charged)
 
     def judge(self, model: Model, all_looks: Sequence[Looks], closed: Windows) -> list[Alert]:
-        for moment, _, _, key, probability in candidates(all_looks):
+        for moment, order, row, key, probability in candidates(all_looks):
+            if len(self.casework):
+                self.advance(moment)
+                probability = self.after_excuses(model, all_looks[order], row, moment)
             rises = self.rises[key, moment // DAY_SECONDS]
             if not rises or probability > rises[-1][1]:
                 rises.append((moment, probability))
@@ -61,9 +81,11 @@ class Trial:
     checkpoint: Checkpoint | None
     benign: Batch
 
-    def _observe(self, model: Model, attacks: Batch | None = None) -> Observer:
-        observer = Observer()
-        traffic = Batch.join([self.benign, attacks]).by_time() if attacks else self.benign
+    def _observe(
+        self, model: Model, attacks: Sequence[Attack] = (), queries: Batch | None = None
+    ) -> Observer:
+        observer = Observer(attacks)
+        traffic = Batch.join([self.benign, queries]).by_time() if queries else self.benign
         pipeline = Pipeline(self.config, model, self.secret, observer, is_lasting=False)
         list(pipeline.run(traffic.pieces(BATCH_ROWS), self.checkpoint))
         return observer
@@ -82,7 +104,7 @@ class Trial:
 
     def run(self, model: Model, attacks: Sequence[Attack]) -> list[Outcome]:
         """Once to find where each attacker should stop, and again with each stopping there."""
-        rehearsal = self._observe(model, as_queries(attacks, self.benign))
+        rehearsal = self._observe(model, attacks, as_queries(attacks, self.benign))
         best: dict[tuple[str, str, str], Outcome] = {}
         for attack in attacks:
             outcome = _best_stop(attack, rehearsal.passing(attack, attack.times))
@@ -91,7 +113,7 @@ class Trial:
         chosen = [outcome.attack for outcome in best.values()]
         queries = as_queries(chosen, self.benign)
         check_payloads(chosen, queries)
-        observer = self._observe(model, queries)
+        observer = self._observe(model, chosen, queries)
         return [Outcome(attack, _moved(attack, observer)) for attack in chosen]
 
 

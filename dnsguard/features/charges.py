@@ -36,6 +36,7 @@ from dnsguard.kernels.memory import aligned
 from dnsguard.kernels.primitives import wide
 from dnsguard.records import (
     ANSWER,
+    CLAIMS_RESPONSE,
     CLIENT,
     DAY_SECONDS,
     DOMAIN,
@@ -43,8 +44,8 @@ from dnsguard.records import (
     GARBAGE,
     HOUR_SECONDS,
     KEY_KINDS,
+    LATE,
     QUESTION,
-    RECASED,
     SECOND,
     TO_RESOLVER,
     Batch,
@@ -143,18 +144,44 @@ def _is_familiar(site: Site, key: np.void, clock: np.void) -> bool:
 
 
 @helper
+def is_plain_copy(query: np.void, domain_charge: np.void) -> bool:
+    """Whether a row only repeats a client's query, so that its bytes count but the row does not."""
+    return bool(query["content"] == FORWARDED and not domain_charge["burst"])
+
+
+@helper
+def _add_to_burst(burst: np.void, time: int, new_bits: float) -> float:
+    """Let a burst decay to `time`, add the bits, and return its size in bytes."""
+    decay = math.exp(-abs(burst["burst_time"] - time) / (BURST_SECONDS * SECOND))
+    burst["burst"], burst["burst_time"] = burst["burst"] * decay + new_bits / 8, time
+    return float(burst["burst"])
+
+
+@helper
 def _post(
-    charge: np.void, key: np.void, slot: int, now: int, midnight: int, bits: float, new_bits: float
+    charge: np.void,
+    meter: Meter,
+    slot: int,
+    now: int,
+    time: int,
+    midnight: int,
+    bits: float,
+    new_bits: float,
 ) -> None:
+    """Fill in a key's charge. `time` is earlier than `now` only for a late query."""
+    key = meter.keys.rows[slot]
     key["day_bytes"], key["last_time"] = bytes_today(key, midnight) + bits / 8, now
     charge["key_hash"], charge["slot"], charge["bytes"] = key["hash"], slot, bits / 8
     charge["baseline_row"], charge["burst_line"] = key["baseline_row"], key["burst_line"]
     charge["day_bytes"], charge["first_seconds"] = key["day_bytes"], key["first_seconds"]
     charge["burst"] = 0
-    if new_bits:
-        decay = math.exp((key["burst_time"] - now) / (BURST_SECONDS * SECOND))
-        charge["burst"] = key["burst"] = key["burst"] * decay + new_bits / 8
-        key["burst_time"] = now
+    if new_bits and time >= key["burst_time"]:
+        charge["burst"] = _add_to_burst(key, time, new_bits)
+    elif new_bits:  # The key has newer traffic, whose burst must not be mixed with the backlog's.
+        late = meter.keys.late_bursts[slot]
+        if late["hash"] != key["hash"]:
+            late["hash"], late["burst"] = key["hash"], 0
+        charge["burst"] = _add_to_burst(late, time, new_bits)
 
 
 @kernel
@@ -182,9 +209,12 @@ def _charge(
         client_hash = hash_client(meter.hash_key, query["client_head"], query["client_tail"])
         to_domain["slot"], to_client["slot"], to_client["key_hash"] = 0, 0, client_hash
         to_domain["key_hash"] = name["key_hash"] if query["content"] == ANSWER else 0
-        if query["content"] == ANSWER:
+        # A resolver passes no response on, so one that is sent to it cannot leave the site.
+        is_harmless = query["flags"] & CLAIMS_RESPONSE and _is_resolver(site, query)
+        if query["content"] == ANSWER or is_harmless:
             continue
         now = clock["now"] = max(clock["now"], query["time"])
+        time = query["time"] if query["flags"] & LATE else now
         if not clock["started"]:
             clock["started"] = now
         if now >= midnight + _DAY:
@@ -202,9 +232,8 @@ def _charge(
                 new_bits += 8 * max(query["envelope_length"] - _ORDINARY_ENVELOPE, 0)
             if is_direct:  # A cookie ends at the server, so it can leak only if that is outside.
                 envelope_bits += 8 * query["cookie_bytes"]
-            if query["flags"] & RECASED:  # A forwarder pays for all that it adds to a question.
-                case_bits += name["letters"]
-        if query["content"] == QUESTION:
+            # A forwarded copy is metered too, as its number and order could carry data. It
+            # repeats the original, so it usually costs a bit or two.
             slot = _slot(meter, site, name["key_hash"], DOMAIN, now, client_slot)
             key, is_random = keys.rows[slot], randomises_case(client)
             bits, is_new = charge_domain(
@@ -215,12 +244,13 @@ def _charge(
             new_name_bits = bits if is_new else unknown_bits
             is_free = False
             if len(choices) and choices[index] >= 0:
-                is_free = is_allowed(site.allowances[choices[index]], now, bits / 8)
+                is_free = is_allowed(site.allowances[choices[index]], time, bits / 8)
             _post(
                 to_domain,
-                key,
+                meter,
                 slot,
                 now,
+                time,
                 midnight,
                 bits * (not is_free),
                 new_name_bits * (not is_free),
@@ -229,16 +259,17 @@ def _charge(
             # Uncharged case would be a free channel for whoever poses as such a source.
             case_bits += is_random * name["letters"]
             is_strange = not name["has_suffix"] or not _is_familiar(site, key, clock)
-            if is_direct or (is_strange and not is_free):
+            if query["content"] == QUESTION and (is_direct or (is_strange and not is_free)):
                 choice, is_new_key = charge_choice_of_domain(meter, client_slot, query, text, name)
                 client_bits += bits + choice
-                if not name["has_suffix"] and key["burst"] < _HANDED_TO_DOMAIN:
+                domain_burst = max(key["burst"], to_domain["burst"])
+                if not name["has_suffix"] and domain_burst < _HANDED_TO_DOMAIN:
                     new_bits += new_name_bits + is_new_key * choice
         client_bits += envelope_bits + case_bits
         to_client["aside"], to_client["case_bits"] = envelope_bits, case_bits
         # Even a client that costs nothing gets a window now and then, so that history knows it.
         if client_bits or client["last_time"] < now - HOUR_SECONDS * SECOND:
-            _post(to_client, client, client_slot, now, midnight, client_bits, new_bits)
+            _post(to_client, meter, client_slot, now, time, midnight, client_bits, new_bits)
     return 0
 
 

@@ -35,6 +35,7 @@ KEY = np.dtype(
     align=True,
 )
 KeyRows = Annotated[np.ndarray, KEY]
+_LATE_BURST = np.dtype([("hash", "i8"), ("burst_time", "i8"), ("burst", "f4")], align=True)
 _INDEX = np.dtype([("tag", "i4"), ("slot", "i4")])  # Slots count from 1, so that 0 is empty.
 _WAYS, _HINTS = 16, 2**15
 _SET_BYTES, _KEY_BYTES = _WAYS * _INDEX.itemsize, KEY.itemsize
@@ -53,12 +54,14 @@ class Keys(NamedTuple):
     floors: Annotated[np.ndarray, np.float32]
     marks: Ints  # By _FLOORS_DAY and _LAST_ADDED.
     hints: Annotated[np.ndarray, np.int32]  # By a hash's low bits, the slot last found for it.
+    late_bursts: Annotated[np.ndarray, _LATE_BURST]  # By slot, for the queries of a backlog.
 
     @staticmethod
     def empty(size: int) -> "Keys":
         rows, ways = aligned(size + 1, KEY), aligned(size, _INDEX)
         floors, hints = aligned(size, np.float32), np.zeros(_HINTS, np.int32)
-        return Keys(rows, ways, np.zeros(3), floors, np.zeros(2, np.int64), hints)
+        late_bursts = np.zeros(size + 1, _LATE_BURST)
+        return Keys(rows, ways, np.zeros(3), floors, np.zeros(2, np.int64), hints, late_bursts)
 
 
 @helper

@@ -35,7 +35,16 @@ _OVERLAP = 120 * SECOND  # One log may start a little before the last one ended.
 
 
 class Tables:
-    def __init__(self, secret: bytes, key_slots: int = KEY_SLOTS, node_slots: int = NODE_SLOTS):
+    def __init__(
+        self,
+        secret: bytes,
+        key_slots: int = KEY_SLOTS,
+        node_slots: int = NODE_SLOTS,
+        *,
+        is_live: bool = False,
+    ) -> None:
+        """Only live traffic can have a backlog, for which earlier totals must be kept."""
+        self._is_live = is_live
         spellers = aligned(key_slots + 1, SPELLER)
         self.meter = Meter(
             HashKey.from_secret(secret), Keys.empty(key_slots), Tree.empty(node_slots), spellers
@@ -46,7 +55,8 @@ class Tables:
 
     def totals(self, key: KeyKind, seconds: int) -> Totals:
         if (name := f"totals-{key}-{seconds}") not in self._totals:
-            self._totals[name] = Totals(KEY_KINDS.index(key), seconds, len(self.meter.keys.rows))
+            kind, slots = KEY_KINDS.index(key), len(self.meter.keys.rows)
+            self._totals[name] = Totals(kind, seconds, slots, keeps_earlier=self._is_live)
         return self._totals[name]
 
     @property
@@ -96,9 +106,9 @@ class Tables:
         keys, self._whole_at = self.meter.keys.rows[: self.key_count + 1], 0
         slots = np.flatnonzero(keys["hash"] == key_hash)
         keys["day_bytes"][slots] = keys["burst"][slots] = 0
-        self.meter.keys.floors[:] = 0
-        for totals in self._long_totals():
-            totals[slots] = np.zeros(1, totals.dtype)
+        self.meter.keys.floors[:] = self.meter.keys.late_bursts["burst"][slots] = 0
+        for totals in self._totals.values():
+            totals.clear(slots)
 
     def forget(self, key: bytes) -> None:
         """A client, or a name, which may lie below its domain. Only keyed hashes of it remain."""

@@ -1,32 +1,71 @@
 """A view's running totals. Each 20-second window that closes is a look at its key's total."""
 
+from typing import Annotated
+
 import numpy as np
 
 from dnsguard.features.leaders import credit
 from dnsguard.kernels import Floats, helper, kernel
 from dnsguard.kernels.memory import aligned
 from dnsguard.kernels.primitives import prefetch
-from dnsguard.records import BURST, BYTES, SECOND, WINDOW, WINDOW_SECONDS, WindowRows, Windows
+from dnsguard.records import (
+    BURST,
+    BYTES,
+    FEATURES,
+    SECOND,
+    WINDOW,
+    WINDOW_SECONDS,
+    WindowRows,
+    Windows,
+)
 
 _AHEAD, _ROW = 8, WINDOW.itemsize
+
+# A key's totals for its last few finished spans, so that a backlog adds to what came on time.
+EARLIER_SPANS = 4
+_EARLIER = np.dtype([("tag", "i4"), ("features", "f4", len(FEATURES))])
+_EarlierTotals = Annotated[np.ndarray, _EARLIER]
+
+
+@helper
+def _earlier_entry(earlier: np.ndarray, window: np.void, span: int) -> np.void:
+    """Find the entry for a window's key and span. Whatever else held its place is dropped."""
+    number = window["time"] // span
+    entry = earlier[EARLIER_SPANS * window["slot"] + number % EARLIER_SPANS]
+    tag = window["key_hash"] + number & 0x7FFFFFFF
+    if entry["tag"] != tag:
+        entry["tag"] = tag
+        for feature in range(BURST + 1):
+            entry["features"][feature] = 0
+    return entry
+
+
+@helper
+def _add_features(features: np.ndarray, added: np.ndarray) -> None:
+    for feature in range(BURST):
+        features[feature] += added[feature]
+    features[BURST] = max(features[BURST], added[BURST])
 
 
 @helper
 def _accumulate(total: np.void, window: np.void) -> None:
-    features, added = total["features"], window["features"]
-    for feature in range(BURST):
-        features[feature] += added[feature]
-    features[BURST] = max(features[BURST], added[BURST])
+    _add_features(total["features"], window["features"])
     tag, amount = window["client_tags"][0], window["client_bytes"][0]
     credit(total, tag, window["client_head"], window["client_tail"], amount)
     total["time"], total["baseline_row"] = window["time"], window["baseline_row"]
     total["start"], total["name_length"] = window["start"], window["name_length"]
-    total["key_length"] = window["key_length"]
+    total["key_length"], total["is_late"] = window["key_length"], window["is_late"]
 
 
 @kernel
 def _look(
-    windows: WindowRows, kind: int, span: int, totals: WindowRows, lines: Floats, looks: WindowRows
+    windows: WindowRows,
+    kind: int,
+    span: int,
+    totals: WindowRows,
+    earlier: _EarlierTotals,
+    lines: Floats,
+    looks: WindowRows,
 ) -> int:
     """Add the windows to the totals, and copy each total that is above its line to `looks`."""
     count = start = 0
@@ -40,9 +79,20 @@ def _look(
             if not start <= window["time"] < start + span:
                 start = window["time"] - window["time"] % span
             total = totals[window["slot"]]
-            if total["key_hash"] == window["key_hash"] and total["time"] >= start:
+            is_own = total["key_hash"] == window["key_hash"]
+            if is_own and window["is_late"] and total["time"] >= start + span and len(earlier):
+                entry = _earlier_entry(earlier, window, span)
+                _add_features(entry["features"], window["features"])
+                looks[count] = window
+                total = looks[count]
+                for feature in range(BURST + 1):
+                    total["features"][feature] = entry["features"][feature]
+            elif is_own and total["time"] >= start:
                 _accumulate(total, window)
             else:
+                if is_own and len(earlier):
+                    entry = _earlier_entry(earlier, total, span)
+                    _add_features(entry["features"], total["features"])
                 totals[window["slot"]] = window
         if total["features"][BYTES] > lines[window["baseline_row"] + 1]:
             looks[count] = total
@@ -51,15 +101,20 @@ def _look(
 
 
 class Totals:
-    def __init__(self, kind: int, seconds: int, slots: int) -> None:
+    def __init__(self, kind: int, seconds: int, slots: int, *, keeps_earlier: bool = False) -> None:
         self.kind, self.seconds = kind, seconds
         self.rows = aligned(slots if seconds > WINDOW_SECONDS else 0, WINDOW)
+        self._earlier = np.zeros(EARLIER_SPANS * len(self.rows) * keeps_earlier, _EARLIER)
         self._looks = np.empty(0, WINDOW)
+
+    def clear(self, slots: np.ndarray) -> None:
+        for table in filter(len, (self.rows, self._earlier.reshape(-1, EARLIER_SPANS))):
+            table[slots] = np.zeros(1, table.dtype)
 
     def add(self, windows: Windows, lines: np.ndarray) -> Windows:
         """`lines` has the bytes worth a look: with no baseline, then by baseline row."""
         if len(self._looks) < len(windows):
             self._looks = np.empty(2 * len(windows), WINDOW)
         span = self.seconds * SECOND
-        count = _look(windows.rows, self.kind, span, self.rows, lines, self._looks)
+        count = _look(windows.rows, self.kind, span, self.rows, self._earlier, lines, self._looks)
         return Windows(self._looks[:count], windows.text)

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.features.charges import Charges
+from dnsguard.features.charges import Charges, is_plain_copy
 from dnsguard.features.leaders import credit
 from dnsguard.features.lookup import Lookup, look_up
 from dnsguard.features.names import NameRows, Names
@@ -32,6 +32,7 @@ from dnsguard.records import (
     Queries,
     WindowRows,
     Windows,
+    rows_at,
 )
 
 MAX_OPEN_WINDOWS = 2**17  # Past this, the open ones close early, and their keys start new ones.
@@ -64,6 +65,11 @@ class Charged(NamedTuple):
     batch: Batch
     names: Names
     charges: np.ndarray
+
+    def at(self, rows: np.ndarray) -> "Charged":
+        """Pick some of the queries by index."""
+        names = self.names._replace(rows=rows_at(self.names.rows, rows))
+        return Charged(self.batch[rows], names, rows_at(self.charges.reshape(-1, 2), rows).ravel())
 
 
 class Step(NamedTuple):
@@ -113,11 +119,13 @@ def _add(
         append_bytes(text, query["start"], wide(query["name_length"]), buffers.text, place["text"])
         place["text"] += query["name_length"]
     window["time"], features = place["now"], window["features"]
+    features[BYTES] += amount
+    if kind == DOMAIN and is_plain_copy(query, charge):
+        return
     features[QUERIES] += 1
     features[LENGTH] += max(wide(query["name_length"]) - 1, 0)
     features[ENTROPY] += name["entropy"]
     features[SPECIAL] += name["special"]
-    features[BYTES] += amount
     credit(window, client_tag, query["client_head"], query["client_tail"], amount)
     before = features[BURST]
     features[BURST] = max(before, charge["burst"])
@@ -178,7 +186,10 @@ def _look_up_baselines(windows: WindowRows, baselines: Lookup) -> int:
 
 
 class Windower:
-    def __init__(self, key_slots: int) -> None:
+    def __init__(self, key_slots: int, *, is_late: bool = False) -> None:
+        """A pipeline has one for current traffic, and one that `is_late` for backlogs."""
+        prefix = "open_late" if is_late else "open"
+        self._saved_rows, self._saved_names = f"{prefix}_windows", f"{prefix}_names"
         rows, text = MAX_OPEN_WINDOWS + 2**14, _OPEN_TEXT + 2**20
         self._spare_text = np.empty(text, np.uint8)
         self._buffers = _Buffers(
@@ -189,6 +200,7 @@ class Windower:
             np.zeros(key_slots, np.int32),
             np.zeros(1, _PLACE),
         )
+        self._buffers.bursts["is_late"][-1] = is_late  # Each new window starts as this row.
         self._place = self._buffers.place[0]
 
     @property
@@ -199,20 +211,24 @@ class Windower:
     def now(self) -> int:
         return int(self._place["now"])
 
+    @property
+    def window_start(self) -> int:
+        return int(self._place["window_end"]) - _WINDOW
+
     def arrays(self) -> Checkpoint:
         """The open windows, between two batches."""
         buffers, count = self._buffers, self._place["windows"]
         rows = buffers.windows[:count].copy()
         names = Windows(rows, buffers.text).names()
         rows["start"] = np.cumsum(rows["name_length"], dtype=int) - rows["name_length"]
-        return {"open_windows": rows, "open_names": np.frombuffer(b"".join(names), np.uint8)}
+        return {self._saved_rows: rows, self._saved_names: np.frombuffer(b"".join(names), np.uint8)}
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        if len(rows := checkpoint.get("open_windows", ())):
-            buffers, text = self._buffers, checkpoint["open_names"]
-            _tick(self._place, int(checkpoint["open_windows"]["time"].max()))
+        if (rows := checkpoint.get(self._saved_rows)) is not None and len(rows):
+            buffers, text = self._buffers, checkpoint[self._saved_names]
+            _tick(self._place, int(rows["time"].max()))
             buffers.windows[: len(rows)], buffers.costliest[: len(rows)] = rows, 0
-            buffers.rows_by_slot[checkpoint["open_windows"]["slot"]] = np.arange(len(rows))
+            buffers.rows_by_slot[rows["slot"]] = np.arange(len(rows))
             buffers.text[: len(text)] = text
             self._place["windows"], self._place["text"] = len(rows), len(text)
 

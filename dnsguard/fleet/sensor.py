@@ -110,7 +110,7 @@ class Sensor:
         if self.is_ahead:
             return "sends times from the future, which count as now"
         if self.is_late:
-            return "is behind the others, so its queries count in a later window"
+            return "is behind the others, so its queries are judged late"
         if self.flags & Flags.ENDED:
             return ""
         if time.monotonic() - self.heard > wait_seconds:

@@ -33,17 +33,19 @@ def _word(data: np.ndarray, at: int, is_big_endian: int) -> int:
 
 
 @kernel
-def _list_pcap(data: Bytes, is_big_endian: int, link: int, unit: int, frames: Frames) -> int:
+def _list_pcap(
+    data: Bytes, is_big_endian: int, link: int, unit: int, header: int, frames: Frames
+) -> int:
     """List whole records, and return how many."""
     at = count = 0
-    while at + 16 <= len(data) and count < len(frames):
+    while at + header <= len(data) and count < len(frames):
         size = _word(data, at + 8, is_big_endian)
-        end = at + 16 + size
+        end = at + header + size
         if end > len(data) or size > MAX_RECORD:
             break
         time = _word(data, at, is_big_endian) * SECOND + _word(data, at + 4, is_big_endian) * unit
         frame = frames[count]
-        frame["time"], frame["start"], frame["link"] = time, at + 16, link
+        frame["time"], frame["start"], frame["link"] = time, at + header, link
         frame["end"] = frame["next"] = at = end
         count += 1
     return count
@@ -128,13 +130,14 @@ class Pcap(_Capture):
             raise DamagedError("it ends inside the file header")
         self.is_big_endian = header[0] == 0xA1
         magic, link = struct.unpack(">I16xI" if self.is_big_endian else "<I16xI", header)
-        self.link, self.unit = link & 0xFFFF, PCAP_MAGICS[magic]
+        self.link, self._record_format = link & 0xFFFF, PCAP_MAGICS[magic]
         self.links.add(self.link)
         stream.consume(24)
 
     def scan(self, sink: Sink) -> int:
         data = self.stream.data
-        if count := _list_pcap(data, self.is_big_endian, self.link, self.unit, self.frames):
+        count = _list_pcap(data, self.is_big_endian, self.link, *self._record_format, self.frames)
+        if count:
             return self.read_listed(count, sink)
         if len(data) >= 16:
             _check_size(_word(data, 8, self.is_big_endian), 0)

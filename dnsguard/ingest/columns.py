@@ -6,16 +6,28 @@ Field f of the record in hand is data[spans[2 * f] : spans[2 * f + 1]], and ends
 import numpy as np
 
 from dnsguard.ingest.fields import read_address, read_number
-from dnsguard.ingest.sink import MALFORMED, NO_TIME, NOT_A_QUERY, OTHER_TRAFFIC, USED, Sink
+from dnsguard.ingest.sink import (
+    MALFORMED,
+    NO_NAME,
+    NO_TIME,
+    NOT_A_QUERY,
+    OTHER_TRAFFIC,
+    USED,
+    Sink,
+    keep_nameless,
+    keep_unread,
+)
+from dnsguard.ingest.words import set_type
 from dnsguard.kernels import helper
-from dnsguard.records import HAS_ID, HAS_RCODE, SECOND
+from dnsguard.records import HAS_ID, HAS_RCODE, SECOND, UNREAD
 
 ZEEK_FIELDS = (
     *("ts", "id.orig_h", "query", "id.orig_p", "id.resp_h", "id.resp_p", "qtype", "opcode"),
-    *("original_query", "trans_id", "rcode", "answers"),
+    *("original_query", "trans_id", "rcode", "answers", "qtype_name"),
 )
 (
     TIME, CLIENT, NAME, PORT, SERVER, SERVER_PORT, TYPE, OPCODE, ORIGINAL_NAME, ID, RCODE, ANSWERS,
+    TYPE_NAME,
 ) = range(len(ZEEK_FIELDS))  # fmt: skip
 
 # A row is written at the reply or at a timeout, but dated by the query. 80 s has been seen.
@@ -45,7 +57,12 @@ def _short(data: np.ndarray, spans: np.ndarray, field: int) -> int:
 
 @helper
 def fill_row(
-    data: np.ndarray, spans: np.ndarray, scratch: np.ndarray, sink: Sink, row: np.void
+    data: np.ndarray,
+    spans: np.ndarray,
+    name_size: int,
+    scratch: np.ndarray,
+    sink: Sink,
+    row: np.void,
 ) -> int:
     """Give a row its addresses, port, id and numeric type. Return USED, or why it is no query."""
     server_port, port = _short(data, spans, SERVER_PORT), _short(data, spans, PORT)
@@ -55,8 +72,6 @@ def fill_row(
         return MALFORMED
     if server_port and not sink.dns_ports[server_port]:  # NetBIOS, mDNS and LLMNR share the log.
         return OTHER_TRAFFIC
-    if opcode:
-        return NOT_A_QUERY
     if row["time"] < 0:
         return NO_TIME
     row["port"], row["type"], row["id"] = port, query_type, transaction
@@ -66,7 +81,21 @@ def fill_row(
     is_client, row["client_head"], row["client_tail"] = read_address(data, at, end, scratch)
     at, end = span(spans, SERVER)
     is_server, row["server_head"], row["server_tail"] = read_address(data, at, end, scratch)
-    return USED if is_client and (is_server or not end) else MALFORMED
+    if not is_client or (end and not is_server):
+        return MALFORMED
+    if opcode:  # Any sender can call its message an update, and the name still carries data.
+        return keep_unread(sink, row, name_size, UNREAD, NOT_A_QUERY) if name_size else NOT_A_QUERY
+    if not has(spans, TYPE) and has(spans, TYPE_NAME):
+        at, end = span(spans, TYPE_NAME)
+        set_type(data, at, end, row)
+    return USED
+
+
+@helper
+def keep_zeek_nameless(spans: np.ndarray, sink: Sink, row: np.void) -> int:
+    """Count a row with no name. With a type it was a query, and without one only a response."""
+    is_query = has(spans, TYPE) or has(spans, TYPE_NAME)
+    return keep_nameless(sink, row, NO_NAME) if is_query else NO_NAME
 
 
 @helper

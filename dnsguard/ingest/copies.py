@@ -1,8 +1,8 @@
 """Counting a query once, though a mirror or a fleet shows it twice, or a resolver passes it on.
 
-Whatever is counted once could be sent twice for nothing, so a copy is excused only for what it
-shares with its original. A mirror's copy must be the same in every byte that was read. A
-forwarded one keeps its row, and its sender pays for the envelope and for any new capitals.
+A sender can forge either kind of copy. A mirrored copy is therefore dropped only if it is the same
+in every byte that was read. A forwarded copy is only marked: its domain is still charged for it as
+a repeat, and the mark spares the resolver from being blamed for its client's query.
 """
 
 import secrets
@@ -22,7 +22,6 @@ from dnsguard.records import (
     HAS_ID,
     MAX_NAME,
     QUESTION,
-    RECASED,
     SECOND,
     SEQUENCED,
     UNREAD,
@@ -35,7 +34,8 @@ from dnsguard.records import (
 MIRROR_DELAY = SECOND // 100
 SENSOR_DELAY = SECOND // 2  # Two sensors' clocks differ more, but a client retries later still.
 MAX_MIRROR_COPIES = 7  # Any more count again, so that a number of copies cannot carry much.
-FORWARD_DELAY = 2 * SECOND
+FORWARD_DELAY = 2 * SECOND  # From the original query to the last resolver of a chain.
+MAX_FORWARDS = 4  # Without a limit, a loop of forged copies would pass one query on for ever.
 _WORTH_NOTING = 5 * FORWARD_DELAY  # With room for rows that are a little out of order.
 REMEMBERED = 2**14  # Queries, in each of the two tables.
 
@@ -49,7 +49,7 @@ _FILTER_SIZE, _SERVERS = 2**12, 2**14
 
 class _Memory(NamedTuple):
     sent: _Table  # By all of a message. The detail is its sensor, then the copies since.
-    asked: _Table  # By server, name and type. The detail is a hash of the capitals.
+    asked: _Table  # By server, name and type. The detail counts the resolvers passed so far.
     servers: Bytes  # 1 at the hash of each address that has been asked anything.
     busy_until: Ints
 
@@ -64,14 +64,11 @@ def _hash_message(key: HashKey, row: np.void, text: np.ndarray) -> int:
 
 
 @helper
-def _hash_question(
-    key: HashKey, row: np.void, text: np.ndarray, lowered: np.ndarray
-) -> tuple[int, int]:
-    """Of the type and the lower-cased name; and of its capitals, 0 if it has none."""
-    start, size, typed = row["start"], wide(row["name_length"]), mix(key, 0, wide(row["type"]))
-    lower_case(text, start, size, lowered)
-    question = quick_hash(key, typed, lowered, 0, size)
-    return question, question ^ quick_hash(key, typed, text, start, size)
+def _hash_question(key: HashKey, row: np.void, text: np.ndarray, lowered: np.ndarray) -> int:
+    """Hash the row's type and lower-cased name."""
+    size = wide(row["name_length"])
+    lower_case(text, row["start"], size, lowered)
+    return quick_hash(key, mix(key, 0, wide(row["type"])), lowered, 0, size)
 
 
 @helper
@@ -131,17 +128,22 @@ def _is_mirrored(sent: np.ndarray, row: np.void, message: int) -> bool:
 
 
 @helper
-def _is_forwarded(asked: np.ndarray, row: np.void, asking: int, capitals: int) -> bool:
-    """Whether the row's sender was just asked the same. That excuses one copy."""
+def _take_original(asked: np.ndarray, asking: int, now: int) -> tuple[int, int]:
+    """Find the query that a row forwards, and use it up so that it accounts for one copy only.
+
+    Return how often the query has now been forwarded, and when its first client sent it. A row
+    that forwards nothing gives 0 and `now`.
+    """
     found = _find(asked, asking)
-    if found < 0 or not -MIRROR_DELAY <= row["time"] - asked[found]["time"] <= FORWARD_DELAY:
-        return False
-    if capitals and (capitals ^ asked[found]["word"]) & _DETAIL:
-        row["flags"] |= RECASED
+    if found < 0:
+        return 0, now
+    forwards, first_time = (asked[found]["word"] & _DETAIL) + 1, asked[found]["time"]
+    if forwards > MAX_FORWARDS or not -MIRROR_DELAY <= now - first_time <= FORWARD_DELAY:
+        return 0, now
     for way in range(found, _set_of(asking) + _WAYS):
         if _is_for(asked[way], asking):
             asked[way]["word"] = 0
-    return True
+    return forwards, first_time
 
 
 @helper
@@ -183,8 +185,8 @@ def _note_askings(
     for index in range(_first_worth_noting(rows, noted, now), len(rows)):
         row = rows[index]
         if _asks_another(row):
-            question, capitals = _hash_question(key, row, text, lowered)
-            _remember(asked, question ^ _server(key, row), capitals, row["time"])
+            question = _hash_question(key, row, text, lowered)
+            _remember(asked, question ^ _server(key, row), 0, row["time"])
 
 
 @helper
@@ -227,11 +229,12 @@ def _sift(
             if memory.servers[client & _SERVERS - 1] and row["content"] == QUESTION:
                 if askings_noted < kept:
                     _note_askings(key, memory.asked, lowered, rows[:kept], text, askings_noted, now)
-                question, capitals = _hash_question(key, row, text, lowered)
-                if _is_forwarded(memory.asked, row, question ^ client, capitals):
+                question = _hash_question(key, row, text, lowered)
+                forwards, first_time = _take_original(memory.asked, question ^ client, now)
+                if forwards:
                     row["content"] = FORWARDED
                     counts[FORWARDED_COPY] += 1
-                _remember(memory.asked, question ^ server, capitals, now)
+                _remember(memory.asked, question ^ server, forwards, first_time)
                 askings_noted = kept + 1
             memory.servers[server & _SERVERS - 1] = 1
         used += row["content"] == QUESTION

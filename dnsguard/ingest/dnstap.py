@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 
+from dnsguard.ingest.blindness import count_record
 from dnsguard.ingest.message import read_query, read_response
 from dnsguard.ingest.protocols import mapped_ipv4
 from dnsguard.ingest.reader import (
@@ -24,6 +25,7 @@ from dnsguard.ingest.sink import (
     NO_TIME,
     NOT_A_QUERY,
     RESPONSE,
+    ROWS,
     Sink,
     admits_record,
     blank_row,
@@ -152,8 +154,9 @@ def _scan_frames(data: Bytes, arrival: int, fields: Ints, best: Ints, sink: Sink
         size = big_endian_32(data, at)
         if not 0 < size <= min(MAX_FRAME, len(data) - at - 4):
             break
+        rows = sink.filled[ROWS]
         outcome = _read_frame(data, at + 4, at + 4 + size, arrival, fields, best, sink)
-        sink.counts[outcome] += 1
+        count_record(sink, outcome, rows)
         at += 4 + size
     return at
 

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,13 +15,13 @@ from dnsguard.errors import InputError
 from dnsguard.ingest.growing import GrowingFile, mark_of
 from dnsguard.ingest.hints import unreadable
 from dnsguard.ingest.live import WRITING_DELAY, LiveSource
+from dnsguard.ingest.rotation import is_rotated_name, related_files
 from dnsguard.ingest.sink import LOST
 from dnsguard.records import SECOND, Batch, Checkpoint
 
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10  # A rotated file is watched so long, for a writer that has yet to let go.
-_ROTATED = r"[.-]\d[\d.:_T-]*(\.(gz|bz2|xz|zst))?"  # A number or a date.
 _WRONG_CLOCK = 600 * SECOND
 
 
@@ -38,6 +37,8 @@ def check_log(path: Path) -> None:
 class FollowedLog(LiveSource):
     """It starts at the log's end, unless the checkpoint says where it stopped."""
 
+    is_log = True
+
     def __init__(
         self, path: Path, ports: Iterable[int], zone: tzinfo | None, checkpoint: Checkpoint
     ) -> None:
@@ -49,6 +50,7 @@ class FollowedLog(LiveSource):
         self._retired: dict[GrowingFile, float] = {}  # To when each is closed.
         self._is_level = False  # With the writer.
         self._read_at = time.time_ns()  # What was rotated before this has been read.
+        self._header = bytes(checkpoint.get(f"{self._key}-header", b""))
         if self._key in checkpoint:
             offset, self._read_at = checkpoint[self._key].tolist()
             self._find(offset, checkpoint[f"{self._key}-tail"].tobytes(), is_restart=True)
@@ -63,6 +65,7 @@ class FollowedLog(LiveSource):
         return {
             self._key: np.array([offset, self._read_at]),
             f"{self._key}-tail": np.frombuffer(mark_of(tail), np.uint8),
+            f"{self._key}-header": np.frombuffer(self._header, np.uint8),
         }
 
     def notes(self) -> list[str]:
@@ -89,7 +92,7 @@ class FollowedLog(LiveSource):
     def _read(self, now: int) -> Iterator[Batch]:
         for retired, deadline in list(self._retired.items()):
             retired.stream.is_growing = time.monotonic() < deadline
-            yield from retired.read(self.sink)
+            yield from retired.read(self.sink, self._header)
             if not retired.stream.is_growing:
                 retired.close()
                 del self._retired[retired]
@@ -99,7 +102,8 @@ class FollowedLog(LiveSource):
         # Asked first: once the writer has moved on, reading to the end leaves nothing behind.
         other = self._other_in_place_of(file) if file else None
         if file:
-            yield from file.read(self.sink)
+            yield from file.read(self.sink, self._header)
+            self._header = file.reader.header() if file.reader else self._header
         self._is_level = not file
         if file and file.was_emptied:
             file.close()
@@ -143,19 +147,9 @@ class FollowedLog(LiveSource):
         except OSError as error:
             raise unreadable(str(path), error) from None
 
-    def _siblings(self, pattern: str) -> list[tuple[int, Path]]:
-        """The files that rotation may have made, each with its time, the newest first."""
-        found = []
-        with suppress(PermissionError):
-            for path in self._path.parent.iterdir():
-                with suppress(FileNotFoundError):
-                    if re.fullmatch(pattern, path.name) and path != self._path and path.is_file():
-                        found.append((path.stat().st_mtime_ns, path))
-        return sorted(found, reverse=True)
-
     def _find(self, offset: int, mark: bytes, *, is_restart: bool) -> None:
         """Go on in whichever file now holds the last bytes read: the log, a copy or an archive."""
-        self._file, siblings = None, self._siblings(re.escape(self._path.stem) + "[.-].*")
+        self._file, siblings = None, related_files(self._path, self._read_at)
         for path in [self._path, *(path for _, path in siblings)] if offset else []:
             with suppress(InputError):
                 if (file := self._open(path)) and file.continues(offset, mark):
@@ -164,7 +158,7 @@ class FollowedLog(LiveSource):
                 if file:
                     file.close()
         if offset and not self._file:
-            log.warning("%s was emptied or replaced, and no copy of it lies beside it.", self.name)
+            log.warning("%s was emptied or replaced, and no copy of it was found.", self.name)
             self.tally.counts[LOST] += is_restart  # How many is unknown, but the bound is degraded.
         if not self._file or self._file.path != self._path:
             later = self._rotated_since(self._file, is_restart=is_restart)
@@ -173,14 +167,29 @@ class FollowedLog(LiveSource):
     def _rotated_since(self, last: GrowingFile | None, *, is_restart: bool) -> list[GrowingFile]:
         """The files that came between `last` and the log as it is now."""
         since, files = max(self._read_at, last.status().st_mtime_ns if last else 0), []
-        for written, path in self._siblings(re.escape(self._path.name) + _ROTATED):
-            if written > since and (file := self._open(path)):
-                # An archive that is being made has the time of its making, whatever it holds.
-                is_old = file.stream.is_compressed and not is_restart
+        starts = set()
+        for written, path in related_files(self._path, since)[::-1]:
+            if written <= since or not is_rotated_name(self._path, path.name):
+                continue
+            if file := self._open_rotated(path):
+                # An archive that is being made has the time of its making, whatever it holds,
+                # and the file that it is made from is still there.
+                start = file.first_bytes()
+                is_old = file.stream.is_compressed and (not is_restart or start in starts)
                 if is_old or (
                     last and last.tail and file.continues(last.offset, mark_of(last.tail))
                 ):
                     file.close()
                 else:
                     files.append(file)
-        return files[::-1]
+                starts.add(start)
+        return files
+
+    def _open_rotated(self, path: Path) -> GrowingFile | None:
+        """A rotated file that cannot be read is a loss, but no reason to stop following the log."""
+        try:
+            return self._open(path)
+        except InputError as error:
+            log.warning("%s Its queries count as lost.", error)
+            self.tally.counts[LOST] += 1
+            return None

@@ -7,7 +7,7 @@ from datetime import tzinfo
 from pathlib import Path
 
 from dnsguard.errors import InputError
-from dnsguard.ingest.formats import HEAD_BYTES, reader_for
+from dnsguard.ingest.formats import HEAD_BYTES, reader_for, skip_hole
 from dnsguard.ingest.reader import OtherLogError, Reader
 from dnsguard.ingest.sink import Sink, Tally, admits_record
 from dnsguard.ingest.stream import MAX_RECORD, DamagedError, Stream
@@ -37,6 +37,10 @@ class GrowingFile:
     def close(self) -> None:
         self._file.close()
 
+    def first_bytes(self) -> bytes:
+        self.stream.seek(0)
+        return self.stream.need(HEAD_BYTES)
+
     def continues(self, offset: int, mark: bytes) -> bool:
         """Whether the tail that was marked ends at `offset` here. If so, read on from there."""
         self.stream.seek(offset - (size := int.from_bytes(mark[:2])))
@@ -50,25 +54,29 @@ class GrowingFile:
         lines, newline, _ = self.stream.need(MAX_RECORD).rpartition(b"\n")
         self.offset, self.tail = start + len(lines + newline), (lines + newline)[-TAIL_BYTES:]
 
-    def read(self, sink: Sink) -> Iterator[Batch]:
+    def read(self, sink: Sink, earlier_header: bytes) -> Iterator[Batch]:
         """Read the next few megabytes. `stream.is_last` then says if that was all."""
         try:
-            self.reader = self.reader or self._recognise(sink)
+            self.reader = self.reader or self._recognise(sink, earlier_header)
             if self._refill() and self.reader:
                 yield from self._scan(self.reader, sink)
         except DamagedError as error:
             cause = error if isinstance(error, OtherLogError) else f"is damaged: {error}"
             raise InputError(f"{str(self.path)!r} {cause}. Give --follow a text log.") from None
 
-    def _recognise(self, sink: Sink) -> Reader | None:
+    def _recognise(self, sink: Sink, earlier_header: bytes) -> Reader | None:
         self.stream.seek(0)
+        skip_hole(self.stream)
+        start = self.stream.consumed
         if b"\n" not in self.stream.need(MAX_RECORD).lstrip() and self.stream.is_last:
             return None
-        reader = reader_for(self.stream, self._zone, None)
+        reader = reader_for(self.stream, self._zone, None, earlier_header)
+        if self.offset < start:
+            self.offset, self.tail = start, bytes(min(start, TAIL_BYTES))
         if not isinstance(reader, TextReader):
             raise OtherLogError("is a capture or a dnstap file, which only `replay` reads")
         # Whatever is skipped may hold the header.
-        for _ in reader.batches(Tally(), sink.dns_ports, min(self.offset, HEAD_BYTES)):
+        for _ in reader.batches(Tally(), sink.dns_ports, min(self.offset, start + HEAD_BYTES)):
             pass
         return reader
 

@@ -7,6 +7,10 @@ FORMATS = (
     "Give a pcap, a pcapng, dnstap, or a log of Zeek, Suricata, BIND, Unbound, dnsmasq or CoreDNS, "
     "plain or compressed (gz, bz2, xz, zst)."
 )
+WENT_BLIND = (
+    "Its queries stopped while its other records went on, so those count as lost. Has its format "
+    "changed, or was the logging of queries turned off?"
+)
 _HINTS = {
     "unknown_link_type": "Capture on an Ethernet, loopback, `any` or bare IP interface.",
     "cut_short": "The packets are cut short: capture with a snap length of 0.",

@@ -15,19 +15,22 @@ from dnsguard.config import Config
 from dnsguard.errors import InputError
 from dnsguard.ingest.copies import Copies
 from dnsguard.ingest.formats import reader_for
-from dnsguard.ingest.hints import FORMATS, hint, likely_cause, unreadable
+from dnsguard.ingest.hints import FORMATS, WENT_BLIND, hint, likely_cause, unreadable
 from dnsguard.ingest.merge import Source, merge_by_time
 from dnsguard.ingest.reader import OtherLogError, Reader
 from dnsguard.ingest.reopening import ReopeningFile
 from dnsguard.ingest.sink import CUT_SHORT, MALFORMED, Tally, port_table
 from dnsguard.ingest.strays import Strays
 from dnsguard.ingest.stream import BombError, DamagedError, Stream
-from dnsguard.records import Batch
+from dnsguard.records import GARBAGE, Batch
 
 log = logging.getLogger(__name__)
 
 MAX_SEARCH = 2**26  # In a folder, text with no DNS line in this many bytes is unrelated.
 _PEEK_BYTES = 2**16
+_NOTABLE_GARBAGE = (
+    1000  # So many bytes for a DNS port may be a leak, even with no query among them.
+)
 # Files that overlap in time are read side by side. Past this many, each further one is read in
 # small pieces and closed in between, to stay within the limits on descriptors and on held rows.
 _MOST_OPEN_FILES = 32
@@ -76,10 +79,14 @@ class Inputs:
         merged = merge_by_time(self._sources)
         if len(self._sources) > 1:  # A stray may be all that its file holds.
             merged = self._strays.redated(merged)
-        yield from filter(len, map(self._copies.sift, merged))
+        garbage_bytes = 0
+        for batch in filter(len, map(self._copies.sift, merged)):
+            if garbage_bytes < _NOTABLE_GARBAGE and not self.tally.used:
+                garbage_bytes += batch.rows["unread_bytes"][batch.rows["content"] == GARBAGE].sum()
+            yield batch
         if count := self._strays.count:
             self.notes.append(f"Dated far from their neighbours, and given their time: {count:,}.")
-        if not self.tally.used:
+        if not self.tally.used and garbage_bytes < _NOTABLE_GARBAGE:
             notes = self.notes if likely_cause(self.tally) == "unknown_link_type" else []
             raise InputError(_no_query(self._names, self.tally, *notes))
         if empty := [name for name, tally in self._tallies.items() if not tally.used]:
@@ -87,6 +94,9 @@ class Inputs:
         for name, tally in self._tallies.items():
             if not tally.used:
                 self.unread.setdefault(name, f"It gave no query: {tally}.")
+            elif tally.blind_spells:
+                log.warning("%r: %s", name, WENT_BLIND)
+                self.unread.setdefault(name, WENT_BLIND)
             elif tally.is_much_broken:
                 log.warning("Much of %r could not be read: %s.", name, tally)
                 self.unread.setdefault(name, f"Much of it could not be read: {tally}.")

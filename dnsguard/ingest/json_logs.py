@@ -17,6 +17,7 @@ from dnsguard.ingest.columns import (
     add_zeek_answer,
     fill_row,
     has,
+    keep_zeek_nameless,
     span,
     zeek_name,
 )
@@ -35,6 +36,7 @@ from dnsguard.ingest.sink import (
     USED,
     Sink,
     blank_row,
+    keep_nameless,
     keep_unread,
     row_like,
 )
@@ -122,14 +124,16 @@ def read_record(data: np.ndarray, kind: int, time: int, work: Workspace, sink: S
 
     row = blank_row(sink, time)
     row["flags"] = stamp_flags(kind)
-    outcome = fill_row(data, spans, work.address, sink, row)
+    at, end = zeek_name(spans)
+    if direction == _REQUEST:
+        at, end = span(spans, _QUERIES if has(spans, _QUERIES) else _RRNAME)
+    outcome = fill_row(data, spans, end - at, work.address, sink, row)
     if outcome != USED:
         return outcome
     if direction >= 0:
         return _read_eve(data, direction == _REQUEST, work, sink, row)
-    at, end = zeek_name(spans)
     if not end:
-        return NO_NAME
+        return keep_zeek_nameless(spans, sink, row)
     add_zeek_answer(data, spans, row)
     size = decode(data, at, end, work.name)
     return keep_name(work.name, 0, size, BARE_HEX_ESCAPES, sink, row, QUESTION)
@@ -174,4 +178,4 @@ def _read_eve(data: np.ndarray, is_request: bool, work: Workspace, sink: Sink, r
             break
         sink.counts[outcome] += 1
         outcome = COUNTED_APART
-    return outcome
+    return keep_nameless(sink, row, NO_NAME) if outcome == NO_NAME else outcome

@@ -5,6 +5,7 @@ from datetime import tzinfo
 
 import numpy as np
 
+from dnsguard.ingest.blindness import count_record
 from dnsguard.ingest.clock import Clock
 from dnsguard.ingest.columns import ZEEK_LATENESS, span
 from dnsguard.ingest.dialects import NOTES, ZEEK, Workspace
@@ -39,9 +40,9 @@ def _scan_lines(data: Bytes, arrival: int, work: Workspace, sink: Sink) -> int:
             break
         stop = trim_end(data, start, end)
         if stop > start:
-            is_long = end - start > MAX_RECORD
+            is_long, rows = end - start > MAX_RECORD, sink.filled[ROWS]
             outcome = TOO_LONG if is_long else _read_line(data, start, stop, arrival, work, sink)
-            sink.counts[outcome] += 1
+            count_record(sink, outcome, rows)
         start = end + 1
     return start
 

@@ -41,6 +41,8 @@ class _Sender:
 
 
 class Listener(LiveSource):
+    is_log = True
+
     def __init__(self, address: Path | tuple[str, int]) -> None:
         super().__init__(str(address) if isinstance(address, Path) else "{}:{}".format(*address))
         try:

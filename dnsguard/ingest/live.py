@@ -1,6 +1,8 @@
 """Live sources, and any number of them as one stream of batches in order of time."""
 
+import hashlib
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,11 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from dnsguard.errors import InputError
+from dnsguard.ingest.backlog import SourceClock
 from dnsguard.ingest.copies import Copies
-from dnsguard.ingest.hints import hint
+from dnsguard.ingest.hints import WENT_BLIND, hint
 from dnsguard.ingest.merge import Held
-from dnsguard.ingest.sink import Sink, Tally, port_table
-from dnsguard.ingest.strays import redate_alone
+from dnsguard.ingest.sink import LOST, Sink, Tally, port_table
+from dnsguard.ingest.strays import LEAP, redate_alone
 from dnsguard.records import NEVER, QUERY, SECOND, Batch, Checkpoint
 
 log = logging.getLogger(__name__)
@@ -29,6 +32,7 @@ class LiveSource:
 
     is_in_order = False  # Zeek, for one, logs a forwarded query before its original.
     has_many_sensors = False  # Then a restart must not fall between a query and its copy.
+    is_log = False  # Whether its records are meant to be queries, unlike an interface's packets.
     is_up = True  # Whether it can see traffic at all.
 
     def __init__(self, name: str, ports: Iterable[int] = ()) -> None:
@@ -69,20 +73,25 @@ class _Watch:
 
     def __init__(self, source: LiveSource) -> None:
         self._source, self._said = source, set[str]()
-        self._judged, self._was_broken = Tally(), False
+        self._judged, self._was_broken, self._blind_spells = Tally(), False, 0
 
     def look(self) -> None:
         source = self._source
         notes, recent = source.notes(), Tally(source.tally.counts - self._judged.counts)
         if source.tally.read >= _RECORDS_WITHOUT_QUERY and not source.tally.used:
             notes.append(f"It has given no query. {hint(source.tally)}")
+            if source.is_log and recent.read >= _JUDGED_RECORDS:
+                source.tally.counts[LOST] += 1  # How many is unknown, but the bound is degraded.
+        if source.tally.blind_spells > self._blind_spells:
+            self._blind_spells = source.tally.blind_spells
+            log.warning("%s: %s", source.name, WENT_BLIND)
         for note in notes:
             if note not in self._said:
                 self._said.add(note)
                 log.warning("%s: %s", source.name, note)
         if recent.read >= _JUDGED_RECORDS:
             if recent.is_much_broken and not self._was_broken:
-                log.warning("Much of %s cannot be read of late: %s.", source.name, recent)
+                log.warning("Much of %s has recently been unreadable: %s.", source.name, recent)
             self._judged, self._was_broken = Tally.total([source.tally]), recent.is_much_broken
 
 
@@ -98,7 +107,11 @@ class Feed:
     ) -> None:
         self._sources, self._watches = sources, list(map(_Watch, sources))
         self._held, self._copies = Held(), Copies(is_on=not keeps_copies)
-        self._copies.resume(checkpoint or {})
+        self._copies.resume(checkpoint := checkpoint or {})
+        self._source_clocks = [SourceClock(checkpoint.get(_clock_key(s))) for s in sources]
+        # The time that detection has reached. Rows from well before it are a backlog.
+        self._current = int(checkpoint["clock"]["now"][0]) if "clock" in checkpoint else 0
+        self._rewind(time.time_ns())
         self._clock = time.time_ns()
         self._arrivals: deque[tuple[float, int]] = deque()  # When rows came, and their last time.
         self._read_at = [-np.inf] * len(sources)
@@ -129,6 +142,8 @@ class Feed:
     def positions(self) -> Checkpoint:
         """Only before the first batch: later, rows are in flight."""
         found = {key: array for source in self._sources for key, array in source.position().items()}
+        for source, clock in zip(self._sources, self._source_clocks, strict=True):
+            found[_clock_key(source)] = clock.newest.copy()
         has_many = any(source.has_many_sensors for source in self._sources)
         return found | self._copies.arrays() if has_many else found
 
@@ -152,6 +167,7 @@ class Feed:
         if self._clock < earlier:  # It was set back, and what is held would wait for it.
             self._arrivals.clear()
             yield from self._release(NEVER)
+            self._rewind(self._clock)
         slowest, lagging = self._until(), self._clock - _BEHIND
         overdue = time.monotonic() - MAX_DELAY_SECONDS
         for index, source in enumerate(self._sources):
@@ -169,8 +185,13 @@ class Feed:
         if until == slowest or until >= lagging:
             time.sleep(_PAUSE_SECONDS)
 
-    @staticmethod
-    def _tick(until: int, positions: Checkpoint | None) -> Batch:
+    def _rewind(self, time: int) -> None:
+        self._current = min(self._current, time)
+        for clock in self._source_clocks:
+            clock.rewind(time)
+
+    def _tick(self, until: int, positions: Checkpoint | None) -> Batch:
+        self._current = max(self._current, until)
         return Batch(np.empty(0, QUERY), np.empty(0, np.uint8), until, positions)
 
     def _until(self) -> int:
@@ -178,11 +199,22 @@ class Feed:
 
     def _hold(self, index: int, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in filter(len, batches):
+            if 0 < batch.replayed_from < self._current - LEAP:  # Detection goes back with it.
+                self._rewind(batch.replayed_from)
+            self._source_clocks[index].mark_backlog(batch, self._current)
             if len(self._sources) == 1 and self._sources[0].is_in_order:
-                yield self._copies.sift(batch)
+                yield self._pass_on(batch)
             else:
                 self._held.add(index, batch, batch.rows["time"].copy())
                 self._arrivals.append((time.monotonic(), int(batch.rows["time"].max())))
 
     def _release(self, before: int) -> Iterator[Batch]:
-        return map(self._copies.sift, self._held.release(before))
+        return map(self._pass_on, self._held.release(before))
+
+    def _pass_on(self, batch: Batch) -> Batch:
+        self._current = max(self._current, int(batch.rows["time"].max()))
+        return self._copies.sift(batch)
+
+
+def _clock_key(source: LiveSource) -> str:
+    return f"newest-{hashlib.sha256(os.fsencode(source.name)).hexdigest()[:16]}"

@@ -1,12 +1,25 @@
 """How each format begins."""
 
 import codecs
+import re
 import struct
 
-PCAP_MAGICS = {0xA1B2C3D4: 1000, 0xA1B23C4D: 1}  # To the nanoseconds in a unit of time.
+# For each, the nanoseconds in a unit of time and the size of a record's header. The last is the
+# "modified" format of some old Linux systems and of AVM's routers.
+PCAP_MAGICS = {0xA1B2C3D4: (1000, 16), 0xA1B23C4D: (1, 16), 0xA1B2CD34: (1000, 24)}
 PCAPNG_SECTION = 0x0A0D0D0A
 _BYTE_ORDER_MAGIC = 0x1A2B3C4D
 _FRAME_STREAM_START = 2
+
+# The columns that a standard dns.log of Zeek's starts with, and the form of such a row.
+_ZEEK_FIELDS_LINE = (
+    b"#fields ts uid id.orig_h id.orig_p id.resp_h id.resp_p proto trans_id rtt query qclass "
+    b"qclass_name qtype qtype_name rcode rcode_name AA TC RD RA Z answers TTLs rejected"
+).replace(b" ", b"\t")
+_ZEEK_ROW = re.compile(
+    rb"[\d.]+\t\w+(\t[\da-f.:]+\t\d+){2}\t(udp|tcp)\t(\d+|-)\t([\d.]+|-)\t[^\t]*"
+    rb"(\t(\d+|-)\t[^\t]*){3}(\t[TF]){4}(\t[^\t]*){4}"
+)
 
 
 def is_pcap(head: bytes) -> bool:
@@ -29,3 +42,20 @@ def is_frame_stream(head: bytes) -> bool:
 def is_zeek_table(head: bytes) -> bool:
     lines = head.removeprefix(codecs.BOM_UTF8).splitlines()
     return any(line.startswith((b"#separator", b"#fields")) for line in lines)
+
+
+def missing_zeek_header(head: bytes, earlier_header: bytes) -> bytes:
+    """Return the header for Zeek rows that have none, or nothing if these are not such rows.
+
+    Zeek writes no new header after logrotate's `copytruncate`. The header of the log's earlier
+    file is tried first, and then Zeek's standard columns. The first line may have been cut.
+    """
+    rows = head.splitlines()[:2]
+    if fields := re.search(rb"(?m)^#fields(.)(.*)", earlier_header):
+        separator, columns = fields.groups()
+        if any(row.count(separator) == columns.count(separator) for row in rows):
+            return earlier_header
+    for row in filter(_ZEEK_ROW.match, rows):
+        extra_columns = row.count(b"\t") + 1 - _ZEEK_FIELDS_LINE.count(b"\t")
+        return _ZEEK_FIELDS_LINE + b"\tunknown" * extra_columns
+    return b""

@@ -30,17 +30,20 @@ from dnsguard.ingest.sink import (
     CUT_SHORT,
     MALFORMED,
     OTHER_TRAFFIC,
+    RESPONSE,
     UNKNOWN_LINK_TYPE,
     Sink,
     admits_record,
     blank_row,
+    copy_ends,
+    keep_unread,
     swap_ends,
 )
 from dnsguard.ingest.tcp import give_up_stream, read_segment
 from dnsguard.ingest.tunnels import ANY_IP, IN_IP, IN_UDP, OPAQUE, unwrap
 from dnsguard.kernels import Bytes, helper, kernel, routine
 from dnsguard.kernels.primitives import big_endian_16, big_endian_32, byte, load, wide
-from dnsguard.records import ANSWER, NEVER, SECOND
+from dnsguard.records import ANSWER, CLAIMS_RESPONSE, GARBAGE, NEVER, SECOND
 
 # Where each frame lies. A link below 0 is minus the outcome of a record that cannot be read.
 FRAME = np.dtype([("time", "i8"), ("start", "i4"), ("end", "i4"), ("link", "i4"), ("next", "i4")])
@@ -177,6 +180,8 @@ def _read_frame(
         is_reply = sink.dns_ports[source] != 0 and (
             not sink.dns_ports[target] or (protocol == UDP and is_response(data, at + 8, end))
         )
+        if is_reply and sink.dns_ports[target]:
+            row = _keep_claimed_response(sink, row, source, min(stop - at - 8, 0xFFFF))
         row["port"] = target if is_reply else source
         if is_reply:
             swap_ends(row)
@@ -195,6 +200,19 @@ def _read_frame(
             return read_response(data, at, size, end, sink, row, ANSWER)
         return read_query(data, at, size, end, sink, row)
     return CUT_SHORT if end < stop or layer < IN_IP else OTHER_TRAFFIC
+
+
+@routine
+def _keep_claimed_response(sink: Sink, row: np.void, port: int, size: int) -> np.void:
+    """Keep a row that charges the sender, and return a new row for reading the response.
+
+    Between two DNS ports only the response bit marks a response, and any sender can set it.
+    """
+    row["port"], row["flags"] = port, CLAIMS_RESPONSE
+    keep_unread(sink, row, size, GARBAGE, RESPONSE)
+    response = blank_row(sink, row["time"])
+    copy_ends(row, response)
+    return response
 
 
 @helper

@@ -20,8 +20,14 @@ from dnsguard.records import SECOND
 MAX_PREFIX_WORDS = 8  # Before the tag, and not counting times or numbers.
 NO_MESSAGE, JSON, LOST_LINES = -1, -2, -3  # Messages that belong to no one dialect.
 
-CLIENT_WORD, QUERY_WORD, _INFO, _REPLY, _COREDNS_INFO, _OVERFLOW, _TRANSPORT = range(7)
-WORDS = vocabulary(numbered(0, "client query: info: reply: [INFO] overflow: UDP|TCP"))
+CLIENT_WORD, QUERY_WORD, _INFO, _REPLY, _COREDNS_INFO, _OVERFLOW = range(6)
+RESPONSE_WORD, _BARE_QUERY, _FILLER = range(6, 9)
+WORDS = vocabulary(
+    numbered(0, "client query: info: reply: [INFO] overflow: response: query")
+    # These may stand between a program's tag and its message: a transport, or a severity.
+    | numbered(_FILLER, "UDP|TCP|debug|info|notice|warning|warn|error|err|critical|crit")
+    | numbered(_FILLER, "DEBUG|INFO|NOTICE|WARNING|WARN|ERROR|CRITICAL")
+)
 _DNSMASQ_QUERY, _BOM = (int.from_bytes(text, "little") for text in (b"query[", codecs.BOM_UTF8))
 _LESS, _GREATER, _OPEN, _CLOSE, _AT, _HASH, _ONE = b"<>[]@#1"
 _RFC_5424_WORDS = 5  # Time, host, program, process and message id.
@@ -84,8 +90,9 @@ def find_message(
             after = find(data, stop + 1, end, SPACE)
             if peek(data, stop + 1, end) == _AT or find(data, stop, after, _HASH) < after:
                 return BIND, stop + 1, kind, time
-        if load_part(data, at, min(stop - at, 6)) == _DNSMASQ_QUERY:
-            return DNSMASQ, at + 6, kind, time
+        is_type_0 = word == _BARE_QUERY and not words_left  # dnsmasq then writes no brackets.
+        if is_type_0 or load_part(data, at, min(stop - at, 6)) == _DNSMASQ_QUERY:
+            return DNSMASQ, at + 5, kind, time
         if previous == _COREDNS_INFO and is_digit(last):
             return COREDNS, at, kind, time
         if QUERY_WORD <= previous <= _REPLY and not is_tag:
@@ -94,7 +101,7 @@ def find_message(
             return LOST_LINES, stop + 1, kind, time
         if is_tag:
             words_left = 0
-        elif not (is_digit(last) or last == _CLOSE or word == _TRANSPORT):
+        elif not (is_digit(last) or last == _CLOSE or word == _FILLER):
             if words_left == 0:
                 break
             words_left -= 1

@@ -55,6 +55,10 @@ class Reader:
         """What the operator should know of this input so far."""
         return []
 
+    def header(self) -> bytes:
+        """The lines that the log's next file needs, should it come without a header."""
+        return b""
+
     def batches(self, tally: Tally, ports: np.ndarray, limit: float = np.inf) -> Iterator[Batch]:
         """Read to the end, or until `limit` bytes are taken. No batch is empty."""
         stream, sink = self.stream, Sink.empty(tally, ports)

@@ -18,7 +18,7 @@ from dnsguard.ingest.fields import (
     read_address,
     read_number,
 )
-from dnsguard.ingest.prefixes import QUERY_WORD, WORDS
+from dnsguard.ingest.prefixes import QUERY_WORD, RESPONSE_WORD, WORDS
 from dnsguard.ingest.reader import CLIENT_QUERY, CLIENT_RESPONSE, is_best
 from dnsguard.ingest.sink import (
     LOST,
@@ -28,14 +28,15 @@ from dnsguard.ingest.sink import (
     OTHER_LINE,
     RESPONSE,
     Sink,
-    keep_unread,
+    keep_nameless,
 )
 from dnsguard.ingest.words import look_up, set_rcode, set_type, vocabulary
 from dnsguard.kernels import helper, routine
 from dnsguard.kernels.primitives import byte, load_part, wide
-from dnsguard.records import GARBAGE, MAX_NAME, QUESTION
+from dnsguard.records import MAX_NAME, QUESTION
 
-_AT, _HASH, _OPEN, _CLOSE, _UNKNOWN = b"@#[]?"
+_AT, _HASH, _OPEN, _CLOSE, _UNKNOWN, _CUT = b"@#[]?&"
+_UNREADABLE = 0, -1  # In place of a name's start and end, if the line has only a client.
 _FROM = int.from_bytes(b" from ", "little")
 _UNPRINTABLE, _ENTRIES_LOST = range(2)
 _PHRASES = vocabulary({"<name unprintable>": _UNPRINTABLE, "log entries lost": _ENTRIES_LOST})
@@ -62,7 +63,10 @@ def _set_client(data: np.ndarray, at: int, end: int, scratch: np.ndarray, row: n
 def _read_bind(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
-    """`@0x7f 192.0.2.7#40001 (NAME): view lan: query: NAME IN TXT +E(0)K (192.0.2.53)`"""
+    """`@0x7f 192.0.2.7#40001 (NAME): view lan: query: NAME IN TXT +E(0)K (192.0.2.53)`
+
+    Infoblox logs a response in the same way, with `response: NOERROR` after the type.
+    """
     client, stop = _word_after(data, at - 1, end, int(peek(data, at, end) == _AT))
     client_end = find(data, client, stop, _HASH)
     while look_up(WORDS, data, at, stop) != QUERY_WORD or byte(data, at - 2) != COLON:
@@ -71,9 +75,18 @@ def _read_bind(
         at, stop = _word_after(data, stop, end, 0)
     name, name_end = _word_after(data, stop, end, 0)
     at, stop = _word_after(data, name_end, end, 1)
-    if at == stop or not _set_client(data, client, client_end, work.address, row):
+    if not _set_client(data, client, client_end, work.address, row):
         return -MALFORMED, 0
+    if at == stop:
+        return _UNREADABLE
     set_type(data, at, stop, row)
+    at, stop = _word_after(data, stop, end, 0)
+    is_response = look_up(WORDS, data, at, stop) == RESPONSE_WORD
+    if not is_best(work.best, CLIENT_RESPONSE if is_response else CLIENT_QUERY):
+        return -RESPONSE, 0
+    if is_response:
+        at, stop = _word_after(data, stop, end, 0)
+        set_rcode(data, at, stop, row)
     return name, name_end
 
 
@@ -87,14 +100,17 @@ def _read_unbound(
         return -OTHER_LINE, 0
     name, name_end = _word_after(data, stop, end, 0)
     at, stop = _word_after(data, name_end, end, 0)
-    if stop == end or peek(data, name_end - 1, end) != DOT:
-        return -MALFORMED, 0
+    last = peek(data, name_end - 1, end)
+    if stop == end or (last != DOT and last != _CUT):
+        return _UNREADABLE
     set_type(data, at, stop, row)
     at, stop = _word_after(data, stop, end, 1)
     if not is_best(work.best, CLIENT_QUERY if at == stop else CLIENT_RESPONSE):
         return -RESPONSE, 0
     set_rcode(data, at, stop, row)
     unknown = wide(row["unknown_bytes"])
+    if last == _CUT:  # Before 1.23, this stands for the last label of a name of full length.
+        unknown += max(MAX_NAME - (name_end - name), 0)
     for place in range(name, name_end):  # It stands for any of some 190 bytes.
         unknown += byte(data, place) == _UNKNOWN
     row["unknown_bytes"] = min(unknown, 255)
@@ -105,14 +121,16 @@ def _read_unbound(
 def _read_dnsmasq(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
-    """`TXT] NAME from 192.0.2.7`, where the name may hold any text."""
-    type_end, name_end = find(data, at, end, _CLOSE), end - 6
+    """`[TXT] NAME from 192.0.2.7`, where the name may hold any text. Type 0 is left out."""
+    has_type, name_end = peek(data, at, end) == _OPEN, end - 6
+    type_end = find(data, at, end, _CLOSE) if has_type else at - 1
     while name_end > type_end and load_part(data, name_end, 6) != _FROM:
         name_end -= 1
     client, stop = _word_after(data, name_end + 5, end, 0)
     if name_end <= type_end or not _set_client(data, client, stop, work.address, row):
-        return -MALFORMED, 0
-    set_type(data, at, type_end, row)
+        return -(MALFORMED if has_type else OTHER_LINE), 0
+    if has_type:
+        set_type(data, at + 1, type_end, row)
     return min(type_end + 2, name_end), name_end
 
 
@@ -132,7 +150,7 @@ def _read_coredns(
     while peek(data, name_end, end) == BACKSLASH:
         name_end = find_either(data, name_end + 2, end, SPACE, BACKSLASH)
     if name_end == end:
-        return -MALFORMED, 0
+        return _UNREADABLE
     at, stop = _word_after(data, find(data, name_end, end, QUOTE) + 1, end, 0)
     set_rcode(data, at, stop, row)
     at, stop = _word_after(data, stop, end, 1)
@@ -158,8 +176,10 @@ def read_resolver_line(
     work.seen[dialect] = 1
     if row["time"] < 0:
         return NO_TIME
+    if name_end < 0:
+        return keep_nameless(sink, row, MALFORMED)
     if dialect == DNSMASQ and look_up(_PHRASES, data, name, name_end) == _UNPRINTABLE:
-        return keep_unread(sink, row, MAX_NAME, GARBAGE, NO_NAME)  # It may have been that long.
+        return keep_nameless(sink, row, NO_NAME)
     escapes = ZONE_ESCAPES if dialect in (BIND, COREDNS) else NO_ESCAPES
     return keep_name(data, name, name_end, escapes, sink, row, QUESTION)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from dnsguard.kernels import Bytes, Ints, helper
-from dnsguard.records import QUERY, Batch, Queries, text_size
+from dnsguard.records import GARBAGE, MAX_NAME, QUERY, Batch, Queries, text_size
 
 # What became of a record: a packet, a line or a frame, or each question of one that has several.
 OUTCOMES = (
@@ -54,12 +54,25 @@ _BATCH_TEXT = 2**21
 _RECORD_ROWS, _RECORD_TEXT = 2**13, 2**18
 ROWS, TEXT, SPARE_QUESTIONS = range(3)
 
+# What `blindness` remembers of a log.
+_LOG_HEALTH = np.dtype(
+    [
+        ("run", "i8"),  # Records since the last query.
+        ("longest_run", "i8"),
+        ("skipped", "i8"),  # Records that gave no query while the log could be read.
+        ("broken_score", "i8"),
+        ("is_blind", "i8"),
+        ("blind_spells", "i8"),
+    ]
+)
+
 
 @dataclass
 class Tally:
     """Records by outcome, so that read = used + skipped."""
 
     counts: np.ndarray = field(default_factory=lambda: np.zeros(LOST + 1, np.int64))
+    log_health: np.ndarray = field(default_factory=lambda: np.zeros(1, _LOG_HEALTH))
 
     @staticmethod
     def total(tallies: Iterable["Tally"]) -> "Tally":
@@ -87,6 +100,11 @@ class Tally:
         """Whether more than a tenth of what should have been queries could not be read."""
         return 9 * self.unparsed > self.used
 
+    @property
+    def blind_spells(self) -> int:
+        """How often a log's queries have stopped while its lines went on."""
+        return int(self.log_health["blind_spells"][0])
+
     def skipped(self) -> dict[str, int]:
         return dict(zip(OUTCOMES[1:], self.counts[1 : len(OUTCOMES)].tolist(), strict=True))
 
@@ -103,12 +121,13 @@ class Sink(NamedTuple):
     filled: Ints  # By ROWS, TEXT and SPARE_QUESTIONS.
     counts: Ints
     dns_ports: Bytes  # 1 at each port that DNS servers listen on.
+    log_health: Annotated[np.ndarray, _LOG_HEALTH]
 
     @staticmethod
     def empty(tally: Tally, dns_ports: np.ndarray) -> "Sink":
         rows = np.empty(BATCH_ROWS + _RECORD_ROWS, QUERY)
         text = np.empty(_BATCH_TEXT + _RECORD_TEXT, np.uint8)
-        return Sink(rows, text, np.zeros(3, np.int64), tally.counts, dns_ports)
+        return Sink(rows, text, np.zeros(3, np.int64), tally.counts, dns_ports, tally.log_health)
 
     def batch(self) -> Batch:
         return Batch(self.rows[: self.filled[ROWS]], self.text[: self.filled[TEXT]])
@@ -180,3 +199,9 @@ def keep_unread(sink: Sink, row: np.void, size: int, content: int, outcome: int)
     row["unread_bytes"] = size
     keep_row(sink, row, content)
     return outcome
+
+
+@helper
+def keep_nameless(sink: Sink, row: np.void, outcome: int) -> int:
+    """Charge a query whose name cannot be read to its client, as if it were the longest name."""
+    return keep_unread(sink, row, MAX_NAME, GARBAGE, outcome)

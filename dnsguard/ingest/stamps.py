@@ -46,6 +46,9 @@ def read_stamp(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
     elif byte(data, at + 2) == _DASH and byte(data, at + 6) == _DASH:
         month, day = look_up(_MONTHS, data, at + 3, at + 6), _pair(data, at)
         year_at, clock = at + 7, at + 12
+    elif byte(data, at + 1) == _DASH and byte(data, at + 5) == _DASH and is_digit(byte(data, at)):
+        month, day = look_up(_MONTHS, data, at + 2, at + 5), byte(data, at) - ZERO
+        year_at, clock = at + 6, at + 11
     elif byte(data, at + 3) == SPACE:
         kind, month, clock = NO_YEAR, look_up(_MONTHS, data, at, at + 3), at + 7
         year_at, day = -1, _pair(data, at + 4)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dnsguard.ingest.blindness import count_record
 from dnsguard.ingest.columns import (
     TIME,
     ZEEK_FIELDS,
@@ -12,12 +13,13 @@ from dnsguard.ingest.columns import (
     ZEEK_NOTE,
     add_zeek_answer,
     fill_row,
+    keep_zeek_nameless,
     span,
     zeek_name,
 )
 from dnsguard.ingest.fields import HEX_ESCAPES, NEWLINE, keep_name, read_time, trim_end
 from dnsguard.ingest.reader import OtherLogError
-from dnsguard.ingest.sink import MALFORMED, NO_NAME, TOO_LONG, USED, Sink, admits_record, blank_row
+from dnsguard.ingest.sink import MALFORMED, ROWS, TOO_LONG, USED, Sink, admits_record, blank_row
 from dnsguard.ingest.stream import MAX_RECORD, DamagedError, Stream
 from dnsguard.ingest.text import TextReader, first_line
 from dnsguard.kernels import Bytes, Ints, helper, kernel
@@ -46,15 +48,15 @@ def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
         at, columns = _split_line(data, start, layout.separator, ends)
         if at == len(data):
             break
-        stop = trim_end(data, start, at)
+        stop, rows = trim_end(data, start, at), sink.filled[ROWS]
         if at - start > MAX_RECORD:
-            sink.counts[TOO_LONG] += 1
+            count_record(sink, TOO_LONG, rows)
         elif stop > start:
             is_whole = columns == last or (columns > last and stop <= ends[last])
             if is_whole:
                 ends[last] = max(min(ends[last], stop), ends[last - 1] + 1)
             outcome = _read_row(data, layout, sink) if is_whole else MALFORMED
-            sink.counts[outcome] += 1
+            count_record(sink, outcome, rows)
         start = at + 1
     return start
 
@@ -94,12 +96,12 @@ def _read_row(data: np.ndarray, layout: _Layout, sink: Sink) -> int:
         spans[2 * field], spans[2 * field + 1] = (0, 0) if is_unset else (at, end)
     at, end = span(spans, TIME)
     row = blank_row(sink, read_time(data, at, end))
-    outcome = fill_row(data, spans, layout.scratch, sink, row)
+    at, end = zeek_name(spans)
+    outcome = fill_row(data, spans, end - at, layout.scratch, sink, row)
     if outcome != USED:
         return outcome
-    at, end = zeek_name(spans)
     if not end:
-        return NO_NAME
+        return keep_zeek_nameless(spans, sink, row)
     add_zeek_answer(data, spans, row)
     end = at if _equals(data, at, end, layout.empty) else end
     return keep_name(data, at, end, HEX_ESCAPES, sink, row, QUESTION)
@@ -108,11 +110,17 @@ def _read_row(data: np.ndarray, layout: _Layout, sink: Sink) -> int:
 class ZeekTable(TextReader):
     lateness = ZEEK_LATENESS
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, header: bytes = b"") -> None:
+        """`header` stands in for that of a log that was emptied under its writer."""
         super().__init__(stream)
         self.separator, self.fields = b"\t", list[str]()
         self.markers = {b"#unset_field": b"-", b"#empty_field": b"(empty)"}
-        self.layout = self._layout()
+        self.layout, self._header_lines = self._layout(), dict[bytes, bytes]()
+        for line in header.splitlines():
+            self._read_header(line)
+
+    def header(self) -> bytes:
+        return b"\n".join(self._header_lines.values())
 
     def notes(self) -> list[str]:
         return [ZEEK_NOTE]
@@ -135,7 +143,10 @@ class ZeekTable(TextReader):
             self.separator = value.encode("latin-1", "replace")
             if len(self.separator) != 1 or self.separator == b"\0":
                 raise DamagedError(f"its separator {value!a} is not a single byte, or is 0")
+            self._header_lines = {b"#separator": line}
         name, *values = line.split(self.separator)
+        if name == b"#fields" or name in self.markers:
+            self._header_lines[name] = line
         if name == b"#fields":
             # Log::default_scope_sep may put an underscore for the dot.
             self.fields = [v.strip().replace(b"id_", b"id.").decode("latin-1") for v in values]

@@ -135,7 +135,7 @@ def test_a_tunnel_in_case_alone_is_no_such_source():
 
 
 def test_a_full_table_evicts_small_totals_and_keeps_the_tunnel(monkeypatch):
-    monkeypatch.setattr("dnsguard.pipeline.Tables", lambda secret: Tables(secret, 64, 1024))
+    monkeypatch.setattr("dnsguard.pipeline.Tables", lambda secret, **_: Tables(secret, 64, 1024))
     flood = [
         query(step / 100, f"junk{step}.com", str(ipaddress.ip_address(10 << 24 | step)))
         for step in range(6000)

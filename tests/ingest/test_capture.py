@@ -117,7 +117,7 @@ HEADER = struct.pack(">6H", 1, 0x100, 1, 0, 0, 0)
         (ETHER / ARP(hwsrc=ETHER.src, psrc=IPV4.src), "other_traffic", None),
         (ETHER / IPV4 / UDP(sport=4000, dport=123), "other_traffic", None),
         (ETHER / IPV4 / UDP(sport=53, dport=4000) / HEADER, "response", None),
-        (raw(b"\0\1\x81" + HEADER[3:], sport=53), "response", None),
+        (raw(b"\0\1\x81" + HEADER[3:], sport=53), "response", (GARBAGE, 12)),
         (raw(b"\0\1\x81" + HEADER[3:]), "response", (GARBAGE, 12)),
         (raw(b"short"), "malformed", (GARBAGE, 5)),
         (raw(HEADER + b"\xc0\x0c\0\1\0\1"), "malformed", (GARBAGE, 18)),

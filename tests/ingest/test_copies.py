@@ -91,9 +91,9 @@ def passed_on(packets, change=lambda question: question):
         yield packet._replace(time=packet.time + 10**6, question=change(packet.question), **ends)
 
 
-def test_a_forwarded_tunnel_costs_what_it_would_alone_and_blames_the_client():
+def test_a_forwarded_tunnel_costs_about_what_it_would_alone_and_blames_the_client():
     packets = list(tunnel("example.com", 100))
-    assert total(passed_on(packets), EXAMPLE) == total(packets, EXAMPLE)
+    assert 1 <= (total(passed_on(packets), EXAMPLE) - total(packets, EXAMPLE)) * 8 / 100 <= 3
     assert total(passed_on(packets), THE_RESOLVER) == 0
     assert [
         bytes.fromhex(alert.incident.client)
@@ -108,7 +108,7 @@ def test_the_resolvers_leg_counts_when_it_is_all_that_is_seen():
     ] == [address(RESOLVER)]
 
 
-def test_a_forwarder_pays_for_all_that_it_adds():
+def test_all_that_a_forwarder_adds_is_charged():
     source, packets = random.Random(0), [query(n, "x" * 54 + ".example.com") for n in range(100)]
 
     def recased(question):
@@ -117,7 +117,7 @@ def test_a_forwarder_pays_for_all_that_it_adds():
     def stuffed(question):
         return question._replace(option=source.randbytes(30))
 
-    assert total(passed_on(packets, recased), THE_RESOLVER) >= 100 * 64 / 8
+    assert total(passed_on(packets, recased), EXAMPLE) >= 100 * 64 / 8
     assert total(passed_on(packets, stuffed), THE_RESOLVER) >= 100 * 30
 
 

@@ -25,8 +25,8 @@ from tests.support import counts, names, questions
 class Site:
     """A program that writes a log, logrotate, and dnsguard following it."""
 
-    def __init__(self, folder, writer=writers.unbound):
-        self.path, self.writer, self.written, self.found = Path(folder, "dns.log"), writer, [], []
+    def __init__(self, folder, writer=writers.unbound, name="dns.log"):
+        self.path, self.writer, self.written, self.found = Path(folder, name), writer, [], []
         self.rotations, self.position = itertools.count(), {}
         self.path.touch()
         self.write()
@@ -218,4 +218,4 @@ def test_a_jump_in_broken_lines_is_told(tmp_path, caplog):
     for change, is_told in (("dns", False), ("dns_v4", True)):
         site.add("".join(site.line().replace('"dns":', f'"{change}":') for _ in range(200)))
         list(itertools.islice(batches, 3))
-        assert ("cannot be read of late" in caplog.text) == is_told
+        assert ("has recently been unreadable" in caplog.text) == is_told

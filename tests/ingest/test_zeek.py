@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dnsguard.errors import InputError
 from dnsguard.records import SECOND, address_from_words, labels_of
-from tests.support import counts, read, real_files
+from tests.support import counts, questions, read, real_files
 from tests.traffic import address, name
 
 FIELDS = ["ts", "id.orig_h", "id.orig_p", "id.resp_h", "id.resp_p", "query", "qtype"]
@@ -99,7 +99,7 @@ def test_a_row_that_gives_no_query_is_counted(parse, row, reason):
 def test_the_original_case_an_unset_type_and_updates(parse):
     rows = [[*changed(qtype="-"), "A.Example.com", "0"], [*ROWS[0], "-", "5"]]
     batch, tally = parse(log(rows, [*FIELDS, "original_query", "opcode"]))
-    assert (batch.names(), batch.rows["type"].tolist()) == ([name("A.Example.com")], [0])
+    assert [row[2:] for row in questions(batch)] == [("A.Example.com", 0)]
     assert tally.skipped()["not_a_query"] == 1
 
 
