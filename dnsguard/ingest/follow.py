@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 10  # A rotated file is watched so long, for a writer that has yet to let go.
 _WRONG_CLOCK = 600 * SECOND
+_FAR_TIMES = "Its times are far from this host's. Unless that is a backlog, set `timezone`."
 
 
 def check_log(path: Path) -> None:
@@ -76,7 +77,7 @@ class FollowedLog(LiveSource):
         for batch in filter(len, self._read(now)):
             newest = int(batch.rows["time"].max())
             if was_level and abs(newest - now) > _WRONG_CLOCK:
-                self._notes = ["Its times are far from this host's. Set `timezone` to its zone."]
+                self._notes = [_FAR_TIMES]
             self.until = min(int(self.dated(batch).rows["time"].max()), now) - WRITING_DELAY
             yield batch
         if self._is_level:
