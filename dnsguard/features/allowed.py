@@ -7,58 +7,97 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from dnsguard.config.allowances import Allowance
-from dnsguard.features.domains import registered_domain
-from dnsguard.features.names import LOWER, NameRows, hash_names
+from dnsguard.features.lookup import Lookup, look_up
+from dnsguard.features.names import NameRows
 from dnsguard.features.networks import NETWORK, is_within, network_rows
-from dnsguard.hashing import HashKey
-from dnsguard.kernels import Bytes, helper, kernel
-from dnsguard.kernels.primitives import byte, wide
+from dnsguard.hashing import NAME_SEED, HashKey, hash_bytes
+from dnsguard.kernels import Bytes, Ints, helper, kernel
+from dnsguard.kernels.primitives import BLOCK, byte, lower_case, wide
 from dnsguard.records import DAY_SECONDS, SECOND, Batch, Network, Queries
 
 USE = np.dtype([("id", "<i8"), ("limit", "<f8"), ("day", "<i8"), ("used", "<f8")])
 Uses = Annotated[np.ndarray, USE]
 Choices = Annotated[np.ndarray, np.int16]  # For each query, a row of the uses, or -1.
-_MATCH = np.dtype(
-    [
-        (field, "i8")
-        for field in ("key_hash", "start", "end", "first_network", "networks", "ends_at")
-    ]
-)
+# `next` is the row of the next allowance with the same suffix, or -1.
+_TERMS = np.dtype([(field, "i8") for field in ("first_network", "networks", "ends_at", "next")])
+_NAME_LENGTHS = 256
 
 
 class _Matcher(NamedTuple):
-    rows: Annotated[np.ndarray, _MATCH]  # A key hash of 0 is for a suffix that spans many keys.
-    suffixes: Bytes
+    hash_key: HashKey
+    first_rows: Lookup  # From the hash of a suffix to the row of its first allowance.
+    has_length: Bytes  # Whether any suffix is this long. Most of a name's need no hash.
+    terms: Annotated[np.ndarray, _TERMS]
     networks: Annotated[np.ndarray, NETWORK]
+    lowered: Bytes  # Room for one name in lower case.
 
 
 @helper
-def _matches(matcher: _Matcher, row: np.void, query: np.void, text: np.ndarray) -> bool:
-    at, end = query["start"], query["start"] + wide(query["name_length"])
-    while end - at > row["end"] - row["start"]:
-        at += 1 + byte(text, at)
-    if end - at != row["end"] - row["start"] or query["time"] // SECOND >= row["ends_at"]:
+def _applies(matcher: _Matcher, terms: np.void, query: np.void) -> bool:
+    if query["time"] // SECOND >= terms["ends_at"]:
         return False
-    for step in range(end - at):
-        if byte(LOWER, byte(text, at + step)) != byte(matcher.suffixes, row["start"] + step):
-            return False
-    for place in range(row["first_network"], row["first_network"] + row["networks"]):
+    for place in range(terms["first_network"], terms["first_network"] + terms["networks"]):
         if is_within(matcher.networks[place], query["client_head"], query["client_tail"]):
             return True
-    return not row["networks"]
+    return not terms["networks"]
+
+
+@helper
+def _row_for(matcher: _Matcher, query: np.void, text: np.ndarray, at: int) -> int:
+    """Look up each suffix of the lower-cased name at `at`, from the whole name to the root."""
+    end = at + wide(query["name_length"])
+    while at <= end:
+        if byte(matcher.has_length, end - at):
+            suffix = hash_bytes(matcher.hash_key, NAME_SEED, text, at, end - at)
+            row = look_up(matcher.first_rows, suffix)
+            while row >= 0:
+                if _applies(matcher, matcher.terms[row], query):
+                    return row
+                row = matcher.terms[row]["next"]
+        at += 1 + (byte(text, at) if at < end else 0)
+    return -1
 
 
 @kernel
 def _choose(rows: Queries, text: Bytes, names: NameRows, matcher: _Matcher, out: Choices) -> int:
     for index in range(len(rows)):
-        out[index] = -1
-        for number in range(len(matcher.rows)):
-            row = matcher.rows[number]
-            may_match = not row["key_hash"] or row["key_hash"] == names[index]["key_hash"]
-            if may_match and _matches(matcher, row, rows[index], text):
-                out[index] = number
-                break
+        query = rows[index]
+        if names[index]["capitals"]:
+            lower_case(text, query["start"], wide(query["name_length"]), matcher.lowered)
+            out[index] = _row_for(matcher, query, matcher.lowered, 0)
+        else:
+            out[index] = _row_for(matcher, query, text, query["start"])
     return 0
+
+
+@kernel
+def _hash_suffixes(text: Bytes, lengths: Ints, key: HashKey, hashes: Ints) -> int:
+    start = 0
+    for index in range(len(lengths)):
+        hashes[index] = hash_bytes(key, NAME_SEED, text, start, lengths[index])
+        start += lengths[index]
+    return 0
+
+
+def _matcher(allowances: Sequence[tuple[Allowance, list[Network]]], key: HashKey) -> _Matcher:
+    terms, first_rows = np.zeros(len(allowances), _TERMS), dict[bytes, int]()
+    for row, (allowance, _) in reversed(list(enumerate(allowances))):
+        terms["next"][row] = first_rows.get(name := allowance.name(), -1)
+        first_rows[name] = row
+    terms["networks"] = [len(networks) for _, networks in allowances]
+    terms["first_network"] = np.cumsum(terms["networks"]) - terms["networks"]
+    terms["ends_at"] = [allowance.ends_at() for allowance, _ in allowances]
+    lengths = np.fromiter(map(len, first_rows), np.int64)
+    hashes = np.empty_like(lengths)
+    _hash_suffixes(np.frombuffer(b"".join(first_rows), np.uint8), lengths, key, hashes)
+    return _Matcher(
+        key,
+        Lookup.of(hashes, np.fromiter(first_rows.values(), np.int64)),
+        np.isin(np.arange(_NAME_LENGTHS), lengths).view(np.uint8),
+        terms,
+        network_rows([network for _, own in allowances for network in own]),
+        np.empty(_NAME_LENGTHS + BLOCK, np.uint8),
+    )
 
 
 @helper
@@ -78,26 +117,13 @@ class Allowed:
     def __init__(
         self, allowances: Sequence[tuple[Allowance, list[Network]]], hash_key: HashKey
     ) -> None:
-        allowances = sorted(allowances, key=lambda pair: -len(pair[0].name()))
-        names = [allowance.name() for allowance, _ in allowances]
-        self.uses, rows = np.zeros(len(names), USE), np.zeros(len(names), _MATCH)
+        self.uses = np.zeros(len(allowances), USE)
         if not allowances:
             return
-        keys = list(map(registered_domain, names))
-        is_one_key = [
-            registered_domain(b"\1a" + n) == key for n, key in zip(names, keys, strict=True)
-        ]
-        rows["key_hash"] = hash_names(hash_key, keys) * is_one_key
-        rows["end"] = np.cumsum(lengths := list(map(len, names)))
-        rows["networks"] = [len(networks) for _, networks in allowances]
-        rows["start"] = rows["end"] - lengths
-        rows["first_network"] = np.cumsum(rows["networks"]) - rows["networks"]
-        rows["ends_at"] = [allowance.ends_at() for allowance, _ in allowances]
-        networks = network_rows([network for _, own in allowances for network in own])
-        self._matcher = _Matcher(rows, np.frombuffer(b"".join(names), np.uint8), networks)
+        self._matcher = _matcher(allowances, hash_key)
         self.uses["limit"] = [allowance.daily_bytes() for allowance, _ in allowances]
-        for use, name, (allowance, _) in zip(self.uses, names, allowances, strict=True):
-            digest = hashlib.sha256(repr((name, allowance.clients)).encode()).digest()
+        for use, (allowance, _) in zip(self.uses, allowances, strict=True):
+            digest = hashlib.sha256(repr((allowance.name(), allowance.clients)).encode()).digest()
             use["id"] = int.from_bytes(digest[:7])
 
     def choices(self, batch: Batch, names: np.ndarray) -> np.ndarray:

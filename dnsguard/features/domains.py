@@ -1,22 +1,40 @@
 """Keys outside a batch: that of a name, and the hashes of some."""
 
+import functools
 import struct
 
 import numpy as np
 
 from dnsguard.features.names import NameReader, hash_names
 from dnsguard.hashing import HashKey, hash_client
-from dnsguard.records import CLIENT, QUERY, Batch
+from dnsguard.records import CLIENT, MAX_NAME, QUERY, Batch
 
 _KEYS_AT_ONCE = 2**14  # Joining them takes 150 bytes a key.
 
 
-def registered_domain(name: bytes) -> bytes:
+@functools.cache
+def _reader() -> NameReader:
+    """One serves every call, since it builds the table of public suffixes."""
+    return NameReader(HashKey.from_secret(b""))
+
+
+def _facts(name: bytes) -> np.void:
     rows = np.zeros(1, QUERY)
     rows["name_length"] = len(name)
-    batch = Batch(rows, np.frombuffer(name + bytes(8), np.uint8))
-    facts = NameReader(HashKey.from_secret(b"")).describe(batch).rows
-    return name[len(name) - int(facts["key_length"][0]) :]
+    return _reader().describe(Batch(rows, np.frombuffer(name + bytes(8), np.uint8))).rows[0]
+
+
+def registered_domain(name: bytes) -> bytes:
+    return name[len(name) - int(_facts(name)["key_length"]) :]
+
+
+def is_public_suffix(name: bytes) -> bool:
+    """Whether anyone can register a domain directly below it. A bare host name is not one."""
+    if not name:
+        return True
+    below = b"\1a" + name
+    is_listed = bool(_facts(name)["has_suffix"])
+    return is_listed and len(below) <= MAX_NAME and registered_domain(below) == below
 
 
 def hash_keys(hash_key: HashKey, keys: list[bytes]) -> np.ndarray:
