@@ -1,10 +1,11 @@
 """The state's SQLite database: its schema, and opening one of any release."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from dnsguard.errors import InputError
 from dnsguard.store.lock import is_held
@@ -94,13 +95,53 @@ _WAIT_SECONDS, _DAEMONS_WAIT_SECONDS = 60, 2  # For another writer.
 Access = Literal["write", "edit", "read"]
 
 
+class _Unlocked(sqlite3.Connection):
+    """A reader of a database at rest, where it cannot create the files that locks need.
+
+    SQLite then trusts that the file never changes, and may give wrong answers if it does. So a
+    change makes the reading fail, at the latest when the connection closes.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._written = path, path.stat().st_mtime_ns
+        super().__init__(f"{path.resolve().as_uri()}?immutable=1", uri=True, isolation_level=None)
+
+    def _check(self) -> None:
+        if self._path.stat().st_mtime_ns != self._written:
+            raise InputError(f"{self._path.parent} changed while it was being read. Try again.")
+
+    def backup(self, target: sqlite3.Connection, **options: Any) -> None:
+        super().backup(target, **options)
+        self._check()
+
+    def close(self) -> None:
+        super().close()
+        self._check()
+
+
+def _opened(path: Path, access: Access) -> sqlite3.Connection:
+    def in_mode(mode: str) -> sqlite3.Connection:
+        wait = _DAEMONS_WAIT_SECONDS if access == "write" else _WAIT_SECONDS
+        uri = f"{path.resolve().as_uri()}?mode={mode}"
+        return sqlite3.connect(uri, timeout=wait, uri=True, isolation_level=None)
+
+    if access != "read":
+        return in_mode("rw")
+    if path.with_name(f"{path.name}-wal").exists():
+        return in_mode("ro")
+    # A reader needs the log files for its locks, and only in "rw" does it delete them at the end.
+    if os.access(path, os.W_OK):
+        database = in_mode("rw")
+        try:
+            database.executescript("PRAGMA query_only = ON; PRAGMA user_version")
+            return database
+        except sqlite3.Error:  # The folder is read-only or full. Any other fault comes up again.
+            database.close()
+    return _Unlocked(path)
+
+
 def connect(path: Path, access: Access, *, is_checked: bool) -> sqlite3.Connection:
-    # With no log file the database is at rest, and a plain reader would create one.
-    is_at_rest = not path.with_name(f"{path.name}-wal").exists()
-    mode = "mode=rw" if access != "read" else "immutable=1" if is_at_rest else "mode=ro"
-    wait = _DAEMONS_WAIT_SECONDS if access == "write" else _WAIT_SECONDS
-    database = sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", timeout=wait, uri=True)
-    database.isolation_level = None
+    database = _opened(path, access)
     try:
         if is_checked and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("state.db is damaged")
