@@ -1,3 +1,4 @@
+import json
 import os
 import sqlite3
 import subprocess
@@ -7,14 +8,18 @@ import pytest
 
 from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
+from dnsguard.errors import InputError
 from dnsguard.features.tables import Tables
+from dnsguard.model import STARTER_PATH
 from dnsguard.records import QUERIES, Health, domain_key
 from dnsguard.retrain.learn import learn
 from dnsguard.store import Store, recorder
 from tests.support import ROOT, batch_of, json_lines, pipeline, refusal, run
-from tests.traffic import name, query, tunnel
+from tests.traffic import MIDNIGHT, name, query, tunnel
 
 SAMPLE = ROOT / "pcaps" / "iodine.pcap"
+SERVICE = 61000  # A user id.
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 def contents(folder):
@@ -35,12 +40,71 @@ def test_readers_change_nothing(trained_state, command):
     assert contents(trained_state) == before
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+@as_root
 def test_root_can_train_a_services_state(trained_state):
     for path in [trained_state, *contents(trained_state)]:
-        os.chown(path, 61000, 61000)
+        os.chown(path, SERVICE, SERVICE)
     run("train", SAMPLE, "--state", trained_state)
-    assert {path.stat().st_uid for path in contents(trained_state)} == {61000}
+    assert {path.stat().st_uid for path in contents(trained_state)} == {SERVICE}
+
+
+@pytest.fixture
+def services_folder(tmp_path):
+    (folder := tmp_path / "service").mkdir(0o700)
+    os.chown(folder, SERVICE, SERVICE)
+    return folder
+
+
+@as_root
+@pytest.mark.parametrize("command", [["train", SAMPLE], ["model", "import", STARTER_PATH]])
+def test_a_state_that_root_makes_in_a_services_folder_is_the_services(services_folder, command):
+    run(*command, "--state", services_folder)
+    assert {path.stat().st_uid for path in contents(services_folder)} == {SERVICE}
+
+
+@as_root
+@pytest.mark.parametrize("part", ["state.db", "models", "models/000001.npz", "secret"])
+def test_check_fails_a_state_that_its_owner_cannot_use(trained_state, part):
+    for path in [trained_state, *contents(trained_state)]:
+        os.chown(path, SERVICE, SERVICE)
+    os.chown(trained_state / part, 0, 0)
+    command = "check", SAMPLE, "--state", trained_state, "--json"
+    findings = map(json.loads, run(*command, status=1).stdout.splitlines())
+    (message,) = (finding["message"] for finding in findings if finding.get("check") == "state")
+    assert f"cannot use {trained_state / part}." in message
+    subprocess.run(message.partition("Run: ")[2], shell=True, check=True)
+    assert "is whole" in run(*command).stdout
+
+
+@as_root
+@pytest.mark.parametrize("command", [["backup"], ["model", "export"]])
+def test_what_root_writes_outside_the_state_stays_roots(trained_state, services_folder, command):
+    (planted := services_folder / "copy.draft").touch(0o644)
+    os.chown(planted, SERVICE, SERVICE)
+    run(*command, copy := services_folder / "copy", "--state", trained_state)
+    assert (copy.stat().st_uid, copy.stat().st_mode & 0o077) == (0, 0)
+    assert list(services_folder.iterdir()) == [copy]
+
+
+def test_a_reader_of_a_state_at_rest_follows_a_writer_that_starts_meanwhile(trained_state):
+    with Store(trained_state) as reader:
+        assert len(reader.history.spans()) == 24
+        with Store(trained_state, access="edit") as writer:
+            writer.history.forget(0, MIDNIGHT + 12 * 3600)
+            writer.purge()
+        assert len(reader.history.spans()) == 12
+        assert sum(len(chunk.windows) for chunk in reader.history.chunks(0, 2**33)) > 1000
+
+
+def test_a_reader_that_cannot_lock_fails_if_the_state_changes(trained_state, monkeypatch):
+    with monkeypatch.context() as read_only:
+        read_only.setattr(os, "access", lambda *_: False)
+        reader = Store(trained_state)
+    assert len(reader.history.spans()) == 24
+    with Store(trained_state, access="edit") as writer:
+        writer.history.forget(0, MIDNIGHT + 12 * 3600)
+    with pytest.raises(InputError, match="changed while"):
+        reader.close()
 
 
 def test_one_writer_at_a_time_beside_readers(trained_state):

@@ -84,6 +84,7 @@ def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
     from dnsguard.outputs.status import status_line
     from dnsguard.outputs.text import bytes_text
     from dnsguard.store import Store
+    from dnsguard.store.files import unusable_part
 
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -91,6 +92,10 @@ def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
         return
     if (free := shutil.disk_usage(nearest).free) < config.state_mib * 2**20:
         yield "note", "Disk", f"{bytes_text(free)} is free, which is less than state_mib."
+    if part := unusable_part(folder):
+        cure = f"chown -R --reference={folder}/ {folder}/ && chmod -R u+rwX {folder}/"
+        yield "FAIL", "State", f"The owner of {folder} cannot use {part}. Run: {cure}"
+        return
     if not (folder / "state.db").exists():
         yield "ok", "State", f"{folder} will be made at the first start."
         return

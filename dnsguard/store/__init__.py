@@ -17,7 +17,7 @@ from dnsguard.records import CHANGED_SLOTS, Checkpoint
 from dnsguard.store import lock
 from dnsguard.store.changes import with_changes
 from dnsguard.store.database import Access, connect, connect_in_memory, transaction
-from dnsguard.store.files import write_whole
+from dnsguard.store.files import create_in_state, make_folder_in_state, write_whole
 from dnsguard.store.guidance import Guidance
 from dnsguard.store.health import HealthLog
 from dnsguard.store.history import History
@@ -84,9 +84,10 @@ class Store:
             if (folder / "checkpoint.npz").exists() or Models.files_in(folder / "models"):
                 raise OSError("state.db is empty or gone")
             if not (folder / "secret").exists():
-                write_whole(folder / "secret", lambda f: f.write(secrets.token_bytes(SECRET_BYTES)))
-            path.touch(mode=0o600)
-        (folder / "models").mkdir(mode=0o700, exist_ok=True)
+                secret = secrets.token_bytes(SECRET_BYTES)
+                write_whole(folder / "secret", lambda f: f.write(secret), is_of_state=True)
+            create_in_state(path).close()
+        make_folder_in_state(folder / "models")
 
     def __enter__(self) -> "Store":
         return self
@@ -170,9 +171,8 @@ class Store:
             raise DamageError(f"Cannot read {path}: {cause}.") from None
 
     def save_arrays(self, name: str, arrays: dict[str, np.ndarray]) -> None:
-        write_whole(
-            self.folder / f"{name}.npz", lambda f: np.savez(f, allow_pickle=False, **arrays)
-        )
+        path = self.folder / f"{name}.npz"
+        write_whole(path, lambda f: np.savez(f, allow_pickle=False, **arrays), is_of_state=True)
 
     def checkpoint(self) -> Checkpoint | None:
         return with_changes(self.arrays("checkpoint"), self.arrays("changes"))

@@ -12,7 +12,7 @@ from typing import IO
 
 from dnsguard.errors import InputError
 from dnsguard.store import Store
-from dnsguard.store.files import give_to_folders_owner, open_private, write_whole
+from dnsguard.store.files import create_in_state, make_folder_in_state, write_whole
 
 _FILES = ("secret", "checkpoint.npz", "changes.npz", "absences.npz")
 
@@ -22,7 +22,7 @@ def back_up(store: Store, path: Path) -> None:
 
     def write(file: IO[bytes]) -> None:
         with (
-            tempfile.TemporaryDirectory(dir=path.parent) as folder,
+            tempfile.TemporaryDirectory(dir=_own_folder(path.parent)) as folder,
             zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
         ):
             store.copy_database(copy := Path(folder, "state.db"))
@@ -38,6 +38,12 @@ def back_up(store: Store, path: Path) -> None:
         write_whole(path, write)
     except (OSError, sqlite3.Error) as error:
         raise InputError(f"Cannot write {path}: {error}.") from None
+
+
+def _own_folder(folder: Path) -> Path | None:
+    """None if another user can write to it, and so could swap the database's temporary copy."""
+    facts = folder.stat()
+    return folder if facts.st_uid == os.geteuid() and not facts.st_mode & 0o022 else None
 
 
 def restore(path: Path, folder: Path) -> None:
@@ -57,9 +63,7 @@ def restore(path: Path, folder: Path) -> None:
 
 
 def _unpack(path: Path, folder: Path) -> None:
-    (folder / "models").mkdir(0o700)
-    give_to_folders_owner(descriptor := os.open(folder / "models", os.O_RDONLY), folder / "models")
-    os.close(descriptor)
+    make_folder_in_state(folder / "models")
     try:
         with zipfile.ZipFile(path) as archive:
             names = sorted(archive.namelist(), key=lambda name: name == "state.db")
@@ -71,7 +75,7 @@ def _unpack(path: Path, folder: Path) -> None:
             ):
                 raise InputError(f"{folder} has too little room for {path}.")
             for name in names:
-                with archive.open(name) as source, open_private(folder / name) as target:
+                with archive.open(name) as source, create_in_state(folder / name) as target:
                     shutil.copyfileobj(source, target)
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise InputError(f"{path} is no whole backup of dnsguard's: {error}.") from None

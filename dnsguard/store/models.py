@@ -88,7 +88,7 @@ class Models:
                 action, reason = "refused", f"Model {pinned} is pinned."
             (last,) = self._database.execute("SELECT max(generation) FROM decisions").fetchone()
             model = replace(model, generation=(last or 0) + 1)
-            write_whole(self._path(model.generation), model.save)
+            write_whole(self._path(model.generation), model.save, is_of_state=True)
             decision = self.decide(model, action, reason, seconds)
         self._delete_old()
         return decision
@@ -111,7 +111,9 @@ class Models:
 
     def rewrite(self, change: Callable[[Model], Model]) -> None:
         for generation in self.kept():
-            write_whole(self._path(generation), change(self.load(generation)).save)
+            write_whole(
+                self._path(generation), change(self.load(generation)).save, is_of_state=True
+            )
 
     def delete_oldest(self) -> bool:
         """Whether there was one besides that in force."""
