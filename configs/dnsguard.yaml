@@ -15,7 +15,8 @@ draw: day
 
 # ---- Learning
 
-# Baselines are learned from this many hours of traffic. Then only a verdict raises one.
+# Baselines are learned from this many hours of traffic: 18 at least, and rounded up to a whole
+# number. Then only a verdict raises one.
 learning_hours: 168
 
 # Only what exceeds this multiple of a key's largest earlier window counts against it.

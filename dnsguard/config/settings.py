@@ -36,6 +36,7 @@ DEFAULT_VIEWS = (
     View("client-24h", "client", DAY_SECONDS),
 )
 EVERY_INTERFACE = "any"
+LEAST_LEARNING_HOURS = 18  # Baselines from a night alone say nothing of a working day.
 NEED_RESTART = (
     *("interface", "follow", "dnstap", "ports", "timezone", "ring_mib", "state", "metrics"),
     *("pseudonyms", "fleet"),
@@ -85,12 +86,7 @@ class Config:
     def __post_init__(self) -> None:
         if not 0 < self.phi <= 1:
             raise ValueError("phi must be above 0 and at most 1")
-        for key in (
-            "incidents_per_day",
-            "learning_hours",
-            "retrain_seconds",
-            "retrain_timeout_seconds",
-        ):
+        for key in ("incidents_per_day", "retrain_seconds", "retrain_timeout_seconds"):
             if getattr(self, key) is not None and getattr(self, key) <= 0:
                 raise ValueError(f"{key} must be above 0")
         for key in (
@@ -103,6 +99,8 @@ class Config:
         ):
             if getattr(self, key) is not None and getattr(self, key) < 1:
                 raise ValueError(f"{key} must be at least 1")
+        if self.learning_hours < LEAST_LEARNING_HOURS:
+            raise ValueError(f"learning_hours must be at least {LEAST_LEARNING_HOURS}")
         if self.ring_mib > 2048:
             raise ValueError("ring_mib must be at most 2048")
         if not 1 <= len(self.ports) <= 16 or not all(0 < port < 2**16 for port in self.ports):

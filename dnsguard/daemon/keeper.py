@@ -13,9 +13,9 @@ from dnsguard.errors import InputError
 from dnsguard.outputs.delivery import Delivery
 from dnsguard.outputs.events import decision_event, event_line, incident_event
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import DAY_SECONDS, SECOND, Health
+from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, SECOND, Health
 from dnsguard.store import Store
-from dnsguard.store.history import Chunk
+from dnsguard.store.history import Chunk, Span, hull
 from dnsguard.store.incidents import Record
 from dnsguard.triage.forget import Subject
 from dnsguard.triage.records import load_incident, save_incident
@@ -37,7 +37,9 @@ class Keeper:
         self.actions = Counter[str]()  # Events, since the start.
         self.last_trouble = store.incidents.last_opened(int(time.time()))  # Or escalated.
         self._fits, self._rests_until, self._earliest = True, 0.0, 0
-        self._chunks: deque[Chunk] = deque(maxlen=_MOST_OWED_CHUNKS)
+        self._chunks: deque[Chunk] = deque()
+        self._losses: dict[int, Span] = {}  # By hour: the chunks that could not be stored.
+        self._has_refused = False
         self._incidents: dict[str, tuple[Incident, int | None]] = {}
 
     def attempt(self, task: str, action: Callable[[], object]) -> bool:
@@ -60,9 +62,14 @@ class Keeper:
         return [load_incident(self.store, record) for record in self.store.incidents.still_open()]
 
     def add_history(self, chunk: Chunk) -> None:
-        if self._fits and self.store.is_lasting and chunk.windows["seconds"][0] >= self._earliest:
-            self._chunks.append(chunk)
-            self.attempt("write", self._write_owed)
+        if not self.store.is_lasting or chunk.span()[0] < self._earliest:
+            return
+        self._chunks.append(chunk)
+        while len(self._chunks) > _MOST_OWED_CHUNKS * self._fits:
+            lost = self._chunks.popleft().span()
+            hour = lost[0] // HOUR_SECONDS
+            self._losses[hour] = hull(lost, self._losses.get(hour))
+        self.attempt("write", self._write_owed)
 
     def add_health(self, health: Health) -> None:
         def write() -> None:
@@ -102,11 +109,23 @@ class Keeper:
                 save_incident(self.store, incident, closed)
             for line in lines:
                 self.store.outbox.add(int(time.time()), line)
-            for chunk in self._chunks if not lines else ():
-                self.store.history.add(chunk)
+            if not lines:
+                self._write_history()
         self._incidents = {}
         if not lines:
             self._chunks.clear()
+            self._losses.clear()
+
+    def _write_history(self) -> None:
+        for lost in self._losses.values():
+            self.store.history.add_loss(lost)
+        for chunk in self._chunks:
+            if self.store.history.add_after_learning(chunk) and not self._has_refused:
+                self._has_refused = True
+                log.warning(
+                    "Traffic has come that is dated before the end of the learning period. It is "
+                    "judged, but not kept in the history."
+                )
 
     def tell_of_decisions(self) -> None:
         store = self.store

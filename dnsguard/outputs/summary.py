@@ -55,7 +55,8 @@ def exclusion_text(exclusion: Exclusion) -> str:
 def summary(store: Store | None, config: Config, health: Health | None = None) -> dict[str, Any]:
     """Of the starter, if there is no state. The health is the state's, unless one is given."""
     model = store.model() if store else Model.load(STARTER_PATH)
-    learning = _learning(model, Timeline.of(store, config) if store else Timeline([], config))
+    timeline = Timeline.of(store, config) if store else Timeline([], config)
+    learning = _learning(model, timeline)
     bounds, health = bounds_of(model), health or (store.health.last_day() if store else Health())
     return {
         "generation": model.generation,
@@ -64,6 +65,7 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
         "learning": learning.is_learning,
         "learning_hours": learning.learning_hours,
         "history_hours": round(learning.history_hours, 3),
+        "lost_history_hours": round(timeline.lost_hours, 3),
         "history_end": learning.history_end and time_text(learning.history_end * SECOND, "seconds"),
         "phi": learning.phi,
         "incidents_per_day": learning.incidents_per_day,

@@ -8,9 +8,20 @@ from scipy import sparse
 
 from dnsguard.game.sample import thin
 from dnsguard.model import View
-from dnsguard.records import BURST, BYTES, CLIENT, KEY_KINDS, QUERIES, WINDOW_SECONDS, rows_at
+from dnsguard.records import (
+    BURST,
+    BYTES,
+    CLIENT,
+    DOMAIN,
+    KEY_KINDS,
+    QUERIES,
+    WINDOW_SECONDS,
+    rows_at,
+)
+from dnsguard.retrain.copies import Stored, each_once, run_starts
+from dnsguard.retrain.timeline import clients_usable_from
 from dnsguard.store import Store
-from dnsguard.store.history import PAST_WINDOW, UNKNOWN, Chunk
+from dnsguard.store.history import PAST_WINDOW, UNKNOWN, Chunk, Span
 
 # A client is party to a key's block if it led more than a fifth of the bytes. To push a familiar
 # domain past three times its baseline, one of three hostile clients has to.
@@ -65,10 +76,13 @@ class Reader:
         self._history, self._views = store.history, views
         self.exclusions = store.guidance.exclusions()
         self.keys, self.clients = _Numbers(), _Numbers()
-        self._blocks: dict[tuple[int, int, int], Block] = {}
+        self._blocks: dict[tuple[int, int, int, tuple[Span, ...]], Block] = {}
 
-    def block(self, start: int, end: int, clients_from: int = 0) -> Block:
-        place = start, end, max(clients_from, start)
+    def block(
+        self, start: int, end: int, lost: Sequence[Span] = (), last_new_meter: int = 0
+    ) -> Block:
+        """Without the times in `lost`, which are in order. See `Timeline.last_new_meter`."""
+        place = start, end, last_new_meter, tuple(s for s in lost if start <= s[0] < end)
         if place not in self._blocks:
             self._blocks[place] = self._read(*place)
         return self._blocks[place]
@@ -77,9 +91,19 @@ class Reader:
         spans = {(block.start, block.end) for block in blocks}
         self._blocks = {place: b for place, b in self._blocks.items() if place[:2] in spans}
 
-    def _read(self, start: int, end: int, clients_from: int) -> Block:
-        windows, leaders, kinds = self._windows(start, end)
-        kinds[(kinds == CLIENT) & (windows["seconds"] < clients_from)] = len(KEY_KINDS)
+    def _read(self, start: int, end: int, last_new_meter: int, lost: Sequence[Span]) -> Block:
+        stored = self._windows(start, end)
+        # Before losses are cut out, or the day after a flood would look like a rise in traffic.
+        is_led = (stored.kinds == DOMAIN) & (stored.leaders != UNKNOWN)
+        queries = np.bincount(
+            stored.leaders[is_led], stored.windows["features"][:, QUERIES][is_led]
+        )
+        if lost:
+            edges_passed = np.searchsorted(np.ravel(lost), stored.windows["seconds"], "right")
+            stored = stored.at(np.flatnonzero(edges_passed % 2 == 0))
+        windows, leaders, kinds, meter_starts = stored
+        usable_from = clients_usable_from(np.minimum(meter_starts, np.int64(last_new_meter)))
+        kinds[(kinds == CLIENT) & (windows["seconds"] < usable_from)] = len(KEY_KINDS)
         random, peaks, samples = np.random.default_rng(0), {}, {}
         for kind, name in enumerate(KEY_KINDS):
             own = rows_at(windows, np.flatnonzero(kinds == kind))
@@ -87,42 +111,33 @@ class Reader:
             for view in (view for view in self._views if view.key == name):
                 periods = (own["seconds"].astype(np.int64) - end) // view.seconds
                 keys, features = roll_up(own["key"], periods, all_features)
-                firsts = _run_starts(keys)
+                firsts = run_starts(keys)
                 peak = np.maximum.reduceat(features, firsts, 1) if len(keys) else features
                 peaks[view.name] = Rows(keys[firsts], peak.T.copy(), np.ones(len(firsts)))
                 kept, weights = thin(
                     view.reward_of(features.T), np.ones(len(keys)), _SAMPLED_WINDOWS, random
                 )
                 samples[view.name] = Rows(keys[kept], features.T[kept], weights)
-        is_led = (kinds == KEY_KINDS.index("domain")) & (leaders != UNKNOWN)
-        queries = np.bincount(leaders[is_led], windows["features"][:, QUERIES][is_led])
         return Block(start, end, peaks, samples, _parties(windows, leaders), queries)
 
-    def _windows(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """In order of key and time. A window that was stored twice counts once, at its largest."""
-        parts = [(np.empty(0, PAST_WINDOW), np.empty(0, np.int32), np.empty(0, np.uint8))]
+    def _windows(self, start: int, end: int) -> Stored:
+        parts = [Stored(*(np.empty(0, t) for t in (PAST_WINDOW, np.int32, np.uint8, np.uint32)))]
         parts += map(self._numbered, self._history.chunks(start, end))
-        windows, leaders, kinds = map(np.concatenate, zip(*parts, strict=True))
-        places = windows["key"].astype(np.int64) << 32 | windows["seconds"] // WINDOW_SECONDS
-        order = np.argsort(places)
-        firsts = _run_starts(places[order])
-        unique = rows_at(windows, order[firsts])
-        if len(unique) < len(windows):
-            unique["features"] = np.maximum.reduceat(windows["features"][order], firsts)
-            return unique, np.maximum.reduceat(leaders[order], firsts), kinds[order[firsts]]
-        return unique, leaders[order], kinds[order]
+        return each_once(Stored(*map(np.concatenate, zip(*parts, strict=True))))
 
-    def _numbered(self, chunk: Chunk) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _numbered(self, chunk: Chunk) -> Stored:
         rows = np.flatnonzero(~self._is_excluded(chunk))
         windows = rows_at(chunk.windows, rows)
         kinds = np.array([key[0] for key in chunk.keys], np.uint8)[windows["key"]]
         windows["key"] = self.keys.of(chunk.keys)[windows["key"]]
         leaders = np.append(self.clients.of(chunk.clients), np.int32(UNKNOWN))
-        return windows, leaders[chunk.leaders[rows]], kinds
+        meter_starts = np.full(len(rows), chunk.meter_started, np.uint32)
+        return Stored(windows, leaders[chunk.leaders[rows]], kinds, meter_starts)
 
     def _is_excluded(self, chunk: Chunk) -> np.ndarray:
         """A client takes along the windows that it led, and a domain its leaders' own."""
         seconds, excluded = chunk.windows["seconds"], np.zeros(len(chunk.windows), bool)
+        seconds = seconds - seconds % WINDOW_SECONDS
         present = {*chunk.keys, *chunk.clients} if self.exclusions else set()
         for exclusion in self.exclusions:
             if (key := exclusion.key) is not None and key not in present:
@@ -139,15 +154,11 @@ class Reader:
         return excluded
 
 
-def _run_starts(ordered: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))
-
-
 def roll_up(
     keys: np.ndarray, periods: np.ndarray, features: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Add up ordered windows by key and period. `features` has a column for each window."""
-    firsts = _run_starts((keys.astype(np.int64) << 32) + periods)
+    firsts = run_starts((keys.astype(np.int64) << 32) + periods)
     if len(firsts) == len(keys):
         return keys, features
     totals = np.add.reduceat(features, firsts, 1, np.float64).astype(np.float32)
@@ -156,7 +167,7 @@ def roll_up(
 
 
 def _parties(windows: np.ndarray, leaders: np.ndarray) -> Parties:
-    firsts, amounts = _run_starts(windows["key"]), windows["features"][:, BYTES].astype(float)
+    firsts, amounts = run_starts(windows["key"]), windows["features"][:, BYTES].astype(float)
     shape = len(firsts), leaders.max(initial=0) + 2
     led = sparse.csr_array((amounts, leaders - UNKNOWN, np.append(firsts, len(windows))), shape)
     led.sum_duplicates()

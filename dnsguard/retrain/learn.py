@@ -9,20 +9,19 @@ from dataclasses import replace
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.detect.detector import Detector
 from dnsguard.game import Sample
 from dnsguard.model import STARTER_PATH, Model, Rule, View
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, Batch, KeyKind, is_by_slot
+from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, Batch, KeyKind
 from dnsguard.retrain import shares
 from dnsguard.retrain.baselines import LEAST_VALUES, Baselines
 from dnsguard.retrain.blocks import Block, Reader, Rows
 from dnsguard.retrain.calibration import calibrate
+from dnsguard.retrain.recording import Recording
 from dnsguard.retrain.spending import AS_SEEN, SMOOTHED, Benign, HeldOut, Spending, may_pass
-from dnsguard.retrain.timeline import SHORT_BLOCK, Timeline, learning_state
+from dnsguard.retrain.timeline import SHORT_BLOCK, Timeline, learning_state, note_learning_end
 from dnsguard.store import Store
 from dnsguard.store.guidance import FOREVER
-from dnsguard.store.recorder import Recorder
 
 CLIENT_VIEWS_SHARE = 0.1  # Of the incident budget.
 _DAYS_FOR_DAY_BLOCKS = 2.85
@@ -33,16 +32,12 @@ def record_history(
     batches: Iterable[Batch], store: Store, config: Config
 ) -> tuple[Pipeline, list[bytes]]:
     """Store what the daemon would have. Return the pipeline, and the keys that opened incidents."""
-    config = replace(config, pseudonyms=store.has_pseudonyms(config))
-    recorder, detector = Recorder(store.history.add), Detector(store.secret)
-    pipeline = Pipeline(config, Model.load(STARTER_PATH), store.secret, detector, recorder.add)
-    checkpoint = store.checkpoint()
-    incidents = [alert.key for alert in pipeline.run(batches, checkpoint) if alert.opens]
-    recorder.flush()
-    if not checkpoint or checkpoint["clock"]["now"][0] <= pipeline.tables.now:
-        positions = {name: a for name, a in (checkpoint or {}).items() if not is_by_slot(name)}
-        store.save_checkpoint(positions | pipeline.arrays())
-    return pipeline, incidents
+    note_learning_end(store, config)
+    recording = Recording(store, config)
+    recording.read(batches)
+    recording.log_what_was_left_out()
+    note_learning_end(store, config)
+    return recording.pipeline, recording.incidents
 
 
 def learn(store: Store, config: Config) -> Model:
@@ -56,7 +51,7 @@ class Study:
         self, store: Store, config: Config, reader: Reader | None = None, until: int = FOREVER
     ) -> None:
         self._config, self._reader = config, reader or Reader(store, config.views)
-        self._timeline = timeline = Timeline.of(store, config, until)
+        self.timeline = timeline = Timeline.of(store, config, until)
         self.views = [view for view in config.views if timeline.supports(view)]
         self.learning = replace(learning_state(timeline), basis=self._basis())
         self.held: list[Block] = []
@@ -82,12 +77,14 @@ class Study:
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _read_blocks(self) -> None:
-        timeline, config = self._timeline, self._config
+        timeline, config = self.timeline, self._config
         length = DAY_SECONDS if self.has_days else SHORT_BLOCK
-        read = functools.partial(self._reader.block, clients_from=timeline.usable_from("client"))
+        read = functools.partial(self._reader.block, last_new_meter=timeline.last_new_meter)
         starts = timeline.block_starts(length)
         # One more day than counts, to know which incidents were open already.
-        recent = [read(s, s + length) for s in starts if s >= timeline.recent_start - DAY_SECONDS]
+        # What a flood left of its time would make false incidents seem rarer than they are.
+        lost, first = sorted(timeline.losses.values()), timeline.recent_start - DAY_SECONDS
+        recent = [read(s, s + length, lost) for s in starts if s >= first]
         # No later traffic may feed a baseline, since an attacker would groom it.
         end = timeline.learning_end
         self._taught = [read(s, min(s + length, end)) for s in starts if s < end]
@@ -98,8 +95,8 @@ class Study:
             self._taught = []
         if self._taught and self.has_days:  # With less behind it, a day meets too few baselines.
             recent = [b for b in recent if timeline.seconds(0, b.start) >= 20 * HOUR_SECONDS]
-        self.held = recent
-        self.counted = np.array([block.start >= timeline.recent_start for block in recent])
+        self.held = [b for b in recent if timeline.seconds(b.start, b.end)] or recent
+        self.counted = np.array([block.start >= timeline.recent_start for block in self.held])
 
     def _traffic_shares(self) -> np.ndarray:
         """From the learning period, or from recent days for a client with a benign verdict."""
@@ -151,14 +148,14 @@ class Study:
         matters = np.logical_or.reduce(
             [may_pass(v, rows.excess, least) for v, rows in zip(views, peaks, strict=True)]
         )
-        usable_from, starts = self._timeline.usable_from(kind), [block.start for block in held]
+        starts = [block.start for block in held]
         cap = config.defences.client_share if config.baseline_multiple else None
         return Benign(
             views,
             [rows[matters] for rows in peaks],
             windows,
             np.array([[block.samples[v.name].weights.sum() for block in held] for v in views]),
-            np.array([self._timeline.seconds(max(b.start, usable_from), b.end) for b in held]),
+            np.array([self.timeline.seconds(b.start, b.end, kind) for b in held]),
             np.diff(starts, prepend=starts[0]) == DAY_SECONDS,
             shares.caps(self._shares, cap),
             self._cover,

@@ -60,12 +60,22 @@ def retrain(
     except InputError:  # A new one is the cure for a damaged one.
         in_force = Model.load(STARTER_PATH)
     study = Study(store, config, reader, until)
-    if study.learning.is_starter and not in_force.learning.is_starter:
-        reason = "There is too little history to replace a learned model."
-        return store.models.add(study.model(), "refused", reason, seconds)
+    if why := _why_unfit(study, in_force):
+        return store.models.add(study.model(), "refused", why, seconds)
     if why := "It was trained by command." if is_asked else _why_untried(study, in_force, config):
         return store.models.add(study.model(), "promoted", why, seconds)
     return store.models.add(*_tried(study, in_force, config), seconds)
+
+
+def _why_unfit(study: Study, in_force: Model) -> str | None:
+    """Why the history cannot replace a learned model, if it cannot."""
+    if in_force.learning.is_starter:
+        return None
+    if any(study.timeline.has_lost_too_much(rule.view) for rule in in_force.rules):
+        return "Too much of the recent history was lost to replace a learned model."
+    if study.learning.is_starter:
+        return "There is too little history to replace a learned model."
+    return None
 
 
 def _tried(study: Study, in_force: Model, config: Config) -> tuple[Model, Action, str]:

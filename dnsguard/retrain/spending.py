@@ -79,8 +79,8 @@ class Spending:
         """`blocks` says of each whether it counts."""
         self._phi, self._per_day = config.phi, per_day
         self._is_per_key, self._sizes = config.draw == "day", len(smoothing)
-        self.days = benign.seconds[blocks].sum() / DAY_SECONDS
-        caps = benign.caps * max(_LEAST_CAP_DAYS * DAY_SECONDS / benign.seconds.sum(), 1)
+        self.days = max(benign.seconds[blocks].sum(), 1) / DAY_SECONDS
+        caps = benign.caps * max(_LEAST_CAP_DAYS * DAY_SECONDS / max(benign.seconds.sum(), 1), 1)
         self._caps = np.where(caps < 1, caps, np.inf)
         self._window_counts = benign.window_counts[:, blocks].sum(axis=1)
         self.windows = [rows[blocks[rows.blocks]] for rows in benign.windows]

@@ -1,17 +1,26 @@
 """Which hours of the history count, and for what."""
 
+import functools
 import math
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
 
 from dnsguard.config import Config
+from dnsguard.config.settings import LEAST_LEARNING_HOURS
 from dnsguard.model import Learning, View
-from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, KeyKind
+from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, WINDOW_SECONDS, KeyKind
 from dnsguard.store import Store
 from dnsguard.store.guidance import FOREVER
+from dnsguard.store.history import Span
 
-SHORT_BLOCK = 6 * HOUR_SECONDS
 LEAST_BLOCKS = 3
+SHORT_BLOCK = LEAST_LEARNING_HOURS * HOUR_SECONDS // LEAST_BLOCKS
 _NEARLY = 0.95  # Logs of whole hours start and end a little off the hour.
+_Seconds = TypeVar("_Seconds", int, np.ndarray)
 
 
 def hours_needed(config: Config, view: View) -> float:
@@ -23,12 +32,20 @@ def hours_needed(config: Config, view: View) -> float:
     return LEAST_BLOCKS * block / HOUR_SECONDS
 
 
+def clients_usable_from(meter_started: _Seconds) -> _Seconds:
+    """To a new meter no domain is familiar, so a client's totals say little of a usual day."""
+    return (meter_started + HOUR_SECONDS // 2) // HOUR_SECONDS * HOUR_SECONDS + SHORT_BLOCK
+
+
 @dataclass(frozen=True)
 class Timeline:
     """The hours that had traffic. A gap, or a sensor that was off, is no history."""
 
-    spans: list[tuple[int, int]]
+    spans: list[Span]
     config: Config
+    # These are by hour.
+    losses: dict[int, Span] = field(default_factory=dict)
+    meter_starts: dict[int, int] = field(default_factory=dict)
 
     @staticmethod
     def of(store: Store, config: Config, until: int = FOREVER) -> "Timeline":
@@ -37,19 +54,56 @@ class Timeline:
         for left_out in store.guidance.exclusions():
             if left_out.key is None:
                 spans = [s for s in spans if s[0] < left_out.first or left_out.last < s[1]]
-        return Timeline(spans, config)
+        return Timeline(spans, config, store.history.losses(), store.history.meter_starts())
 
-    def seconds(self, start: int = 0, end: int = FOREVER) -> int:
+    def seconds(self, start: int = 0, end: int = FOREVER, kind: KeyKind = "domain") -> int:
+        """How long it was watched, with no window lost."""
+        spans = self.spans if kind == "domain" else self._spans_for_clients(self.last_new_meter)
+        return self._seconds(spans, start, end)
+
+    def _seconds(self, spans: Iterable[Span], start: int, end: int = FOREVER) -> int:
         # An hour with traffic in the hours on either side was watched throughout.
         hours = {first // HOUR_SECONDS for first, _ in self.spans}
         total = 0
-        for first, last in self.spans:
+        for first, last in spans:
             hour = first // HOUR_SECONDS
             if start <= first < end:
                 first = hour * HOUR_SECONDS if hour - 1 in hours else first
                 last = (hour + 1) * HOUR_SECONDS if hour + 1 in hours else last
-                total += last - first
+                lost_first, lost_last = self.losses.get(hour, (0, 0))
+                total += last - first - max(min(last, lost_last) - max(first, lost_first), 0)
         return total
+
+    def _spans_for_clients(self, last_new_meter: int) -> list[Span]:
+        return [
+            (first, last)
+            for first, last in self.spans
+            for started in [self.meter_starts.get(first // HOUR_SECONDS, 0)]
+            if first >= clients_usable_from(min(started, last_new_meter))
+        ]
+
+    @functools.cached_property
+    def last_new_meter(self) -> int:
+        """The first hours of every meter that started up to this time are left out for clients.
+
+        A history has several meters if it was trained out of order. With less than a day left,
+        missing a time of day would mislead more than a later meter's high charges do.
+        """
+        if self._seconds(self._spans_for_clients(FOREVER), self.recent_start) >= DAY_SECONDS:
+            return FOREVER
+        is_enough = self.hours >= 2 * SHORT_BLOCK / HOUR_SECONDS
+        return min(self.meter_starts.values()) if is_enough else 0
+
+    def has_lost_too_much(self, view: View) -> bool:
+        """Whether the recent days would support the view, but for the windows that were lost."""
+        if not self.spans:
+            return False
+        needed, start = _NEARLY * hours_needed(self.config, view) * HOUR_SECONDS, self.recent_start
+        return self.seconds(start) < needed <= replace(self, losses={}).seconds(start)
+
+    @property
+    def lost_hours(self) -> float:
+        return replace(self, losses={}).hours - self.hours
 
     @property
     def hours(self) -> float:
@@ -62,17 +116,10 @@ class Timeline:
     def end(self) -> int:
         return -(-self.spans[-1][1] // HOUR_SECONDS) * HOUR_SECONDS
 
-    def usable_from(self, kind: KeyKind) -> int:
-        """At first no domain is familiar, so a client's totals say little of a usual day."""
-        if kind == "domain" or self.hours < 2 * SHORT_BLOCK / HOUR_SECONDS:
-            return 0
-        return round(self.spans[0][0] / HOUR_SECONDS) * HOUR_SECONDS + SHORT_BLOCK
-
     @property
     def learning_hours(self) -> int:
-        return max(
-            math.ceil(self.config.learning_hours), LEAST_BLOCKS * SHORT_BLOCK // HOUR_SECONDS
-        )
+        """An hour that lost windows is one of them, or a flood could keep the period open."""
+        return math.ceil(self.config.learning_hours)
 
     @property
     def learning_end(self) -> int:
@@ -100,7 +147,7 @@ def learning_state(timeline: Timeline) -> Learning:
     return Learning(
         history_hours=timeline.hours,
         history_end=timeline.spans[-1][1] if timeline.spans else None,
-        learning_hours=config.learning_hours if config.baseline_multiple else None,
+        learning_hours=timeline.learning_hours if config.baseline_multiple else None,
         waiting=waiting,
         phi=config.phi,
         incidents_per_day=config.incidents_per_day,
@@ -109,7 +156,20 @@ def learning_state(timeline: Timeline) -> Learning:
     )
 
 
+def note_learning_end(store: Store, config: Config) -> None:
+    """Once the period is over, traffic that is dated before its end is no longer taken in."""
+    timeline = Timeline.of(store, config, int(time.time()) + DAY_SECONDS)
+    if config.baseline_multiple and len(timeline.spans) >= timeline.learning_hours:
+        # Its last hour may be the current one, which still grows.
+        last_window = timeline.spans[-1][1] - WINDOW_SECONDS
+        store.history.finish_learning(min(timeline.learning_end, last_window))
+
+
 def forget_unused(store: Store, config: Config) -> None:
-    """Keep the learning period, which the baselines rest on, and the recent days."""
+    """Keep the learning period, which the baselines rest on, and the recent days.
+
+    A period that was finished under a longer `learning_hours` is kept whole.
+    """
     if (timeline := Timeline.of(store, config)).spans:
-        store.history.forget(timeline.learning_end, timeline.recent_start - DAY_SECONDS)
+        learned = max(timeline.learning_end, store.history.learned_until())
+        store.history.forget(learned, timeline.recent_start - DAY_SECONDS)

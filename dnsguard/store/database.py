@@ -85,6 +85,13 @@ _MIGRATIONS = (
     ALTER TABLE health ADD COLUMN queries INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE health ADD COLUMN unparsed INTEGER NOT NULL DEFAULT 0
     """,
+    """
+    ALTER TABLE history ADD COLUMN meter_started INTEGER;
+    INSERT INTO settings SELECT 'first_meter_started', min(first) FROM history;
+    DROP INDEX history_by_time;
+    CREATE INDEX history_by_time ON history (first, last, meter_started);
+    CREATE TABLE losses (hour INTEGER PRIMARY KEY, first INTEGER NOT NULL, last INTEGER NOT NULL)
+    """,
 )
 SCHEMA_VERSION = len(_MIGRATIONS)
 _LOG_BYTES = 2**23

@@ -1,25 +1,44 @@
 """The history: every 20-second window, in chunks."""
 
 import sqlite3
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dnsguard.records import (
+    DAY_SECONDS,
     FEATURES,
     HOUR_SECONDS,
+    QUERIES,
     WINDOW_SECONDS,
     pack_keys,
     unpack_keys,
 )
 from dnsguard.store.database import transaction
 
-# Every longer window is a sum of these.
+# Every longer window is a sum of these. `seconds` is a multiple of 20, unless the row is a further
+# part of its window, from traffic that came late.
 PAST_WINDOW = np.dtype([("key", "<i4"), ("seconds", "<u4"), ("features", "<f4", len(FEATURES))])
 UNKNOWN = -1  # In place of a client's number.
-_CONTENT = "keys, windows, clients, leaders"
+# Chunks from before schema 3 all count as charged by one meter.
+_METER_STARTED = (
+    "coalesce(meter_started, (SELECT value FROM settings WHERE name = 'first_meter_started'))"
+)
+_CONTENT = f"keys, windows, clients, leaders, {_METER_STARTED}"
+
+Span = tuple[int, int]  # In seconds: from the start of one window to the end of another.
+
+
+def span_of(seconds: np.ndarray) -> Span:
+    first, last = (int(end) // WINDOW_SECONDS for end in (seconds.min(), seconds.max()))
+    return first * WINDOW_SECONDS, (last + 1) * WINDOW_SECONDS
+
+
+def hull(span: Span, other: Span | None) -> Span:
+    return (min(span[0], other[0]), max(span[1], other[1])) if other else span
 
 
 @dataclass(frozen=True)
@@ -30,13 +49,25 @@ class Chunk:
     windows: np.ndarray
     clients: list[bytes]  # As keys.
     leaders: np.ndarray  # For each window, the client charged most: an index into `clients`.
+    # When the meter that charged them saw its first query. None is the meter of the hour before.
+    meter_started: int | None = None
+    lost: Span | None = None  # When windows of this hour came that were not kept.
+
+    def span(self) -> Span:
+        """Of all its windows, whether kept or lost."""
+        if self.lost and not len(self.windows):
+            return self.lost
+        return hull(span_of(self.windows["seconds"]), self.lost)
 
 
-def _chunk(keys: bytes, windows: bytes, clients: bytes | None, leaders: bytes) -> Chunk:
+def _chunk(
+    keys: bytes, windows: bytes, clients: bytes | None, leaders: bytes, started: int
+) -> Chunk:
     rows = np.frombuffer(windows, PAST_WINDOW)
     if clients is None:  # Schema 1 kept none.
-        return Chunk(unpack_keys(keys), rows, [], np.full(len(rows), UNKNOWN, "<i4"))
-    return Chunk(unpack_keys(keys), rows, unpack_keys(clients), np.frombuffer(leaders, "<i4"))
+        return Chunk(unpack_keys(keys), rows, [], np.full(len(rows), UNKNOWN, "<i4"), started)
+    led_by = np.frombuffer(leaders, "<i4")
+    return Chunk(unpack_keys(keys), rows, unpack_keys(clients), led_by, started)
 
 
 class History:
@@ -44,20 +75,66 @@ class History:
         self._database = database
 
     def add(self, chunk: Chunk) -> None:
-        seconds = chunk.windows["seconds"]
-        self._database.execute(
-            "INSERT INTO history VALUES (?, ?, ?, ?, ?, ?)",
-            (
-                *(int(seconds.min()), int(seconds.max()) + WINDOW_SECONDS),
-                *(pack_keys(chunk.keys), chunk.windows.tobytes()),
-                *(pack_keys(chunk.clients), chunk.leaders.tobytes()),
-            ),
-        )
+        if chunk.lost:
+            self.add_loss(chunk.lost)
+        if len(chunk.windows):
+            first, last = span_of(chunk.windows["seconds"])
+            self._database.execute(
+                "INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (
+                    *(first, last, pack_keys(chunk.keys), chunk.windows.tobytes()),
+                    *(pack_keys(chunk.clients), chunk.leaders.tobytes()),
+                    chunk.meter_started or self._meter_before(last) or first,
+                ),
+            )
 
-    def spans(self) -> list[tuple[int, int]]:
+    def _meter_before(self, seconds: int) -> int | None:
+        query = (
+            f"SELECT min({_METER_STARTED}) FROM history WHERE first < ?1 AND "
+            "first >= (SELECT max(first) FROM history WHERE first < ?1) / ?2 * ?2"
+        )
+        return self._database.execute(query, (seconds, HOUR_SECONDS)).fetchone()[0]
+
+    def add_after_learning(self, chunk: Chunk) -> int:
+        """Add all but the windows that would change a finished learning period, and count those."""
+        is_after = chunk.windows["seconds"] >= self.learned_until()
+        if not is_after.all():
+            chunk = replace(chunk, windows=chunk.windows[is_after], leaders=chunk.leaders[is_after])
+        self.add(chunk)
+        return len(is_after) - len(chunk.windows)
+
+    def learned_until(self) -> int:
+        """The end of the finished learning period, or 0. One far ahead had a wrong clock."""
+        query = "SELECT max(value) FROM settings WHERE name = 'learned_until' AND value < ?"
+        return self._database.execute(query, (time.time() + DAY_SECONDS,)).fetchone()[0] or 0
+
+    def finish_learning(self, seconds: int) -> None:
+        if seconds > self.learned_until():
+            self._database.execute("REPLACE INTO settings VALUES ('learned_until', ?)", (seconds,))
+
+    def add_loss(self, lost: Span) -> None:
+        """The span lies within one hour. A finished learning period stays as it is."""
+        if (first := max(lost[0], self.learned_until())) < lost[1]:
+            self._database.execute(
+                "INSERT INTO losses VALUES (?1, ?2, ?3) ON CONFLICT (hour) DO UPDATE SET "
+                "first = min(first, ?2), last = max(last, ?3)",
+                (first // HOUR_SECONDS, first, lost[1]),
+            )
+
+    def losses(self) -> dict[int, Span]:
+        """For each hour that lost windows, the time from the first of those to the last."""
+        rows = self._database.execute("SELECT hour, first, last FROM losses")
+        return {hour: (first, last) for hour, first, last in rows}
+
+    def spans(self) -> list[Span]:
         """From its first window to the end of its last, for each hour that had traffic."""
         query = "SELECT min(first), max(last) FROM history GROUP BY first / ? ORDER BY 1"
         return self._database.execute(query, (HOUR_SECONDS,)).fetchall()
+
+    def meter_starts(self) -> dict[int, int]:
+        """For each hour that had traffic, the earliest start of a meter that charged it."""
+        query = f"SELECT first / ?, min({_METER_STARTED}) FROM history GROUP BY 1"
+        return dict(self._database.execute(query, (HOUR_SECONDS,)))
 
     def _select(self, columns: str, start: int, end: int) -> Iterator[tuple]:
         query = f"SELECT {columns} FROM history WHERE first >= ? AND first < ? ORDER BY first"
@@ -73,13 +150,18 @@ class History:
             yield first // HOUR_SECONDS, unpack_keys(keys)
 
     def windows_of(self, key: bytes, start: int, end: int) -> np.ndarray:
-        """One key's, in order of time. One that was stored twice comes once."""
-        parts = [np.empty(0, PAST_WINDOW)]
+        """One key's, in order of time.
+
+        One that was stored twice comes once: the fuller, or else that of the earlier meter.
+        """
+        parts = [(0, np.empty(0, PAST_WINDOW))]
         for packed, *rest in self._select(_CONTENT, start, end):
             if key in packed and key in (chunk := _chunk(packed, *rest)).keys:
-                parts.append(chunk.windows[chunk.windows["key"] == chunk.keys.index(key)])
-        windows = np.concatenate(parts)
+                own = chunk.windows[chunk.windows["key"] == chunk.keys.index(key)]
+                parts.append((chunk.meter_started or 0, own))
+        windows = np.concatenate([own for _, own in sorted(parts, key=lambda part: part[0])])
         windows = windows[(start <= windows["seconds"]) & (windows["seconds"] < end)]
+        windows = windows[np.argsort(-windows["features"][:, QUERIES], kind="stable")]
         return windows[np.unique(windows["seconds"], return_index=True)[1]]
 
     def rewrite(self, change: Callable[[Chunk], Chunk | None]) -> None:
@@ -90,8 +172,9 @@ class History:
                 found = self._database.execute(query, (row,)).fetchone()
                 if found and (chunk := change(_chunk(*found))):
                     self._database.execute("DELETE FROM history WHERE rowid = ?", (row,))
-                    if len(chunk.windows):
-                        self.add(chunk)
+                    self.add(chunk)
 
     def forget(self, start: int, end: int) -> None:
-        self._database.execute("DELETE FROM history WHERE first >= ? AND first < ?", (start, end))
+        for table in ("history", "losses"):
+            query = f"DELETE FROM {table} WHERE first >= ? AND first < ?"
+            self._database.execute(query, (start, end))

@@ -4,12 +4,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dnsguard.records import BYTES, HOUR_SECONDS, Windows, client_key
-from dnsguard.store.history import PAST_WINDOW, Chunk
+from dnsguard.records import BYTES, HOUR_SECONDS, SECOND, WINDOW_SECONDS, Windows, client_key
+from dnsguard.store.history import PAST_WINDOW, Chunk, Span, hull, span_of
 
+# Past half of either limit, an hour takes no small window of a key with no baseline, and past the
+# whole of it no large one. Keys with baselines may go on to twice the limit on windows.
 MOST_KEYS_AN_HOUR, MOST_WINDOWS_AN_HOUR = 2**18, 2**21
 _SMALL_BYTES = 100
 _CHUNK_ROWS = 2**17
+_OPEN_HOURS = 8  # Late traffic comes in between that of the current hour.
+_NO_HASHES = np.empty(0, np.int64)
+
+
+def _stored_seconds(windows: Windows) -> np.ndarray:
+    """A late window never gets a multiple of 20, so it is not taken for a copy of the first."""
+    own = windows.rows["time"] // SECOND
+    return np.where(windows.rows["view"], own + (own % WINDOW_SECONDS == 0), windows.seconds())
 
 
 class _Numbering:
@@ -27,56 +37,91 @@ class _Numbering:
         return numbers[inverse]
 
 
-class Recorder:
-    def __init__(self, save: Callable[[Chunk], None]) -> None:
-        self._save, self.skipped = save, 0
-        self._hour, self._hours_windows, self._hours_keys = -1, 0, set[int]()
-        self._start()
+class _Hour:
+    """How much of its limits one hour has used, and its windows that are not saved yet."""
 
-    def _start(self) -> None:
-        self._size = 0
+    def __init__(self) -> None:
+        self._window_count, self._key_hashes = 0, _NO_HASHES  # The hashes are in order.
+        self._start_chunk()
+
+    def _start_chunk(self) -> None:
         self._keys, self._clients = _Numbering(), _Numbering()
         self._parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self._lost: Span | None = None
 
-    def add(self, windows: Windows) -> None:
-        hours = windows.seconds() // HOUR_SECONDS
-        for hour in np.unique(hours):
-            if hour != self._hour or self._size >= _CHUNK_ROWS:
-                self.flush()
-            if hour != self._hour:
-                self._hour, self._hours_windows, self._hours_keys = hour, 0, set()
-            if len(kept := self._within_limits(windows[hours == hour])):
-                self._add_within_hour(kept)
+    def add(self, windows: Windows, known_hashes: np.ndarray) -> int:
+        """Return how many are kept."""
+        windows_share = self._window_count / MOST_WINDOWS_AN_HOUR
+        if (share := max(len(self._key_hashes) / MOST_KEYS_AN_HOUR, windows_share)) > 0.5:
+            rows = windows.rows
+            is_known = (rows["baseline_row"] >= 0) | np.isin(rows["key_hash"], known_hashes)
+            is_large = rows["features"][:, BYTES] > _SMALL_BYTES
+            is_kept = np.where(is_known, windows_share < 2, is_large & (share < 1))
+            if not is_kept.all():
+                self._lost = hull(span_of(windows.seconds()[~is_kept]), self._lost)
+            windows = windows[is_kept]
+        if len(windows):
+            self._keep(windows)
+        return len(windows)
 
-    def _within_limits(self, windows: Windows) -> Windows:
-        """A flood must not fill the disk, or the retrain's memory. Small strangers go first."""
-        rows, keys = windows.rows, self._hours_keys
-        fullness = max(len(keys) / MOST_KEYS_AN_HOUR, self._hours_windows / MOST_WINDOWS_AN_HOUR)
-        if fullness > 0.5:
-            matters = (rows["baseline_row"] >= 0) | (rows["features"][:, BYTES] > _SMALL_BYTES)
-            windows = windows[matters & (fullness < 1)]
-            self.skipped += len(rows) - len(windows)
-        self._hours_windows += len(windows)
-        return windows
-
-    def _add_within_hour(self, windows: Windows) -> None:
+    def _keep(self, windows: Windows) -> None:
         part, rows = np.empty(len(windows), PAST_WINDOW), windows.rows
 
         def spell(new: np.ndarray) -> list[bytes]:
-            self._hours_keys.update(rows["key_hash"][new].tolist())
+            self._count_keys(rows["key_hash"][new])
             return windows[new].keys()
 
         part["key"] = self._keys.of(rows["key_hash"], spell)
-        part["seconds"], part["features"] = windows.seconds(), rows["features"]
+        part["seconds"], part["features"] = _stored_seconds(windows), rows["features"]
         leaders = self._clients.of(
             rows["client_tags"][:, 0], lambda new: list(map(client_key, windows[new].clients()))
         )
         self._parts.append((part, leaders))
-        self._size += len(part)
+        self._window_count += len(part)
+
+    def _count_keys(self, hashes: np.ndarray) -> None:
+        if len(hashes) and len(self._key_hashes) < MOST_KEYS_AN_HOUR:
+            both = np.sort(np.append(self._key_hashes, hashes), kind="stable")
+            self._key_hashes = both[np.append(True, both[1:] != both[:-1])]
+
+    def take_chunk(self) -> Chunk | None:
+        keys, clients, parts, lost = self._keys.keys, self._clients.keys, self._parts, self._lost
+        self._start_chunk()
+        if not parts and not lost:
+            return None
+        nothing = np.empty(0, PAST_WINDOW), np.empty(0, "<i4")
+        windows, leaders = map(np.concatenate, zip(nothing, *parts, strict=True))
+        return Chunk(keys, windows, clients, leaders, lost=lost)
+
+
+class Recorder:
+    def __init__(
+        self, save: Callable[[Chunk], None], known_hashes: np.ndarray = _NO_HASHES
+    ) -> None:
+        """`known_hashes` are of keys that have baselines, though not in the pipeline's model."""
+        self._save, self._known_hashes = save, known_hashes
+        self._hours: dict[int, _Hour] = {}  # The one that was added to last comes last.
+        self._unsaved = self.skipped = 0
+
+    def add(self, windows: Windows) -> None:
+        numbers = windows.seconds() // HOUR_SECONDS
+        for number in np.unique(numbers).tolist():
+            if self._unsaved >= _CHUNK_ROWS:
+                self.flush()
+            hour = self._hours[number] = (
+                self._hours.pop(number) if number in self._hours else _Hour()
+            )
+            kept = hour.add(own := windows[numbers == number], self._known_hashes)
+            self._unsaved += kept
+            self.skipped += len(own) - kept
+            if len(self._hours) > _OPEN_HOURS:
+                self._flush(self._hours.pop(next(iter(self._hours))))
+
+    def _flush(self, hour: _Hour) -> None:
+        if chunk := hour.take_chunk():
+            self._unsaved -= len(chunk.windows)
+            self._save(chunk)
 
     def flush(self) -> None:
-        keys, clients, parts = self._keys.keys, self._clients.keys, self._parts
-        self._start()
-        if parts:
-            windows, leaders = map(np.concatenate, zip(*parts, strict=True))
-            self._save(Chunk(keys, windows, clients, leaders))
+        for number in sorted(self._hours):
+            self._flush(self._hours[number])

@@ -127,8 +127,12 @@ def _chunk_without(chunk: Chunk, subject: Subject) -> Chunk | None:
     windows["key"] = (np.cumsum(keys) - 1)[windows["key"]]
     is_known = clients[leaders] & (leaders != UNKNOWN)
     leaders = np.where(is_known, (np.cumsum(clients) - 1)[leaders], UNKNOWN).astype("<i4")
-    return Chunk(
-        list(compress(chunk.keys, keys)), windows, list(compress(chunk.clients, clients)), leaders
+    return replace(
+        chunk,
+        keys=list(compress(chunk.keys, keys)),
+        windows=windows,
+        clients=list(compress(chunk.clients, clients)),
+        leaders=leaders,
     )
 
 

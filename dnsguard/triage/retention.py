@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dnsguard.config import Config
 from dnsguard.records import DAY_SECONDS, HOUR_SECONDS
-from dnsguard.retrain.timeline import Timeline, forget_unused
+from dnsguard.retrain.timeline import Timeline, forget_unused, note_learning_end
 from dnsguard.store import Store
 
 log = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ def tidy(store: Store, config: Config, now: int) -> bool:
     day_before = store.history.spans()[-24:]
     now = min(now, day_before[0][0] + 2 * DAY_SECONDS) if day_before else now
     _expire_evidence(store, now - int(config.evidence_days * DAY_SECONDS))
+    note_learning_end(store, config)
     forget_unused(store, config)
     cuts, said = _cuts(store, config, now), None
     while store.size() > config.state_mib * 2**20:
