@@ -86,6 +86,15 @@ def test_what_root_writes_outside_the_state_stays_roots(trained_state, services_
     assert list(services_folder.iterdir()) == [copy]
 
 
+@as_root
+def test_the_event_file_that_roots_check_makes_is_the_states_owners(services_folder, tmp_path):
+    (logs := tmp_path / "logs").mkdir()
+    os.chown(logs, SERVICE + 1, SERVICE + 1)
+    (config := tmp_path / "config").write_text(f"outputs: {{file: {logs / 'events'}}}")
+    run("check", SAMPLE, "--state", services_folder, "--config", config)
+    assert (logs / "events").stat().st_uid == SERVICE
+
+
 def test_a_reader_of_a_state_at_rest_follows_a_writer_that_starts_meanwhile(trained_state):
     with Store(trained_state) as reader:
         assert len(reader.history.spans()) == 24

@@ -9,6 +9,7 @@ import textwrap
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,7 +59,7 @@ def check(
         _training(),
         _state(folder, config),
         _tap(names, config, seconds, folder),
-        _outputs(config),
+        _outputs(config, folder),
     )
     for level, subject, text in (finding for part in parts for finding in part):
         has_failed = has_failed or level == "FAIL"
@@ -149,16 +150,30 @@ def _about_fleet(config: "Config") -> str:
     return f"{config.fleet.shown_server()} has the stream."
 
 
-def _outputs(config: "Config") -> Iterator[_Finding]:
+def _outputs(config: "Config", folder: Path) -> Iterator[_Finding]:
     from dnsguard.outputs.destinations import destinations
     from dnsguard.outputs.events import event_line, test_event
 
     line = event_line(test_event(time.time_ns()))
     for destination in (found := destinations(config.outputs)):
         try:
-            destination.send(line)
+            with _handing_over(config.outputs.file, folder):
+                destination.send(line)
             yield "ok", "Output", f"{destination.kind} took a test event."
         except OSError as error:
             yield "FAIL", "Output", f"{destination.kind} did not take a test event: {error}."
     if not found:
         yield "note", "Output", "There is none, so only `dnsguard incidents` shows what is found."
+
+
+@contextmanager
+def _handing_over(file: str | None, folder: Path) -> Iterator[None]:
+    """An event file that root's test creates goes to the state's owner, who must append to it."""
+    if not file or os.geteuid() != 0 or not folder.is_dir():
+        yield
+        return
+    path, owner = Path(file).expanduser(), folder.stat()
+    before = path.lstat().st_ino if os.path.lexists(path) else None
+    yield
+    if os.path.lexists(path) and path.lstat().st_ino != before:
+        os.lchown(path, owner.st_uid, owner.st_gid)
