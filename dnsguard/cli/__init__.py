@@ -8,6 +8,7 @@ from dnsguard.cli import (
     check,
     evaluate,
     files,
+    forget,
     forward,
     incidents,
     model,
@@ -30,7 +31,7 @@ for command in (
     forward.forward,
     check.check,
     incidents.explain,
-    incidents.forget,
+    forget.forget,
     backup.backup,
     backup.restore,
 ):

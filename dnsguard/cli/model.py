@@ -185,8 +185,9 @@ def exclude(
     if first >= last:
         raise InputError("--since must come before --until.")
     with opened(state, config_file, access="edit") as (store, config):
-        store.guidance.exclude(key and as_stored(key, store, config), first, last, reason)
-        log.info("%s", exclusion_text(store.guidance.exclusions()[-1]))
+        with store.transaction():
+            store.guidance.exclude(key and as_stored(key, store, config), first, last, reason)
+            log.info("%s", exclusion_text(store.guidance.exclusions()[-1]))
         relearn(store, config)
 
 

@@ -13,13 +13,13 @@ from dnsguard.errors import InputError
 from dnsguard.outputs.delivery import Delivery
 from dnsguard.outputs.events import decision_event, event_line, incident_event
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, SECOND, Health
+from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, SECOND, Health, unpack_keys
 from dnsguard.store import Store
 from dnsguard.store.history import Chunk, Span, hull
 from dnsguard.store.incidents import Record
-from dnsguard.triage.forget import Subject
 from dnsguard.triage.records import load_incident, save_incident
 from dnsguard.triage.retention import tidy
+from dnsguard.triage.subject import Subject
 
 log = logging.getLogger(__name__)
 
@@ -147,14 +147,15 @@ class Keeper:
         self.report(pipeline.finish())
         self.save(casework.take_changed())
         closings = [self._hear_verdict(record, pipeline) for record in verdicts]
-        for subject in map(Subject, filter(None, requests.values())):
+        for packed in filter(None, requests.values()):
+            subject = Subject(*unpack_keys(packed))
             for incident in casework.incidents():
                 if subject.covers(incident.key):
                     pipeline.start_afresh(incident.key)
                 subject.strike_from(incident)
             casework.trail.clear()
-            pipeline.tables.forget(subject.key)
-            self.delivery.withhold(subject.is_in)
+            subject.strike_from_tables(pipeline.tables)
+            self.delivery.withhold(subject.is_in_event)
         save_all()
         with store.transaction():
             for record, line in zip(verdicts, closings, strict=True):

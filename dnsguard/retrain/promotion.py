@@ -11,7 +11,7 @@ from dnsguard.model import STARTER_PATH, Model
 from dnsguard.retrain.blocks import Reader
 from dnsguard.retrain.learn import Study
 from dnsguard.retrain.timeline import LEAST_BLOCKS
-from dnsguard.store import Store
+from dnsguard.store import Store, lock
 from dnsguard.store.guidance import FOREVER
 from dnsguard.store.models import Action, Decision
 
@@ -55,16 +55,21 @@ def retrain(
     until: int = FOREVER,
 ) -> Decision:
     """A person who asks for one gets the best of the whole history, with no day held back."""
-    try:
-        in_force = store.models.load(store.models.standing().generation)
-    except InputError:  # A new one is the cure for a damaged one.
-        in_force = Model.load(STARTER_PATH)
-    study = Study(store, config, reader, until)
-    if why := _why_unfit(study, in_force):
-        return store.models.add(study.model(), "refused", why, seconds)
-    if why := "It was trained by command." if is_asked else _why_untried(study, in_force, config):
-        return store.models.add(study.model(), "promoted", why, seconds)
-    return store.models.add(*_tried(study, in_force, config), seconds)
+    with lock.learning(store.folder):
+        try:
+            in_force = store.models.load(store.models.standing().generation)
+        except InputError:  # A new one is the cure for a damaged one.
+            in_force = Model.load(STARTER_PATH)
+        study = Study(store, config, reader, until)
+        if why := _why_unfit(study, in_force):
+            return store.models.add(study.model(), "refused", why, seconds)
+        if (
+            why := "It was trained by command."
+            if is_asked
+            else _why_untried(study, in_force, config)
+        ):
+            return store.models.add(study.model(), "promoted", why, seconds)
+        return store.models.add(*_tried(study, in_force, config), seconds)
 
 
 def _why_unfit(study: Study, in_force: Model) -> str | None:

@@ -33,7 +33,7 @@ class Retrainer:
         self._worker: subprocess.Popen[bytes] | None = None
         firsts = (first for first, _ in store.history.spans())
         self._started = store.models.last_retrain().seconds or min(firsts, default=now)
-        self._has_failed = self._is_wanted = False
+        self._has_failed = self._is_wanted = self._is_rewritten = False
         self._retrain_before = store.models.last_retrain()
         self._edits, self._sources = store.edits(), self._model_sources()
 
@@ -52,7 +52,8 @@ class Retrainer:
         self._is_wanted = True
 
     def postpone(self) -> None:
-        """One that is running starts again at the next poll."""
+        """While `forget` rewrites the models. The next poll loads the one in force again."""
+        self._is_rewritten = True
         if self._worker:
             self.request()
 
@@ -104,13 +105,14 @@ class Retrainer:
         self.last_seconds, self._has_failed = now - self._started, True
 
     def _changed_model(self) -> Model | None:
-        if (edits := self._store.edits()) == self._edits:
+        is_rewritten, self._is_rewritten = self._is_rewritten, False
+        if (edits := self._store.edits()) == self._edits and not is_rewritten:
             return None
         self._edits, before, self._sources = edits, self._sources, self._model_sources()
         if self._sources[2] != before[2]:
             self.request()
         try:
-            return self._store.model() if self._sources != before else None
+            return self._store.model() if is_rewritten or self._sources != before else None
         except InputError as error:
             log.error("%s The old model stays in force.", error)
             return None

@@ -75,7 +75,9 @@ class Store:
 
     def _claim(self, folder: Path) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if (descriptor := lock.take(folder)) is None:
+        with lock.forgetting(folder):
+            descriptor = lock.take(folder)
+        if descriptor is None:
             raise InputError(
                 f"Another dnsguard is writing to {folder}. Stop it, or give another --state."
             )

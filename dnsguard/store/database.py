@@ -90,7 +90,8 @@ _MIGRATIONS = (
     INSERT INTO settings SELECT 'first_meter_started', min(first) FROM history;
     DROP INDEX history_by_time;
     CREATE INDEX history_by_time ON history (first, last, meter_started);
-    CREATE TABLE losses (hour INTEGER PRIMARY KEY, first INTEGER NOT NULL, last INTEGER NOT NULL)
+    CREATE TABLE losses (hour INTEGER PRIMARY KEY, first INTEGER NOT NULL, last INTEGER NOT NULL);
+    DELETE FROM requests
     """,
 )
 SCHEMA_VERSION = len(_MIGRATIONS)

@@ -14,7 +14,10 @@ class Requests:
 
     @contextmanager
     def asking(self, forget: bytes | None, seconds: float) -> Iterator[bool]:
-        """Wait to be heard, and give whether it was. The request stands until the block ends."""
+        """Wait to be heard, and give whether it was. The request stands until the block ends.
+
+        `forget` holds packed keys.
+        """
         query = "INSERT INTO requests VALUES (NULL, ?, ?, 0)"
         own = self._database.execute(query, (int(time.time()), forget)).lastrowid
         deadline = time.monotonic() + seconds

@@ -1,94 +1,65 @@
 """Removing every trace of a client or a name from a state."""
 
 import logging
-import re
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import compress
 
 import numpy as np
 
-from dnsguard.detect.incident import Incident
 from dnsguard.errors import InputError
 from dnsguard.features.tables import Tables
 from dnsguard.model import Model
-from dnsguard.outputs.text import key_text
-from dnsguard.records import CLIENT, labels_of, pack_keys, unpack_keys
-from dnsguard.store import Store
+from dnsguard.records import pack_keys, unpack_keys
+from dnsguard.store import Store, lock
+from dnsguard.store.guidance import FOREVER
 from dnsguard.store.history import UNKNOWN, Chunk
-from dnsguard.triage.records import load_incident, save_incident
+from dnsguard.triage.records import catch_up, load_incident, save_incident
+from dnsguard.triage.subject import Subject
 
 log = logging.getLogger(__name__)
 
 _DAEMONS_DELAY_SECONDS = 60
 
 
-@dataclass(frozen=True)
-class Subject:
-    """A client, or a name with all that is below it. It is spelled as a key is."""
-
-    key: bytes
-
-    def covers(self, key: bytes) -> bool:
-        if self.key[0] == CLIENT or key[0] == CLIENT:
-            return key == self.key
-        return self.covers_name(key[1:])
-
-    def covers_name(self, name: bytes) -> bool:
-        if self.key[0] == CLIENT or not name.lower().endswith(self.key[1:]):
-            return False
-        own = labels_of(self.key[1:])
-        return labels_of(name.lower())[-len(own) :] == own
-
-    def _pattern(self) -> str:
-        text = re.escape(key_text(self.key)).replace("\\\\", "\\\\+")  # JSON doubles a backslash.
-        return rf"(?i)(?<![\w-]){text}(?![\w-]|[.:]\w)"
-
-    def is_in(self, text: str) -> bool:
-        return bool(re.search(self._pattern(), text))
-
-    def struck_from(self, text: str) -> str:
-        return re.sub(self._pattern(), "(forgotten)", text)
-
-    def strike_from(self, incident: Incident) -> None:
-        """For an incident of another key."""
-        dossier, address = incident.dossier, self.key[1:].hex() * (self.key[0] == CLIENT)
-
-        def kept(name: str | None) -> str | None:
-            return None if name is None or self.covers_name(bytes.fromhex(name)) else name
-
-        dossier.clients.pop(address, None)
-        incident.day_clients.pop(address, None)
-        incident.told_clients = [client for client in incident.told_clients if client != address]
-        dossier.first_name, dossier.costliest_name = map(
-            kept, (dossier.first_name, dossier.costliest_name)
-        )
-        dossier.later_names = list(filter(kept, dossier.later_names))
-        dossier.subtrees = {name: size for name, size in dossier.subtrees.items() if kept(name)}
-        if flag := incident.flag:
-            client = "" if flag.client == address else flag.client
-            incident.flag = replace(flag, client=client, name=kept(flag.name) or "")
-
-
 def forget(store: Store, subject: Subject) -> None:
-    if not store.has_writer():
-        if checkpoint := store.checkpoint():
-            tables = Tables(store.secret)
-            tables.resume(checkpoint, 2**62)
-            tables.forget(subject.key)
-            kept = {name: a for name, a in checkpoint.items() if not name.startswith("open_")}
-            store.save_checkpoint(kept | tables.arrays())
-        _strike(store, subject)
-    else:  # The daemon rewrites the checkpoint, and starts no retrain while the request stands.
-        with store.requests.asking(subject.key, _DAEMONS_DELAY_SECONDS) as is_heard:
-            if not is_heard:
-                raise InputError(f"What writes to {store.folder} does not answer. Try again.")
-            _strike(store, subject)
-    for draft in store.folder.rglob("*.draft"):
-        draft.unlink(missing_ok=True)
-    for damaged in store.folder.glob("*.damaged-*"):
-        log.warning("%s cannot be read, so may still hold it. Delete that file.", damaged)
-    if not store.purge():
-        raise OSError("Another program is reading the state, so its log remains. Try again.")
+    """Nothing that has read the subject may write it back, so each such process is waited for."""
+    with lock.forgetting(store.folder):
+        subject = _with_keys_below(store, subject)
+        with ExitStack() as request:
+            if store.has_writer():
+                # The daemon rewrites the checkpoint, and runs no retrain while the request stands.
+                asking = store.requests.asking(pack_keys([*subject.keys]), _DAEMONS_DELAY_SECONDS)
+                if not request.enter_context(asking):
+                    raise InputError(f"What writes to {store.folder} does not answer. Try again.")
+            else:
+                _strike_from_checkpoint(store, subject)
+            with lock.learning(store.folder):
+                _strike(store, subject)
+        for draft in store.folder.rglob("*.draft"):
+            if not lock.is_held(draft):
+                draft.unlink(missing_ok=True)
+        for damaged in store.folder.glob("*.damaged-*"):
+            log.warning("%s cannot be read, so may still hold it. Delete that file.", damaged)
+        if not store.purge():
+            raise OSError("Another program is reading the state, so its log remains. Try again.")
+
+
+def _with_keys_below(store: Store, subject: Subject) -> Subject:
+    """A name such as `lan` has many keys below it, and only the history spells them out."""
+    catch_up(store)
+    chunks_keys = (keys for _, keys in store.history.keys_by_hour(0, FOREVER))
+    below = {key for keys in chunks_keys for key in keys if subject.covers(key)}
+    return Subject(*subject.keys, *below)
+
+
+def _strike_from_checkpoint(store: Store, subject: Subject) -> None:
+    if checkpoint := store.checkpoint():
+        tables = Tables(store.secret)
+        tables.resume(checkpoint, 2**62)
+        subject.strike_from_tables(tables)
+        kept = {name: a for name, a in checkpoint.items() if not name.startswith("open_")}
+        store.save_checkpoint(kept | tables.arrays())
 
 
 def _strike(store: Store, subject: Subject) -> None:
@@ -110,7 +81,7 @@ def _strike(store: Store, subject: Subject) -> None:
                 if incident.state() != state:
                     save_incident(store, incident)
         store.guidance.forget(subject.covers)
-        store.outbox.delete_where(subject.is_in)
+        store.outbox.delete_where(subject.is_in_event)
         store.edit_notes(subject.struck_from)
 
 

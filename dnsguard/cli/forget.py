@@ -1,0 +1,35 @@
+"""`dnsguard forget`."""
+
+import logging
+from pathlib import Path
+
+import click
+
+from dnsguard.cli import options, values
+from dnsguard.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("key", type=values.Key(keeps_whole_name=True), metavar="NAME|CLIENT")
+@options.state
+@options.config
+def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
+    """Erase a client, or a name and all below it, from the state. It cannot be undone."""
+    from dnsguard.cli.states import as_stored, opened
+    from dnsguard.features.domains import is_public_suffix
+    from dnsguard.features.pseudonyms import is_pseudonym
+    from dnsguard.outputs.text import key_text
+    from dnsguard.records import CLIENT, DOMAIN
+    from dnsguard.triage import forget
+    from dnsguard.triage.subject import Subject
+
+    if key[0] == DOMAIN and is_public_suffix(key[1:]):
+        raise InputError(f"{key_text(key)} spans many domains. Give one of those, or a name in it.")
+    with opened(state, config_file, access="edit") as (store, config):
+        # Under pseudonyms, notes and reverse names still spell the real address.
+        forget.forget(store, Subject(key, as_stored(key, store, config)))
+    log.info("%s is forgotten. What outputs and backups hold is yours to remove.", key_text(key))
+    if key[0] == CLIENT and is_pseudonym(key[1:]):
+        log.warning("A pseudonym does not tell its reverse name. Give the real address for that.")
