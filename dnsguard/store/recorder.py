@@ -19,7 +19,7 @@ _NO_HASHES = np.empty(0, np.int64)
 def _stored_seconds(windows: Windows) -> np.ndarray:
     """A late window never gets a multiple of 20, so it is not taken for a copy of the first."""
     own = windows.rows["time"] // SECOND
-    return np.where(windows.rows["view"], own + (own % WINDOW_SECONDS == 0), windows.seconds())
+    return np.where(windows.rows["is_late"], own + (own % WINDOW_SECONDS == 0), windows.seconds())
 
 
 class _Numbering:

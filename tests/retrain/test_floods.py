@@ -46,7 +46,7 @@ def windows(seconds, text, *, baseline_row=-1, is_late=False):
         found.append(Windows(closed.rows[:1].copy(), closed.text[:300].copy()))
 
     list(pipeline(on_closed=keep).run([batch_of([query(seconds, text)])]))
-    found[0].rows["baseline_row"], found[0].rows["view"] = baseline_row, is_late
+    found[0].rows["baseline_row"], found[0].rows["is_late"] = baseline_row, is_late
     return found[0]
 
 
