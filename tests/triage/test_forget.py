@@ -60,7 +60,8 @@ def paused(file, *arguments):
 def started(*arguments):
     """It has ended, or says that it waits."""
     process = subprocess.Popen([*DNSGUARD, *map(str, arguments)], stderr=subprocess.PIPE)
-    any(line.startswith(b"Waiting") for line in process.stderr)
+    if not any(line.startswith(b"Waiting") for line in process.stderr):
+        process.wait()
     return process
 
 
