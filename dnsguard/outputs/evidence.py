@@ -23,12 +23,17 @@ def _name(spelled: str | None) -> str | None:
 
 
 def _mix(
-    counts: dict[str, float], known: dict[int, str], unknown: str, total: int
-) -> dict[str, int]:
-    """Largest first, with the rest as one."""
+    field: str, counts: dict[str, float], known: dict[int, str], unknown: str, total: int
+) -> list[dict[str, Any]]:
+    """The most frequent codes, largest first, and the rest as one.
+
+    It is a list because the attacker chooses the codes, and a SIEM indexes only so many fields.
+    """
     named = [(known.get(int(code), unknown + code), int(count)) for code, count in counts.items()]
-    rest = total - sum(count for _, count in named[:_SHOWN_CODES])
-    return dict(named[:_SHOWN_CODES]) | ({"other": rest} if rest else {})
+    shown = named[:_SHOWN_CODES]
+    if rest := total - sum(count for _, count in shown):
+        shown.append(("other", rest))
+    return [{field: name, "count": count} for name, count in shown]
 
 
 def _timeline(dossier: Dossier) -> dict[str, Any]:
@@ -84,7 +89,7 @@ def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
             }
             for address, client in list(dossier.clients.items())[:SHOWN_CLIENTS]
         ],
-        "types": _mix(dossier.types, _TYPES, "TYPE", dossier.named),
+        "types": _mix("type", dossier.types, _TYPES, "TYPE", dossier.named),
         "timeline": _timeline(dossier),
         "names": {
             "first": _name(dossier.first_name),
@@ -93,7 +98,7 @@ def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
         },
         "responses": {
             "count": answers,
-            "codes": _mix(dossier.rcodes, _RCODES, "RCODE", answers),
+            "codes": _mix("code", dossier.rcodes, _RCODES, "RCODE", answers),
             "mean_bytes": round(dossier.answer_bytes / answers, 1),
             "largest_bytes": dossier.largest_answer,
         }

@@ -71,8 +71,9 @@ def _print(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         print("No incidents.")
 
 
-def _mix(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {n / sum(counts.values()):.0%}" for name, n in counts.items())
+def _mix(field: str, counts: list[dict[str, Any]]) -> str:
+    total = sum(entry["count"] for entry in counts)
+    return ", ".join(f"{entry[field]} {entry['count'] / total:.0%}" for entry in counts)
 
 
 def client_text(client: dict[str, Any]) -> str:
@@ -115,11 +116,12 @@ def descriptions(event: Event) -> dict[str, str]:
     found["Queries"] = (
         f"{facts['queries']:,}, for {about}{facts['distinct_names']:,} distinct names"
     )
-    found["Types"] = _mix(facts["types"]) or "none"
+    found["Types"] = _mix("type", facts["types"]) or "none"
     answers = facts["responses"]
     found["Responses"] = (
-        f"{answers['count']:,}: {_mix(answers['codes'])}; {bytes_text(answers['mean_bytes'])} on "
-        f"average, {bytes_text(answers['largest_bytes'])} at most"
+        f"{answers['count']:,}: {_mix('code', answers['codes'])}; "
+        f"{bytes_text(answers['mean_bytes'])} on average, "
+        f"{bytes_text(answers['largest_bytes'])} at most"
         if answers
         else "not visible"
     )

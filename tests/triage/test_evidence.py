@@ -12,6 +12,7 @@ from dnsguard.config.allowances import Allowance
 from dnsguard.detect import casework
 from dnsguard.model import Model, Rule, View
 from dnsguard.outputs.events import event_line, incident_event
+from dnsguard.records import HAS_RCODE
 from tests.support import ROOT, batch_of, json_lines, pipeline
 from tests.traffic import CLIENT, RESOLVER, name, query, site, tunnel
 
@@ -46,7 +47,7 @@ def test_the_evidence_is_that_of_the_queries():
     (opened, *_, closed) = (e for e in found if "example.com" in e["message"])
     facts = evidence(closed)
     assert (facts["queries"], facts["distinct_names"]) == (330, 301)
-    assert facts["types"] == {"TXT": 300, "A": 30}
+    assert facts["types"] == [{"type": "TXT", "count": 300}, {"type": "A", "count": 30}]
     assert facts["subtree"]["name"] == "t.example.com"
     assert 0.99 < facts["subtree"]["share"] < 1
     assert [(c["ip"], c["queries"], c["shared"]) for c in facts["clients"]] == [
@@ -81,8 +82,9 @@ def test_the_heavy_stand_out_of_crowds_of_clients_subtrees_and_types():
     assert facts["queries"] == facts["distinct_names"] == 4000
     assert facts["clients"][0]["ip"] == CLIENT
     assert 990 <= facts["clients"][0]["queries"] <= 1000
-    assert 990 <= facts["types"]["TXT"] <= 1000
-    assert sum(facts["types"].values()) == 4000
+    types = {entry["type"]: entry["count"] for entry in facts["types"]}
+    assert 990 <= types["TXT"] <= 1000
+    assert sum(types.values()) == 4000
     assert facts["subtree"]["name"] == "t.example.com"
 
 
@@ -244,6 +246,34 @@ def test_too_many_open_incidents_close_the_oldest_without_evidence(monkeypatch):
     assert story(found).count(("opened", None)) == 6
 
 
+def field_names(value, path=""):
+    """As Elasticsearch maps them: the items of a list share their fields."""
+    if isinstance(value, dict):
+        return set().union(*(field_names(inner, f"{path}.{key}") for key, inner in value.items()))
+    if isinstance(value, list | tuple):
+        return set().union(*(field_names(inner, path) for inner in value))
+    return {path}
+
+
+def test_traffic_chooses_no_field_name():
+    def fields(count):
+        """Each incident has a domain, a client, a role, a type and a response code of its own."""
+        packets = [
+            packet
+            for n in range(count)
+            for packet in tunnel(f"t{n}.d{n}.com", 60, n, client=f"10.0.0.{n}", type=1000 + n)
+        ]
+        batch = batch_of(packets).by_time()
+        batch.rows["rcode"] = batch.rows["type"] % 16
+        batch.rows["flags"] |= HAS_RCODE
+        run = pipeline(config=Config(roles={f"r{n}": (f"10.0.0.{n}",) for n in range(count)}))
+        found = [incident_event(a) for a in (*run.run([batch]), *run.close_incidents())]
+        assert len(found) == 2 * count
+        return field_names(found)
+
+    assert fields(40) == fields(1) > {".dnsguard.evidence.responses.codes.code"}
+
+
 def tshark(path, condition, *fields):
     command = ["tshark", "-r", path, "-Y", condition, "-Tfields", *(f"-e{f}" for f in fields)]
     return subprocess.run(command, capture_output=True, check=True).stdout.decode().splitlines()
@@ -263,4 +293,4 @@ def test_tshark_finds_the_same_queries_and_responses_by_the_filter(path):
         len(answers),
         max(answers),
     )
-    assert facts["responses"]["codes"] == {"NOERROR": len(answers)}
+    assert facts["responses"]["codes"] == [{"code": "NOERROR", "count": len(answers)}]
