@@ -10,9 +10,10 @@ import pytest
 from dnsguard.config import Config
 from dnsguard.config.allowances import Allowance
 from dnsguard.detect import casework
+from dnsguard.evaluate.capture import Question, write_capture
 from dnsguard.model import Model, Rule, View
 from dnsguard.outputs.events import event_line, incident_event
-from dnsguard.records import HAS_RCODE
+from dnsguard.records import HAS_RCODE, wire_name
 from tests.support import ROOT, batch_of, json_lines, pipeline
 from tests.traffic import CLIENT, RESOLVER, name, query, site, tunnel
 
@@ -294,3 +295,31 @@ def test_tshark_finds_the_same_queries_and_responses_by_the_filter(path):
         max(answers),
     )
     assert facts["responses"]["codes"] == [{"code": "NOERROR", "count": len(answers)}]
+
+
+@pytest.mark.skipif(not shutil.which("tshark"), reason="needs tshark")
+def test_each_filter_matches_the_queries_of_its_incident_and_no_others(tmp_path):
+    odd = [b"a.b", b"a\nb\r\"'\\", b"\xff\xfe", b"a\0b", "é".encode(), b"* (", b"\x01" * 63]
+    domains = [[label, b"com"] for label in (b"Plain", b"x" * 48, *odd)]
+    suffixes = [[], [b"com"], [b"co", b"uk"], [b"a\tb"]]
+    below = [[b"\xff" * 63, b"a\n"], [b"Www"], []]
+    groups = [[[*labels, *domain] for labels in below] for domain in domains]
+    groups += [[labels] for labels in suffixes]
+    source, packets = random.Random(0), []
+    for number, group in enumerate(groups):
+        for step in range(1200):  # The types carry the data, so a key needs no names below it.
+            question = Question(wire_name(group[step % len(group)]), source.randrange(300, 60_000))
+            packet = query(number * 10 + step / 1000, "", f"10.0.0.{number}")
+            packets.append(packet._replace(question=question))
+    bystanders = "other.com", "notplain.com", "a.b.com", "other.co.uk"
+    packets += [query(500, text, OTHER) for text in bystanders]
+    write_capture(capture := tmp_path / "odd.pcap", packets)
+    filters = {
+        event["source"]["ip"]: evidence(event)["tshark_filter"]
+        for event in json_lines("replay", capture)
+        if event["dnsguard"]["incident"]["key"] == "domain"
+    }
+    assert len(filters) == len(groups)
+    for client, condition in filters.items():
+        assert "'" not in condition
+        assert tshark(capture, condition, "ip.src") == [client] * 1200, condition
