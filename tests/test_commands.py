@@ -31,7 +31,7 @@ def test_an_event_is_in_the_common_schema():
     assert event["dns"]["question"]["name"].endswith(".t.example.com")
     assert "example.com" in event["message"]
     assert openings(IODINE, "--seed", 1) == [event]
-    assert json_lines("replay", IODINE)[0]["event"]["id"] != event["event"]["id"]
+    assert openings(IODINE, "--seed", 2)[0]["event"]["id"] != event["event"]["id"]
 
 
 def test_hostile_names_stay_text(tmp_path):

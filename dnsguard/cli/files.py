@@ -60,15 +60,16 @@ def replay(
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
     from dnsguard.outputs.events import event_line, incident_event
-    from dnsguard.outputs.incidents import print_openings
+    from dnsguard.outputs.incidents import print_findings
     from dnsguard.outputs.status import status_line
 
     if report and (report.suffix.lower() not in (".html", ".htm") or not report.parent.is_dir()):
         raise InputError(f"Cannot write {report}. Give --report a .html in a folder that exists.")
     config = load_config(config_file)
-    run = Replay(Inputs.of(names, config), config, folder := state or config.state_folder, seed)
+    folder = state or config.state_folder
+    run = Replay(Inputs.of(names, config), config, folder, seed, prints_data=as_json)
     closings, count = [], 0
-    for alert in run.alerts(prints_data=as_json):
+    for alert in run.alerts():
         event = incident_event(alert)
         if alert.action == "closed":
             closings.append(event)
@@ -78,9 +79,10 @@ def replay(
                 sys.stdout.write(event_line(event))
     closings.sort(key=lambda event: event["dnsguard"]["incident"]["opened"])
     if not as_json:
-        print_openings(closings)
+        print_findings(closings, run.pipeline.model.draw)
     sys.stdout.flush()
     log.info("%s", status_line(run.pipeline.model))
+    log.info("%s", run.seed_note)
     windows = run.pipeline.window_count
     log.info("%s", f"Windows: {windows:,}. Events: {count:,}. Incidents: {len(closings):,}.")
     if report:
@@ -89,6 +91,7 @@ def replay(
 
 
 def _write_report(path: Path, events: list[Any], run: "Replay", state: Path | None) -> None:
+    from dnsguard.cli.reading import loss_notes
     from dnsguard.outputs.report import report_page
     from dnsguard.outputs.summary import summary
     from dnsguard.store import Store
@@ -96,9 +99,9 @@ def _write_report(path: Path, events: list[Any], run: "Replay", state: Path | No
     health = run.pipeline.tables.health(run.inputs.tally.lost)
     with Store(state) if state else nullcontext() as store:
         facts = summary(store, run.pipeline.config, health)
-    path.write_text(
-        report_page(events, facts, [f"{run.inputs.tally}.", *run.inputs.notes]), "utf-8"
-    )
+    inputs, draw = run.inputs, run.pipeline.model.draw
+    notes = [f"{inputs.tally}.", *inputs.notes, *loss_notes(inputs), run.seed_note]
+    path.write_text(report_page(events, draw, facts, notes, inputs.files, inputs.unread), "utf-8")
     log.info("The report is in %s.", path)
 
 
@@ -145,11 +148,13 @@ def windows(
     views = {view.name: view for view in config.views}
     if (view := views.get(view_name or config.views[0].name)) is None:
         raise InputError(f"There is no view {view_name!r}. Give one of: {', '.join(views)}.")
-    run = Replay(Inputs.of(names, config), config, state or config.state_folder, seed)
+    folder = state or config.state_folder
+    run = Replay(Inputs.of(names, config), config, folder, seed, prints_data=True)
     with _binary_output() as out:
         printer = WindowPrinter(run.pipeline, view, out, as_json)
         run.pipeline.on_closed = printer.add
-        for _ in run.alerts(prints_data=True):
+        for _ in run.alerts():
             pass
         printer.flush()
+    log.info("%s", run.seed_note)
     log_counts(run.inputs, run.pipeline)

@@ -17,7 +17,7 @@ config = click.option(
 )
 state = click.option("--state", type=Path, metavar="DIR", help="The state directory.")
 seed = click.option(
-    "--seed", type=int, metavar="N", help="Draw from this seed, so that a run repeats."
+    "--seed", type=int, metavar="N", help="Draw from this seed, as an earlier run did."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, an object a line.")
 

@@ -1,7 +1,6 @@
 """Reading inputs for a command: a progress bar, the pipeline, and the closing count."""
 
 import logging
-import secrets
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,13 +11,14 @@ from dnsguard.config import Config
 from dnsguard.detect.detector import Detector
 from dnsguard.detect.draws import secret_from_seed
 from dnsguard.detect.incident import Alert
+from dnsguard.detect.seeding import secret_from_input, seed_from_secret
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.model import STARTER_PATH, Model
 from dnsguard.outputs.status import case_note
 from dnsguard.outputs.text import bytes_text
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import Batch, Health
-from dnsguard.store import SECRET_BYTES, Store
+from dnsguard.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,16 @@ class Replay:
     """Inputs through a pipeline that starts from a state, if there is one, and never changes it."""
 
     def __init__(
-        self, inputs: Inputs, config: Config, state: Path | None, seed: int | None
+        self,
+        inputs: Inputs,
+        config: Config,
+        state: Path | None,
+        seed: int | None,
+        *,
+        prints_data: bool,
     ) -> None:
         self.inputs, self._checkpoint = inputs, None
+        self._batches = with_progress(inputs, prints_data=prints_data)
         if state:
             with Store(state) as store:
                 config = replace(config, pseudonyms=store.has_pseudonyms(config))
@@ -56,21 +63,33 @@ class Replay:
                 (self._checkpoint or {}).pop(part, None)
         else:
             model = Model.load(STARTER_PATH)
-            secret = secrets.token_bytes(SECRET_BYTES) if seed is None else secret_from_seed(seed)
+            secret, self._batches = secret_from_input(self._batches)
+            seed = seed_from_secret(secret) if seed is None else seed
+        self._seed = seed
         detector = Detector(secret if seed is None else secret_from_seed(seed))
         self.pipeline = Pipeline(config, model, secret, detector, is_lasting=False)
 
-    def alerts(self, *, prints_data: bool = False) -> Iterator[Alert]:
-        batches = with_progress(self.inputs, prints_data=prints_data)
-        yield from self.pipeline.run(batches, self._checkpoint)
+    def alerts(self) -> Iterator[Alert]:
+        yield from self.pipeline.run(self._batches, self._checkpoint)
         yield from self.pipeline.close_incidents()
+
+    @property
+    def seed_note(self) -> str:
+        if self._seed is None:
+            return "The draws come from the state's secret."
+        return f"The draws come from seed {self._seed}."
+
+
+def loss_notes(inputs: Inputs) -> list[str]:
+    lost = inputs.tally.lost
+    return [f"{lost:,} lines or pieces were lost, so the bound is degraded."] if lost else []
 
 
 def log_tally(inputs: Inputs) -> None:
     for note in inputs.notes:
         log.info("%s", note)
-    if lost := inputs.tally.lost:
-        log.warning("%s lines or pieces were lost, so the bound is degraded.", f"{lost:,}")
+    for note in loss_notes(inputs):
+        log.warning("%s", note)
     log.info("%s.", inputs.tally)
 
 

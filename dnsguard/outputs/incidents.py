@@ -4,7 +4,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from dnsguard.outputs.events import Event, flagged_amount
+from dnsguard.model import Draw
+from dnsguard.outputs.events import Event
 from dnsguard.outputs.tables import print_table
 from dnsguard.outputs.text import bytes_text, duration_text, key_text, time_text
 from dnsguard.records import CLIENT, SECOND, address_text
@@ -19,21 +20,37 @@ def moment_text(time: str) -> str:
     return time[:19].replace("T", " ")
 
 
-def print_openings(events: Sequence[Event]) -> None:
-    """A row for each incident, with what opened it."""
+def printable(text: str) -> str:
+    """With control characters, and the undecodable bytes of a file's name, as escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def total_charged(event: Event) -> float:
+    """The evidence may start after the flagged window did, so the larger of the two counts."""
+    own = event["dnsguard"]
+    gathered = own["evidence"].get("bytes_charged", {}).get("total", 0)
+    return float(max(gathered, own["features"]["bytes"], own["features"]["burst"]))
+
+
+def total_text(event: Event, draw: Draw) -> str:
+    """For an incident's last event. It says so if the count stopped when the incident opened."""
+    is_counted = draw == "day" and "queries" in event["dnsguard"]["evidence"]
+    return bytes_text(total_charged(event)) + ("" if is_counted else " or more")
+
+
+def print_findings(closings: Sequence[Event], draw: Draw) -> None:
+    """A row for each incident, from its last event."""
     rows = [
         (
-            moment_text(own["incident"]["opened"]),
+            moment_text(event["dnsguard"]["incident"]["opened"]),
             event.get("dns", {}).get("question", {}).get("registered_domain", "(any)"),
             event["source"]["ip"],
-            f"{bytes_text(own['features'][feature])} {span}",
-            f"{own['probability']:.0%}",
+            total_text(event, draw),
+            f"{event['dnsguard']['probability']:.0%}",
         )
-        for event in events
-        for own in [event["dnsguard"]]
-        for feature, span in [flagged_amount(own["features"], own["window"]["seconds"])]
+        for event in closings
     ]
-    _print(("Opened (UTC)", "Domain", "Client", "Charged", ">Chance"), rows)
+    _print(("Opened (UTC)", "Domain", "Client", ">Total charged", ">Chance"), rows)
 
 
 def record_facts(record: Record) -> dict[str, Any]:
@@ -94,7 +111,7 @@ def descriptions(event: Event) -> dict[str, str]:
         f"{incident.get('verdict') or incident['status']}; opened {incident['opened']}"
     )
     if incident.get("note"):
-        found["Note"] = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in incident["note"])
+        found["Note"] = printable(incident["note"])
     if "view" in own:
         chance = f"drawn, with a chance of {own['probability']:.0%}"
         model = own["model"]
