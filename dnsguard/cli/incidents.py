@@ -107,12 +107,16 @@ def close(
 @options.state
 @options.config
 def rpz(state: Path | None, config_file: Path | None) -> None:
-    """Print a response policy zone of the domains judged malicious. It blocks nothing itself."""
+    """Print a response policy zone of the tunnels judged malicious. It blocks nothing itself.
+
+    Of a domain that others use too, it lists only the tunnel's subtree.
+    """
     from dnsguard.cli.states import opened
     from dnsguard.outputs.rpz import zone
+    from dnsguard.triage.blocking import blocked_names
 
-    with opened(state, config_file) as (store, _):
-        print(zone(store.incidents.listed(), int(time.time())), end="")
+    with opened(state, config_file) as (store, config):
+        print(zone(blocked_names(store, config), int(time.time())), end="")
 
 
 @click.command()

@@ -16,7 +16,6 @@ from dnsguard.outputs.rpz import zone
 from dnsguard.records import DAY_SECONDS, domain_key, wire_name
 from dnsguard.retrain.learn import record_history
 from dnsguard.store import Store
-from dnsguard.store.incidents import Record
 from dnsguard.triage.retention import tidy
 from tests.lab import wait_for
 from tests.support import ROOT, batch_of, json_lines, refusal, run
@@ -248,8 +247,8 @@ def test_hostile_names_stay_text_everywhere(following):
 def test_bind_reads_the_zone_and_no_name_blocks_another(tmp_path):
     safe = [wire_name([owner, b"com"]) for owner in (*HOSTILE, b"@", b"$include", b"a b.c")]
     unsafe = [name("*.com"), name("com"), b"", name("0.rpz-ip"), name("com.rpz-nsdname")]
-    records = [Record("id", domain_key(n), 0, 0, verdict="malicious") for n in (*safe, *unsafe)]
-    (tmp_path / "zone").write_text(zone(records, 1))
+    covered = b"\1a\1b" + safe[0]
+    (tmp_path / "zone").write_text(zone(dict.fromkeys((covered, *safe, *unsafe), "id"), 1))
     command = "named-checkzone", "-D", "-i", "none", "-k", "fail", "rpz.test", tmp_path / "zone"
     dump = subprocess.run(command, capture_output=True, check=True).stdout.decode()
     owners = [line.split()[0] for line in dump.splitlines() if "CNAME" in line]

@@ -64,7 +64,7 @@ def test_the_walk_through(lab):
     )
     assert shown["dnsguard"]["evidence"]["subtree"]["name"] == "t.example.com"
     assert shown["dnsguard"]["evidence"]["responses"]["count"] > 100
-    assert "*.example.com CNAME ." in next_step()
+    assert re.findall(r"\*\.(\S+) CNAME", next_step()) == ["t.example.com"]
     assert next(steps, None) is None
 
 

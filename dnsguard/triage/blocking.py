@@ -1,0 +1,68 @@
+"""Which names the malicious verdicts call for blocking. All that is left out is logged."""
+
+import logging
+
+from dnsguard.config import Config
+from dnsguard.detect.incident import Incident
+from dnsguard.outputs.text import key_text, name_text
+from dnsguard.records import CLIENT
+from dnsguard.store import Store
+from dnsguard.store.incidents import Record
+from dnsguard.triage.records import load_incident
+from dnsguard.triage.shared_names import SharedNames
+from dnsguard.triage.subtrees import is_below, tunnel_subtrees
+
+log = logging.getLogger(__name__)
+
+
+def blocked_names(store: Store, config: Config) -> dict[bytes, str]:
+    """Each name, with the id of its incident. A name's latest verdict decides."""
+    malicious = [record for record in store.incidents.listed() if record.verdict == "malicious"]
+    for record in (record for record in malicious if record.key[0] == CLIENT):
+        _left_out(record, f"Client {key_text(record.key)}", "its incident is of no one domain")
+    incidents = {
+        key: [(record, load_incident(store, record)) for record in store.incidents.of_key(key)]
+        for key in sorted({record.key for record in malicious if record.key[0] != CLIENT})
+    }
+    shared, model = SharedNames(store, config, incidents), store.model()
+    found: dict[bytes, str] = {}
+    for key, own in incidents.items():
+        why_shared, blocked = shared.why(key[1:]), dict[bytes, Record]()
+        for record, incident in sorted(own, key=lambda pair: pair[0].judged or 0):
+            shares = tunnel_subtrees(incident, model) if why_shared else {key[1:]: 1.0}
+            if record.verdict == "malicious":
+                if why_shared:
+                    shares = _unshared(record, shares, shared)
+                    _left_out(record, key_text(key), f"{why_shared}. {_instead(incident, shares)}")
+                blocked |= dict.fromkeys(shares, record)
+            elif record.verdict:
+                for name in [n for n in blocked if any(n == x or is_below(x, n) for x in shares)]:
+                    why = f"the later incident {record.id[:8]} was closed as {record.verdict}"
+                    _left_out(blocked.pop(name), name_text(name), why)
+        found |= {name: record.id for name, record in blocked.items()}
+    return found
+
+
+def _unshared(
+    record: Record, shares: dict[bytes, float], shared: SharedNames
+) -> dict[bytes, float]:
+    kept = {}
+    for name, share in shares.items():
+        if why := shared.why(name):
+            _left_out(record, name_text(name), why)
+        else:
+            kept[name] = share
+    return kept
+
+
+def _instead(incident: Incident, shares: dict[bytes, float]) -> str:
+    if shares:
+        names = ", ".join(map(name_text, shares))
+        return f"In its place: {names}, with {sum(shares.values()):.0%} of the bytes"
+    if not incident.dossier.queries:
+        return "Nothing is blocked in its place, as the evidence of the subtree is not kept"
+    return "Nothing is blocked in its place, as no subtree is clearly the attacker's alone"
+
+
+def _left_out(record: Record, subject: str, why: str) -> None:
+    log.warning("%s is left out (incident %s): %s.", subject, record.id[:8], why)

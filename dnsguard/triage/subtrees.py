@@ -1,0 +1,93 @@
+"""Where below its domain an incident's tunnel lies. Its evidence holds ordinary queries too."""
+
+import math
+from itertools import takewhile
+
+from dnsguard.detect.incident import Flag, Incident
+from dnsguard.detect.note_taking import _STRIDE, _SUBTREE_LEVELS, _UNSAMPLED
+from dnsguard.model import Model
+from dnsguard.outputs.events import flagged_amount
+from dnsguard.records import BYTES, SECOND, labels_of, wire_name
+from dnsguard.triage.senders import NOTABLE_BYTES
+
+_HEAVY_SHARE = 0.1
+_LEAST_SAMPLES = 3
+
+
+def is_below(name: bytes, parent: bytes) -> bool:
+    """Whether the name is the parent with one or more labels before it."""
+    labels = labels_of(name)
+    return any(wire_name(labels[start:]) == parent for start in range(1, len(labels) + 1))
+
+
+def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
+    """Each as deep as the evidence supports, with its share of the incident's bytes.
+
+    There is none if the data lies directly below the domain, or if the evidence is gone.
+    """
+    flag, dossier, domain = incident.flag, incident.dossier, incident.key[1:]
+    if not flag:
+        return {}
+    sizes = {bytes.fromhex(name): size for name, size in dossier.subtrees.items()}
+    flagged_name = bytes.fromhex(flag.name).lower()
+
+    # In a large incident the sizes come from a sample, in which one name stands for many.
+    one_name = dossier.costliest * (_STRIDE if dossier.named > _UNSAMPLED else 1)
+
+    def children(parent: bytes) -> list[bytes]:
+        own = (name for name in sizes if name[1 + name[0] :] == parent)
+        return [name for name in own if sizes[name] >= NOTABLE_BYTES]
+
+    def deepest(name: bytes) -> list[bytes]:
+        """A name's heavy children stand for it if they hold most of it, or the flagged name."""
+        large = [child for child in children(name) if sizes[child] >= _HEAVY_SHARE * sizes[name]]
+        flagged = [child for child in large if is_below(flagged_name, child)]
+        heavy = [child for child in large if child in flagged or sizes[child] > 2 * one_name]
+        if flagged or sum(sizes[child] for child in heavy) > sizes[name] / 2:
+            return [found for child in heavy for found in deepest(child)]
+        return [name]
+
+    heavy_bytes = _HEAVY_SHARE * dossier.sampled_bytes
+    flagged_bytes = flag.features[flagged_amount(flag.features, flag.window_seconds)[0]]
+    seconds = (dossier.last_time - dossier.first_time) / SECOND + 1
+    ordinary_bytes = dossier.total - dossier.parts["new_names"]
+    ordinary_bytes += _allowed_bytes(incident.key, flag, model, seconds)
+
+    def is_tunnel(name: bytes) -> bool:
+        """It opened the incident, or is heavy beyond what repeats and the baseline explain."""
+        if is_below(flagged_name, name):
+            return sizes[name] >= min(heavy_bytes, flagged_bytes / 2)
+        return sizes[name] - ordinary_bytes >= heavy_bytes
+
+    return {
+        _narrowed(name, incident): sizes[name] / dossier.sampled_bytes
+        for branch in children(domain)
+        for name in deepest(branch)
+        if is_tunnel(name)
+    }
+
+
+def _allowed_bytes(key: bytes, flag: Flag, model: Model, seconds: float) -> float:
+    """What the domain's baseline covers in so long. The flag has it even if a verdict ended it."""
+    baselines = [(flag.baseline["bytes"], flag.window_seconds)]
+    if (rows := model.rows_of([key]))[0] >= 0:
+        baselines = [
+            (float(model.baselines_at(index, rows, BYTES)[0]), rule.view.seconds)
+            for index, rule in enumerate(model.rules)
+            if rule.view.key == "domain"
+        ] or baselines
+    usual = min(size * math.ceil(seconds / span) for size, span in baselines)
+    return model.baseline_multiple * usual
+
+
+def _narrowed(subtree: bytes, incident: Incident) -> bytes:
+    """Below the counted levels, the labels that all of the sample names have in common."""
+    dossier = incident.dossier
+    kept = dossier.first_name, dossier.costliest_name, *dossier.later_names
+    names = {bytes.fromhex(name).lower() for name in kept if name}
+    samples = [labels_of(name)[::-1] for name in names if is_below(name, subtree)]
+    depth = len(labels_of(subtree)) - len(labels_of(incident.key[1:]))
+    if depth < _SUBTREE_LEVELS or len(samples) < _LEAST_SAMPLES:
+        return subtree
+    common = takewhile(lambda labels: len(set(labels)) == 1, zip(*samples, strict=False))
+    return wire_name([labels[0] for labels in common][::-1])
