@@ -3,7 +3,6 @@
 import json
 import logging
 import sys
-import textwrap
 import time
 from pathlib import Path
 
@@ -128,10 +127,9 @@ def rpz(state: Path | None, config_file: Path | None) -> None:
 def explain(
     key: bytes, at: int | None, state: Path | None, as_json: bool, config_file: Path | None
 ) -> None:
-    """Say why a domain or a client did not alert, or which incident it was part of."""
+    """Say why a domain or a client did not alert, or which incidents it was part of."""
     from dnsguard.cli.states import as_stored, up_to_date
-    from dnsguard.outputs.tables import print_table
-    from dnsguard.outputs.text import bytes_text
+    from dnsguard.outputs.explanation import print_explanation
     from dnsguard.triage import explain
 
     with up_to_date(state, config_file) as (store, config):
@@ -140,25 +138,8 @@ def explain(
         facts = explain.explain(store, config, as_stored(key, store, config), at)
     if as_json:
         print(json.dumps(facts))
-        return
-    print(f"{facts.get('domain') or facts['client']} at {facts['at']}: {facts['answer']}")
-    model = f"The lines are model {facts['model']['generation']}'s. {facts['model']['note']}"
-    for line in (facts["message"], *facts["allowances"], facts["health_message"], model):
-        print(textwrap.fill(line, 79))
-    if facts["views"]:
-        print()
-        sizes = "bytes", "baseline_bytes", "line_bytes", "burst", "line_burst"
-        print_table(
-            ("View", ">Most charged", ">Baseline", ">Line", ">Burst", ">Its line", ">Chance"),
-            [
-                (
-                    view["name"],
-                    *("" if view[size] is None else bytes_text(view[size]) for size in sizes),
-                    f"{view['probability']:.0%}",
-                )
-                for view in facts["views"]
-            ],
-        )
+    else:
+        print_explanation(facts)
 
 
 @click.command()
