@@ -9,7 +9,6 @@ from pathlib import Path
 import click
 
 from dnsguard.cli import options, values
-from dnsguard.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -140,22 +139,3 @@ def explain(
         print(json.dumps(facts))
     else:
         print_explanation(facts)
-
-
-@click.command()
-@click.argument("key", type=values.Key(keeps_whole_name=True), metavar="NAME|CLIENT")
-@options.state
-@options.config
-def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
-    """Erase a client, or a name and all below it, from the state. It cannot be undone."""
-    from dnsguard.cli.states import as_stored, opened
-    from dnsguard.features.domains import registered_domain
-    from dnsguard.outputs.text import key_text
-    from dnsguard.records import DOMAIN
-    from dnsguard.triage import forget
-
-    if key[0] == DOMAIN and registered_domain(b"\1a" + key[1:]) != registered_domain(key[1:]):
-        raise InputError(f"{key_text(key)} spans many domains. Give one of those, or a name in it.")
-    with opened(state, config_file, access="edit") as (store, config):
-        forget.forget(store, forget.Subject(as_stored(key, store, config)))
-    log.info("%s is forgotten. What outputs and backups hold is yours to remove.", key_text(key))
