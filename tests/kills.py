@@ -7,6 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from dnsguard.config import Config
 from dnsguard.features.domains import hash_keys
 from dnsguard.features.tables import Tables
 from dnsguard.records import DAY_SECONDS, QUERIES, domain_key
@@ -58,7 +59,7 @@ def endure(following, rounds, random):
                         pass
             if (records := store.incidents.still_open()) and random.random() < 0.4:
                 verdicts[records[0].id] = verdict = random.choice(["benign", "malicious"])
-                judge(store, records[0], verdict, "", int(time.time()))
+                judge(store, Config(), records[0], verdict, "", int(time.time()))
                 time.sleep(random.uniform(0, 0.5))
         workers = workers_of(following.process)
         if workers and random.random() < 0.5:

@@ -5,7 +5,8 @@ import time
 import numpy as np
 import pytest
 
-from dnsguard.config import DEFAULT_VIEWS
+from dnsguard.config import DEFAULT_VIEWS, Config
+from dnsguard.config.allowances import Allowance
 from dnsguard.ingest.backlog import SourceClock
 from dnsguard.model import Model, Rule
 from dnsguard.records import HOUR_SECONDS, SECOND, Batch, domain_key
@@ -127,3 +128,14 @@ def test_a_restart_with_a_backlog_beside_a_quiet_log(following):
     wait_for(lambda: following.metrics()["dnsguard_queries_total"] == len(packets))
     following.stop()
     assert following.opened() == ["example.com"]
+
+
+def test_a_backlog_draws_on_the_allowance_of_its_own_day():
+    config = Config(allowances=(Allowance("example.com", 4000, "A test."),))
+    days = [list(tunnel("example.com", 100, day * 86400, seed=day)) for day in range(3)]
+
+    def keys(*arrivals):
+        return [alert.key for alert in pipeline(config=config).run(in_turn(*arrivals))]
+
+    assert keys((1, days[2]), (2, days[0] + days[1])) == []
+    assert keys((1, days[1] + days[2]), (2, list(tunnel("example.com", 100, 86400)))) == [EXAMPLE]

@@ -85,7 +85,7 @@ def close(
     with opened(state, config_file, access="edit") as (store, config):
         catch_up(store)
         before = store.incidents.named(incident_id)
-        record = judge(store, before, verdict, note, int(time.time()))  # type: ignore[arg-type]
+        record = judge(store, config, before, verdict, note, int(time.time()))  # type: ignore[arg-type]
         log.info("Incident %s is closed as %s.", record.id, verdict)
         if record.lesson:
             model = store.model()

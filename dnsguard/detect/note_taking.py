@@ -43,8 +43,8 @@ from dnsguard.records import (
 )
 
 _NEW_NAMES, _REPEATS, _TYPE, _CASE, _EDNS, _OTHER = range(len(PARTS))
-_SUBTREE_LEVELS = 3
-_UNSAMPLED, _STRIDE = 4096, 31  # Subtrees are summed over the first names, then over a sample.
+SUBTREE_LEVELS = 3
+UNSAMPLED, STRIDE = 4096, 31  # Subtrees are summed over the first names, then over a sample.
 _WAYS = 8  # Counters in each set of a table.
 
 
@@ -179,7 +179,7 @@ def _note_subtrees(
         labels, at = labels + 1, at + 1 + byte(name, at)
     at, highest = 0, 0 if notes.heads[page]["kind"] == CLIENT else 1
     for level in range(labels, highest - 1, -1):
-        if level <= _SUBTREE_LEVELS:
+        if level <= SUBTREE_LEVELS:
             subtree = quick_hash(key, NAME_SEED, name, at, size - at)
             place = _count(notes, page, SUBTREES, subtree, amount)
             if place >= 0 and notes.counters[place]["count"] == 1:
@@ -220,8 +220,8 @@ def _note(
     number, size = head["named_before"] + head["named"], wide(query["name_length"])
     _count(notes, page, TYPES, wide(query["type"]), 1.0)
     _note_name(notes, page, query, rows.text, stamp["name_hash"], charge["bytes"])
-    if number < _UNSAMPLED or number % _STRIDE == 0:
-        amount = charge["bytes"] * (1 if number < _UNSAMPLED else _STRIDE)
+    if number < UNSAMPLED or number % STRIDE == 0:
+        amount = charge["bytes"] * (1 if number < UNSAMPLED else STRIDE)
         head["sampled_bytes"] += amount
         lower_case(rows.text, query["start"], size, lowered)
         _note_subtrees(notes, page, key, lowered, size, size - stamp["key_length"], amount)

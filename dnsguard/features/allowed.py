@@ -15,7 +15,9 @@ from dnsguard.kernels import Bytes, Ints, helper, kernel
 from dnsguard.kernels.primitives import BLOCK, byte, lower_case, wide
 from dnsguard.records import DAY_SECONDS, SECOND, Batch, Network, Queries
 
-USE = np.dtype([("id", "<i8"), ("limit", "<f8"), ("day", "<i8"), ("used", "<f8")])
+# The bytes used on the latest day, and on one earlier day for the sake of a backlog.
+_USAGE = [("day", "<i8"), ("used", "<f8"), ("earlier_day", "<i8"), ("earlier_used", "<f8")]
+USE = np.dtype([("id", "<i8"), ("limit", "<f8"), *_USAGE])
 Uses = Annotated[np.ndarray, USE]
 Choices = Annotated[np.ndarray, np.int16]  # For each query, a row of the uses, or -1.
 # `next` is the row of the next allowance with the same suffix, or -1.
@@ -101,13 +103,19 @@ def _matcher(allowances: Sequence[tuple[Allowance, list[Network]]], key: HashKey
 
 
 @helper
-def is_allowed(use: np.void, now: int, amount: float) -> bool:
+def is_allowed(use: np.void, time: int, amount: float) -> bool:
     """Take a query's bytes from its allowance, if they fit."""
-    if use["day"] != now // (DAY_SECONDS * SECOND):
-        use["day"], use["used"] = now // (DAY_SECONDS * SECOND), 0
-    if use["used"] + amount > use["limit"]:
+    day = time // (DAY_SECONDS * SECOND)
+    if day > use["day"]:
+        use["earlier_day"], use["earlier_used"] = use["day"], use["used"]
+        use["day"], use["used"] = day, 0
+    if day < use["day"] and day != use["earlier_day"]:
+        use["earlier_day"], use["earlier_used"] = day, 0
+    is_latest = day == use["day"]
+    if (use["used"] if is_latest else use["earlier_used"]) + amount > use["limit"]:
         return False
-    use["used"] += amount
+    use["used"] += amount * is_latest
+    use["earlier_used"] += amount * (not is_latest)
     return True
 
 
@@ -137,4 +145,5 @@ class Allowed:
         """Neither a reload nor a restart fills an allowance up again."""
         for use in earlier:
             is_same = self.uses["id"] == use["id"]
-            self.uses["day"][is_same], self.uses["used"][is_same] = use["day"], use["used"]
+            for field in (use.dtype.names or ())[2:]:
+                self.uses[field][is_same] = use[field]

@@ -120,7 +120,9 @@ class Inputs:
                 except _UnrelatedError as error:
                     if not is_folder:
                         raise
-                    self.unread[file] = str(error).removesuffix(FORMATS).strip()
+                    self.unread[file] = (
+                        str(error).removesuffix(FORMATS).strip().replace(repr(file), "It")
+                    )
                     unrelated.append(file)
             if len(unrelated) == len(files):
                 raise InputError(f"The folder {name!r} holds no DNS capture or log. {FORMATS}")

@@ -131,6 +131,8 @@ def _about_health(facts: dict[str, Any]) -> list[str]:
         f"{health['lost_packets']:,} packets were lost, and the largest total evicted was "
         f"{bytes_text(health['largest_evicted_bytes'])}."
     ]
+    if lost := facts["lost_history_hours"]:
+        lines.append(f"{_hours(lost)} of the history lost windows, and does not count.")
     if health["case_randomisers"]:
         lines.append(case_note(health["case_randomisers"]))
     return lines

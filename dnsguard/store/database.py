@@ -91,6 +91,7 @@ _MIGRATIONS = (
     DROP INDEX history_by_time;
     CREATE INDEX history_by_time ON history (first, last, meter_started);
     CREATE TABLE losses (hour INTEGER PRIMARY KEY, first INTEGER NOT NULL, last INTEGER NOT NULL);
+    ALTER TABLE incidents ADD COLUMN subtrees TEXT;
     DELETE FROM requests
     """,
 )

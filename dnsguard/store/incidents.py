@@ -1,5 +1,6 @@
 """The incidents on record, with their verdicts. Their evidence is kept apart, and for less long."""
 
+import json
 import sqlite3
 from dataclasses import astuple, dataclass, fields
 from typing import Literal
@@ -80,6 +81,19 @@ class Incidents:
             "UPDATE incidents SET closed = ?, verdict = ?, note = ?, judged = ?, lesson = ?, "
             "exclusion = ?, is_heard = 0 WHERE id = ?",
             (record.closed, *astuple(record)[-5:], record.id),
+        )
+
+    def subtrees(self, incident_id: str) -> dict[bytes, float] | None:
+        """Return where a judged incident's tunnel lay, with shares. This outlasts the evidence."""
+        query = "SELECT subtrees FROM incidents WHERE id = ? AND subtrees IS NOT NULL"
+        for (saved,) in self._database.execute(query, (incident_id,)).fetchall():
+            return {bytes.fromhex(name): share for name, share in json.loads(saved).items()}
+        return None
+
+    def save_subtrees(self, incident_id: str, shares: dict[bytes, float]) -> None:
+        saved = json.dumps({name.hex(): share for name, share in shares.items()})
+        self._database.execute(
+            "UPDATE incidents SET subtrees = ? WHERE id = ?", (saved, incident_id)
         )
 
     def unheard(self) -> list[Record]:

@@ -29,7 +29,9 @@ def blocked_names(store: Store, config: Config) -> dict[bytes, str]:
     for key, own in incidents.items():
         why_shared, blocked = shared.why(key[1:]), dict[bytes, Record]()
         for record, incident in sorted(own, key=lambda pair: pair[0].judged or 0):
-            shares = tunnel_subtrees(incident, model) if why_shared else {key[1:]: 1.0}
+            shares = {key[1:]: 1.0}
+            if why_shared:
+                shares = store.incidents.subtrees(record.id) or tunnel_subtrees(incident, model)
             if record.verdict == "malicious":
                 if why_shared:
                     shares = _unshared(record, shares, shared)

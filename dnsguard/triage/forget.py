@@ -10,7 +10,7 @@ import numpy as np
 from dnsguard.errors import InputError
 from dnsguard.features.tables import Tables
 from dnsguard.model import Model
-from dnsguard.records import pack_keys, unpack_keys
+from dnsguard.records import domain_key, pack_keys, unpack_keys
 from dnsguard.store import Store, lock
 from dnsguard.store.guidance import FOREVER
 from dnsguard.store.history import UNKNOWN, Chunk
@@ -76,7 +76,13 @@ def _strike(store: Store, subject: Subject) -> None:
         for record in store.incidents.listed():
             if subject.covers(record.key):
                 store.incidents.delete(record.id)
-            elif state := store.incidents.state(record.id):
+                continue
+            if shares := store.incidents.subtrees(record.id):
+                kept = {
+                    n: share for n, share in shares.items() if not subject.covers(domain_key(n))
+                }
+                store.incidents.save_subtrees(record.id, kept)
+            if state := store.incidents.state(record.id):
                 subject.strike_from(incident := load_incident(store, record))
                 if incident.state() != state:
                     save_incident(store, incident)

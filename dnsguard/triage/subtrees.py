@@ -4,7 +4,7 @@ import math
 from itertools import takewhile
 
 from dnsguard.detect.incident import Flag, Incident
-from dnsguard.detect.note_taking import _STRIDE, _SUBTREE_LEVELS, _UNSAMPLED
+from dnsguard.detect.note_taking import STRIDE, SUBTREE_LEVELS, UNSAMPLED
 from dnsguard.model import Model
 from dnsguard.outputs.events import flagged_amount
 from dnsguard.records import BYTES, SECOND, labels_of, wire_name
@@ -32,7 +32,7 @@ def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
     flagged_name = bytes.fromhex(flag.name).lower()
 
     # In a large incident the sizes come from a sample, in which one name stands for many.
-    one_name = dossier.costliest * (_STRIDE if dossier.named > _UNSAMPLED else 1)
+    one_name = dossier.costliest * (STRIDE if dossier.named > UNSAMPLED else 1)
 
     def children(parent: bytes) -> list[bytes]:
         own = (name for name in sizes if name[1 + name[0] :] == parent)
@@ -87,7 +87,7 @@ def _narrowed(subtree: bytes, incident: Incident) -> bytes:
     names = {bytes.fromhex(name).lower() for name in kept if name}
     samples = [labels_of(name)[::-1] for name in names if is_below(name, subtree)]
     depth = len(labels_of(subtree)) - len(labels_of(incident.key[1:]))
-    if depth < _SUBTREE_LEVELS or len(samples) < _LEAST_SAMPLES:
+    if depth < SUBTREE_LEVELS or len(samples) < _LEAST_SAMPLES:
         return subtree
     common = takewhile(lambda labels: len(set(labels)) == 1, zip(*samples, strict=False))
     return wire_name([labels[0] for labels in common][::-1])

@@ -2,25 +2,33 @@
 
 from dataclasses import replace
 
+from dnsguard.config import Config
 from dnsguard.records import DAY_SECONDS, DOMAIN, SECOND, WINDOW_SECONDS
 from dnsguard.retrain.lessons import vouch
 from dnsguard.store import Store
 from dnsguard.store.guidance import FOREVER
 from dnsguard.store.incidents import Record, Verdict
 from dnsguard.triage.records import load_incident
+from dnsguard.triage.shared_names import SharedNames
+from dnsguard.triage.subtrees import tunnel_subtrees
 
 
-def judge(store: Store, record: Record, verdict: Verdict, note: str, now: int) -> Record:
+def judge(
+    store: Store, config: Config, record: Record, verdict: Verdict, note: str, now: int
+) -> Record:
     """A second verdict undoes the first."""
+    # This reads the whole history, which must not happen while the daemon is locked out.
+    is_wholly_hostile = verdict != "benign" and _has_no_other_use(store, config, record)
     with store.transaction():
         # Another verdict, or `forget`, may have come since the caller read it.
         record = store.incidents.named(record.id)
-        dossier = load_incident(store, record).dossier
+        dossier = (incident := load_incident(store, record)).dossier
+        if dossier.queries and record.key[0] == DOMAIN:
+            store.incidents.save_subtrees(record.id, tunnel_subtrees(incident, store.model()))
         closed = record.closed or max(now, dossier.last_time // SECOND + 1)
         first = min(
             record.opened - record.opened % DAY_SECONDS, dossier.first_time // SECOND or FOREVER
         )
-        is_wholly_hostile = verdict != "benign" and _has_no_other_use(store, record.key)
         lesson = exclusion = None
         store.guidance.withdraw(record.lesson or 0)
         store.guidance.include(record.exclusion or 0)
@@ -34,9 +42,12 @@ def judge(store: Store, record: Record, verdict: Verdict, note: str, now: int) -
     return judged
 
 
-def _has_no_other_use(store: Store, key: bytes) -> bool:
+def _has_no_other_use(store: Store, config: Config, record: Record) -> bool:
     """A client, or a domain that many use, keeps what it taught outside the incident."""
+    if (key := record.key)[0] != DOMAIN:
+        return False
     model = store.models.load(store.models.standing().generation)
-    is_vouched = any(lesson.key == key for lesson in store.guidance.lessons())
-    is_unknown = key not in model.keys and not is_vouched
-    return key[0] == DOMAIN and (is_unknown or key.hex() in model.learning.to_review)
+    if key.hex() in model.learning.to_review:
+        return True
+    own = [(other, load_incident(store, other)) for other in store.incidents.of_key(key)]
+    return not SharedNames(store, config, {key: own}).why(key[1:])

@@ -25,5 +25,5 @@ def watch(state, packets, verdict=None):
             save_incident(store, alert.incident)
             ids.append(alert.incident.id)
             if verdict:
-                judge(store, store.incidents.named(ids[-1]), verdict, "", seconds[-1] + 1)
+                judge(store, Config(), store.incidents.named(ids[-1]), verdict, "", seconds[-1] + 1)
     return ids

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from dnsguard.config import Config
 from dnsguard.errors import InputError
 from dnsguard.store import Store
 from dnsguard.triage.verdicts import judge
@@ -101,7 +102,7 @@ def test_a_verdict_that_forget_overtakes_stores_nothing(following):
         (record,) = store.incidents.listed()
         following.command("forget", "antivirus.net")
         with pytest.raises(InputError, match="No incident"):
-            judge(store, record, "malicious", "", 0)
+            judge(store, Config(), record, "malicious", "", 0)
         assert store.guidance.exclusions() == []
 
 

@@ -71,8 +71,9 @@ def test_a_domain_that_the_site_uses_is_never_blocked_whole(trained_state):
     watch(trained_state, packets, "malicious")
     assert zone_of(trained_state)[0] == subtrees
     expire_evidence(trained_state)
-    names, said = zone_of(trained_state)
-    assert (names, said.count("the evidence of the subtree is not kept")) == (set(), 2)
+    assert zone_of(trained_state)[0] == subtrees
+    run("forget", "t.site1.com", "--state", trained_state)
+    assert zone_of(trained_state)[0] == {"t.antivirus.net"}
 
 
 def test_other_clients_protect_a_domain_before_it_has_a_baseline(tmp_path):
@@ -81,7 +82,7 @@ def test_other_clients_protect_a_domain_before_it_has_a_baseline(tmp_path):
     watch(state := tmp_path / "state", [*busy, *tunnel("t.shop.com", 70, 200)], "malicious")
     assert zone_of(state)[0] == {"t.shop.com"}
     expire_evidence(state)
-    assert zone_of(state)[0] == set()
+    assert zone_of(state)[0] == {"t.shop.com"}
 
 
 def test_each_subtree_of_one_parent_follows_its_own_latest_verdict(tmp_path):
