@@ -93,6 +93,12 @@ groups:
         annotations:
           summary: Events wait for the {{ $labels.output }} output of {{ $labels.instance }}.
 
+      - alert: DnsguardOutputDropped
+        expr: increase(dnsguard_output_dropped_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.output }} output of {{ $labels.instance }} will never get some events.
+
       - alert: DnsguardRisingBound
         expr: >-
           dnsguard_leak_bound_bytes_per_day

@@ -33,6 +33,8 @@ tests:
       - {series: 'dnsguard_queries_total{job="dnsguard",instance="Unparsed"}', values: 0+600x40}
       - {series: 'dnsguard_source_up{job="dnsguard",instance="sound"}', values: 1x40}
       - {series: 'dnsguard_source_up{job="dnsguard",instance="SourceDown"}', values: 1x24 0x15}
+      - {series: 'dnsguard_output_dropped_total{job="dnsguard",instance="sound"}', values: 2x40}
+      - {series: 'dnsguard_output_dropped_total{job="dnsguard",instance="OutputDropped"}', values: 0x24 1x15}
     promql_expr_test:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -50,4 +52,5 @@ tests:
           - {labels: '{alertname="DnsguardDiskFull",instance="DiskFull"}', value: 1}
           - {labels: '{alertname="DnsguardStateFault",instance="StateFault"}', value: 1}
           - {labels: '{alertname="DnsguardOutputDown",instance="OutputDown"}', value: 1}
+          - {labels: '{alertname="DnsguardOutputDropped",instance="OutputDropped"}', value: 1}
           - {labels: '{alertname="DnsguardRisingBound",instance="RisingBound"}', value: 1}

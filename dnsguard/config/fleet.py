@@ -1,9 +1,10 @@
 """How forwarders and their detector reach NATS."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
+from dnsguard.config.addresses import is_url
 from dnsguard.model import View
 
 SENSOR_NAME = re.compile(r"(?=.{1,64}\Z)[\w-]+(\.[\w-]+)*", re.ASCII)
@@ -12,7 +13,7 @@ _NATS_PORT = 4222
 
 @dataclass(frozen=True)
 class Fleet:
-    server: str | None = None
+    server: str | None = field(default=None, repr=False)
     credentials: str | None = None
     tls_ca: str | None = None
     tls_cert: str | None = None
@@ -43,13 +44,13 @@ class Fleet:
 
 
 def without_credentials(url: str) -> str:
-    try:
+    """A bad address is never quoted, since any part of it could be a password."""
+    if is_url(url, "nats", "tls"):
         parts = urlsplit(url)
-        is_bare = parts.path in ("", "/") and not parts.query and not parts.fragment
-        if parts.scheme in ("nats", "tls") and (host := parts.hostname) and is_bare:
-            host = f"[{host}]" if ":" in host else host
+        if parts.path in ("", "/") and not parts.query and not parts.fragment:
+            host = f"[{parts.hostname}]" if ":" in str(parts.hostname) else parts.hostname
             return f"{parts.scheme}://{host}:{parts.port or _NATS_PORT}"
-    except ValueError:
-        pass
-    shown = "" if "@" in url or url.count(":") > 2 else f", not {url!r}"
-    raise ValueError(f"the NATS server must be nats://HOST:PORT or tls://HOST:PORT{shown}")
+    raise ValueError(
+        "the NATS server must be nats://HOST:PORT or tls://HOST:PORT, "
+        "with %-escapes for any , / ? or # in a password"
+    )

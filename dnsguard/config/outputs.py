@@ -1,9 +1,18 @@
-"""Where the daemon's events go."""
+"""Where the daemon's events go. No message here quotes a value, as it could hold a token."""
 
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
 from urllib.parse import urlsplit
 
+from dnsguard.config.addresses import is_url
 from dnsguard.model import View
+
+_SOCKET_PATH = re.compile(rb"/[^\0]{1,106}")  # Linux has room for 107 bytes.
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # RFC 9110, section 5.
+_HEADER_VALUE = re.compile(r"[\t -~\x80-\xff]*")
+_REQUEST_TARGET = re.compile(r"[!-~]*")
 
 
 @dataclass(frozen=True)
@@ -13,23 +22,45 @@ class Outputs:
     file_mib: float = 100
     files_kept: int = 5
     syslog: str | None = None
-    webhook: str | None = None
-    webhook_headers: dict[str, str] = field(default_factory=dict)
+    syslog_framing: Literal["octet-counting", "newline"] = "octet-counting"
+    webhook: str | None = field(default=None, repr=False)
+    webhook_headers: dict[str, str] = field(default_factory=dict, repr=False)
 
     __pydantic_config__ = View.__pydantic_config__
 
     def __post_init__(self) -> None:
         if self.file_mib <= 0 or not 1 <= self.files_kept <= 1000:
             raise ValueError("file_mib must be above 0, and files_kept from 1 to 1000")
-        if self.syslog and not (self.syslog.startswith("/") or _is_url(self.syslog, "tcp", "udp")):
+        if self.file and not _is_path(self.file):
+            raise ValueError("file must be a path, and any ~USER in it a user of this host")
+        if self.syslog and not (
+            _SOCKET_PATH.fullmatch(self.syslog.encode()) or _is_server(self.syslog, "tcp", "udp")
+        ):
             raise ValueError("syslog must be a socket's path, tcp://HOST:PORT or udp://HOST:PORT")
-        if self.webhook and not _is_url(self.webhook, "http", "https"):
+        if self.webhook and not _is_server(self.webhook, "http", "https"):
             raise ValueError("webhook must be an http(s) address, with any password in a header")
+        if not _REQUEST_TARGET.fullmatch(self.webhook_target):
+            raise ValueError("webhook must have %-escapes for spaces and for all that is not ASCII")
+        for number, (name, value) in enumerate(self.webhook_headers.items(), 1):
+            if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+                raise ValueError(
+                    f"header {number} of webhook_headers must be `Name: value`, "
+                    "in ASCII and with no line break"
+                )
+
+    @property
+    def webhook_target(self) -> str:
+        """The path and the query, as the first line of a request has them."""
+        url = urlsplit(self.webhook or "")
+        return (url.path or "/") + f"?{url.query}" * bool(url.query)
 
 
-def _is_url(text: str, *schemes: str) -> bool:
+def _is_path(text: str) -> bool:
     try:
-        url = urlsplit(text)
-        return bool(url.scheme in schemes and url.hostname and url.port != 0 and not url.username)
-    except ValueError:
+        return "\0" not in str(Path(text).expanduser())
+    except (RuntimeError, ValueError):
         return False
+
+
+def _is_server(text: str, *schemes: str) -> bool:
+    return is_url(text, *schemes) and "@" not in urlsplit(text).netloc

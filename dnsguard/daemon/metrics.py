@@ -38,6 +38,13 @@ class Metrics(Collector):
     fed_until: float = field(default_factory=time.time)
     fleet: "FleetSource | None" = None
 
+    def __post_init__(self) -> None:
+        # No decision dates the starter. It is as old as the state, so a restart makes it no newer.
+        try:
+            self._starter_since = (self.keeper.store.folder / "secret").stat().st_mtime
+        except OSError:
+            self._starter_since = time.time()
+
     def collect(self) -> Iterator[Metric]:
         tally, pipeline = self.feed.tally, self.pipeline
         retrainer, bounds, keeper = self.retrainer, self.bounds, self.keeper
@@ -96,7 +103,11 @@ class Metrics(Collector):
             ),
             ("lag_seconds", "How far detection trails the clock.", time.time() - self.fed_until),
             ("model_generation", "The model in force; 0 is the starter.", model.generation),
-            ("model_timestamp_seconds", "When it came into force.", retrainer.promoted_at),
+            (
+                "model_timestamp_seconds",
+                "When it came into force.",
+                retrainer.promoted_at or self._starter_since,
+            ),
             ("retrain_duration_seconds", "How long the last retrain ran.", retrainer.last_seconds),
             ("learning", "1 while the model is still learning.", model.learning.is_learning),
             (

@@ -30,11 +30,19 @@ class Courier:
         self.queue.extend(events)
         self._wake.set()
 
-    def withhold(self, is_chosen: Callable[[str], bool]) -> None:
+    def withhold(self, is_chosen: Callable[[int, str], bool]) -> None:
+        """Each leaves an empty line in its place, as the thread may be sending the first."""
         with self._changing:
             self.queue = deque(
-                (n, "" if line and is_chosen(line) else line) for n, line in self.queue
+                (n, "" if line and is_chosen(n, line) else line) for n, line in self.queue
             )
+
+    def drop_expired(self, events: set[int]) -> None:
+        self.withhold(lambda number, _: number in events)
+        if count := sum(number > self.delivered for number in events):
+            kind = self.destination.kind
+            log.error("%d events expired before the %s output got them.", count, kind)
+            self.dropped += count
 
     def stop(self) -> None:
         self.is_stopped = True
@@ -55,22 +63,29 @@ class Courier:
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
     def _deliver(self, number: int, line: str) -> bool:
+        if line and not self._send(line):
+            return False
+        self.delivered = max(self.delivered, number)
+        return True
+
+    def _send(self, line: str) -> bool:
+        """Return whether the output has answered, and so is done with the event."""
         kind = self.destination.kind
         try:
-            if line:
-                self.destination.send(line)
-                self.sent += 1
+            self.destination.send(line)
+            self.sent += 1
         except RejectedError as error:
             log.error("The %s output rejected an event (%s), so will not get it.", kind, error)
             self.dropped += 1
-        except OSError as error:
+        except BaseException as error:  # Nothing may end the thread. Signals go to the main one.
             if self.is_up:
-                log.error("The %s output is down (%s). Its events wait.", kind, error)
+                cause = error if isinstance(error, OSError) else type(error).__name__
+                log.error("The %s output is down (%s). Its events wait.", kind, cause)
             self.is_up, self.failures = False, self.failures + 1
             return False
         if not self.is_up:
             log.info("The %s output is up again.", kind)
-        self.is_up, self.delivered = True, max(self.delivered, number)
+        self.is_up = True
         return True
 
 
@@ -94,6 +109,9 @@ class Delivery:
         self.couriers = couriers
 
     def pump(self) -> None:
+        if expired := self._outbox.take_expired():
+            for courier in self.couriers.values():
+                courier.drop_expired(expired)
         for courier in self.couriers.values():
             if (room := _HANDED_OVER - len(courier.queue)) > 0 and (
                 events := self._outbox.after(courier.handed, room)
@@ -115,7 +133,7 @@ class Delivery:
 
     def withhold(self, is_chosen: Callable[[str], bool]) -> None:
         for courier in self.couriers.values():
-            courier.withhold(is_chosen)
+            courier.withhold(lambda _, line: is_chosen(line))
 
     def is_busy(self) -> bool:
         return any(c.is_up and (c.queue or c.waiting) for c in self.couriers.values())

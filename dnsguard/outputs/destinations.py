@@ -1,13 +1,10 @@
 """Where events go. A send returns once the event is delivered, or raises OSError."""
 
 import http.client
-import json
 import os
-import socket
 import ssl
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -15,11 +12,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from dnsguard.config import Outputs
+from dnsguard.outputs import syslog
 from dnsguard.store.files import give_to_folders_owner
 
 _TIMEOUT_SECONDS = 10
-_SYSLOG_BYTES = 7900  # rsyslog cuts a message at 8,096 by default.
-_DAEMON, _WARNING, _NOTICE = 3, 4, 5  # RFC 5424's facility and severities.
 _NEVER_ACCEPTED = (400, 413, 422)
 
 
@@ -36,10 +32,19 @@ class Destination:
 def destinations(outputs: Outputs) -> list[Destination]:
     sends = {"stdout": _to_stdout, "file": _to_file, "syslog": _to_syslog, "webhook": _to_webhook}
     return [
-        Destination(kind, partial(send, outputs))
+        Destination(kind, partial(_send, send, outputs))
         for kind, send in sends.items()
         if getattr(outputs, kind)
     ]
+
+
+def _send(send: Callable[[Outputs, str], None], outputs: Outputs, line: str) -> None:
+    try:
+        send(outputs, line)
+    except OSError:
+        raise
+    except Exception as error:  # Only its class is named, since its words could quote a token.
+        raise OSError(f"the exchange failed with {type(error).__name__}") from None
 
 
 def _write_all(descriptor: int, data: bytes) -> None:
@@ -74,42 +79,8 @@ def _to_file(outputs: Outputs, line: str) -> None:
         os.close(descriptor)
 
 
-def _within_syslog_limit(line: str) -> str:
-    """Still whole JSON: the attacker can make names long, and so could cut the rest off."""
-    event = json.loads(line)
-    facts = event["dnsguard"].get("evidence", {})
-    for part in ("timeline", "names", "subtree"):
-        if len(line) > _SYSLOG_BYTES and facts.pop(part, None):
-            event["dnsguard"]["shortened"] = True
-            line = json.dumps(event, separators=(",", ":"))
-    return line.rstrip()
-
-
 def _to_syslog(outputs: Outputs, line: str) -> None:
-    event, target = json.loads(line), outputs.syslog or ""
-    priority = 8 * _DAEMON + (_WARNING if event["event"]["kind"] == "alert" else _NOTICE)
-    text, address = _within_syslog_limit(line), urlsplit(target)
-    if not address.scheme:  # A local socket takes the older form, and adds the time itself.
-        family, kind, where = socket.AF_UNIX, socket.SOCK_DGRAM, target
-        data = f"<{priority}>dnsguard: {text}"
-    else:
-        kind = socket.SOCK_STREAM if address.scheme == "tcp" else socket.SOCK_DGRAM
-        family, *_, where = socket.getaddrinfo(address.hostname, address.port or 514, type=kind)[0]  # type: ignore[assignment]
-        data = f"<{priority}>1 {event['@timestamp']} {socket.gethostname()} dnsguard - - - {text}\n"
-    # A new connection each time, since a write to one whose peer has gone seems to succeed.
-    with socket.socket(family, kind) as link:
-        link.settimeout(_TIMEOUT_SECONDS)
-        link.connect(where)
-        link.sendall(data.encode())
-        link.settimeout(0.02)
-        if address.scheme == "udp":  # All that UDP can tell is a refusal that comes back at once.
-            with suppress(TimeoutError):
-                link.recv(1)
-        elif address.scheme == "tcp":
-            # Let it hang up first. A backlog would overflow its accept queue, for a second a time.
-            with suppress(OSError):
-                link.shutdown(socket.SHUT_WR)
-                link.recv(1)
+    syslog.send(outputs, line, _TIMEOUT_SECONDS)
 
 
 def _to_webhook(outputs: Outputs, line: str) -> None:
@@ -124,12 +95,8 @@ def _to_webhook(outputs: Outputs, line: str) -> None:
     )
     headers = {"Content-Type": "application/json", **dict(outputs.webhook_headers)}
     try:
-        link.request(
-            "POST", (url.path or "/") + f"?{url.query}" * bool(url.query), line.encode(), headers
-        )
+        link.request("POST", outputs.webhook_target, line.encode(), headers)
         status = link.getresponse().status
-    except (http.client.HTTPException, ValueError) as error:  # Its words could quote a token.
-        raise OSError(f"no HTTP exchange ({type(error).__name__})") from None
     finally:
         link.close()
     if not 200 <= status < 300:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 class Outbox:
     def __init__(self, database: sqlite3.Connection) -> None:
-        self._database = database
+        self._database, self._expired = database, list[int]()
 
     def add(self, seconds: int, line: str) -> None:
         self._database.execute("INSERT INTO events VALUES (NULL, ?, ?)", (seconds, line))
@@ -31,7 +31,16 @@ class Outbox:
         self._database.execute("UPDATE deliveries SET event = ? WHERE output = ?", (event, output))
 
     def expire(self, seconds: int) -> None:
+        query = """SELECT id FROM events
+            WHERE seconds < ? AND id > (SELECT min(event) FROM deliveries)"""
+        undelivered = [event for (event,) in self._database.execute(query, (seconds,))]
         self._database.execute("DELETE FROM events WHERE seconds < ?", (seconds,))
+        self._expired += undelivered
+
+    def take_expired(self) -> set[int]:
+        """The events that have expired since the last call, before every output had them."""
+        expired, self._expired = set(self._expired), []
+        return expired
 
     def delete_where(self, is_chosen: Callable[[str], bool]) -> None:
         events = self._database.execute("SELECT id, line FROM events")

@@ -130,7 +130,7 @@ def test_an_address_where_nothing_listens_is_named(server, caplog):
     ("arguments", "cause"),
     [
         (["forward", SAMPLE], "--to"),
-        (["forward", SAMPLE, "--to", "localhost:4222", "--sensor", "a"], "'localhost:4222'"),
+        (["forward", SAMPLE, "--to", "localhost:4222", "--sensor", "a"], "nats://HOST:PORT"),
         (["forward", SAMPLE, "--to", "nats://127.0.0.1:1", "--sensor", "a.>"], "sensor must"),
         (["run", "--from", "nats://127.0.0.1:1", "--interface", "lo"], "only source"),
     ],

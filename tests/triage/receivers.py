@@ -4,13 +4,18 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 from tests.lab import stop, wait_for
 
 RSYSLOGD = shutil.which("rsyslogd", path=f"{os.environ['PATH']}:/usr/sbin")
+UNPACKED = Path(sys.prefix, "unpacked")  # Debian's packages that scripts/setup does not install.
+SYSLOG_NG = shutil.which("syslog-ng", path=UNPACKED / "usr" / "sbin")
 
 
 @contextmanager
@@ -53,8 +58,40 @@ def rsyslog(folder, port):
     )
     try:
         wait_for((folder / "pid").exists)
-        yield lambda: [
-            line.split(None, 2) for line in (folder / "received").read_text().splitlines()
-        ]
+        yield partial(_received, folder)
     finally:
         stop(process)
+
+
+@contextmanager
+def syslog_ng(folder, source):
+    (folder / "syslog-ng.conf").write_text(f"""@version: 3.38
+        options {{ use-dns(no); }};
+        log {{
+            source {{ {source}; }};
+            destination {{
+                file("{folder}/received" template("$PROGRAM $FACILITY.$LEVEL $MSG\\n"));
+            }};
+        }};
+    """)
+    (folder / "received").touch()
+    libraries = UNPACKED / "usr" / "lib" / "syslog-ng"
+    (modules,) = {path.parent for path in libraries.glob("*/libafsocket.so")}
+    process = subprocess.Popen(
+        [
+            *(SYSLOG_NG, "--foreground", "--stderr", "--no-caps", "--module-path", modules),
+            *("--cfgfile", folder / "syslog-ng.conf", "--persist-file", folder / "persist"),
+            *("--pidfile", folder / "pid", "--control", folder / "control"),
+        ],
+        env={"LD_LIBRARY_PATH": ":".join(map(str, [libraries, *UNPACKED.glob("**/*-linux-gnu*")]))},
+    )
+    try:
+        wait_for((folder / "pid").exists)
+        yield partial(_received, folder)
+    finally:
+        stop(process)
+
+
+def _received(folder):
+    """The program, the priority and the text of each whole line."""
+    return [line.split(None, 2) for line in (folder / "received").read_text().split("\n")[:-1]]
