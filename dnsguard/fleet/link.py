@@ -19,7 +19,6 @@ from nats.js.errors import NotFoundError, ServiceUnavailableError
 
 from dnsguard.config.fleet import Fleet, without_credentials
 from dnsguard.errors import InputError
-from dnsguard.ingest.hints import unreadable
 from dnsguard.records import DAY_SECONDS
 
 log = logging.getLogger(__name__)
@@ -172,11 +171,15 @@ def _credentials(settings: Fleet) -> dict[str, Any]:
     """A file's kind goes by its content."""
     if not settings.credentials:
         return {}
-    path = Path(settings.credentials).expanduser()
     try:
+        path = Path(settings.credentials).expanduser()
         text = path.read_text("utf-8-sig", "replace").strip()
-    except OSError as error:
-        raise unreadable(str(path), error) from None
+    except (OSError, RuntimeError, ValueError) as error:  # The "path" may be the password itself.
+        cause = error.strerror if isinstance(error, OSError) else "it is no path"
+        raise InputError(
+            f"Cannot read the credentials for NATS: {cause}. "
+            "`credentials` and --credentials take the path of a file that holds them."
+        ) from None
     if "BEGIN NATS USER JWT" in text:
         return {"user_credentials": str(path)}
     if re.fullmatch("SU[A-Z2-7]{56}", text):
