@@ -12,13 +12,14 @@ from pathlib import Path
 
 from nats.js import JetStreamContext
 from nats.js.api import StreamInfo
+from nats.js.errors import APIError
 
 from dnsguard.config.fleet import Fleet
 from dnsguard.errors import InputError
 from dnsguard.fleet.columns import MAX_ROWS
-from dnsguard.fleet.link import SUBJECT, Link
+from dnsguard.fleet.link import FULL_SUBJECT, SUBJECT, Link, SmallLimitError, is_store_full
 from dnsguard.fleet.spool import Message, Spool
-from dnsguard.fleet.wire import Flags, pack, with_clock
+from dnsguard.fleet.wire import Flags, header_of, pack, unpack, with_clock
 from dnsguard.folders import default_state_folder
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.ingest.live import Feed
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 BATCH_SECONDS = 2  # A longer wait compresses better. An empty batch says that the sensor lives.
 _POLL_SECONDS = 0.02
 _LAST_SECONDS = 5  # After a stop. What is left then waits in the spool.
+_HEADER_BYTES = 128  # A message's NATS header counts towards the server's limit too.
 
 
 class _Publisher(Link):
@@ -40,20 +42,53 @@ class _Publisher(Link):
         self.sent_bytes = self.known_records = 0
 
     async def work(self, stream: StreamInfo, jetstream: JetStreamContext) -> None:
+        limit = self.client.max_payload
+        if (streams_limit := stream.config.max_msg_size or 0) > 0:
+            limit = min(limit, streams_limit)
         while True:
             if not (oldest := self._spool.oldest()):
                 await asyncio.sleep(_POLL_SECONDS)
                 continue
             number, message = oldest
-            reply = await jetstream.publish(
-                self._subject,
-                with_clock(message.content, time.time_ns()),
-                headers={"Nats-Msg-Id": message.id} if message.id else None,
-            )
+            if len(message.content) + _HEADER_BYTES > limit:
+                self._spool.replace_oldest(number, _smaller(message, limit))
+                continue
+            try:
+                reply = await jetstream.publish(
+                    self._subject,
+                    with_clock(message.content, time.time_ns()),
+                    headers={"Nats-Msg-Id": message.id} if message.id else None,
+                )
+            except APIError as error:
+                if is_store_full(error):
+                    await self.client.publish(FULL_SUBJECT)
+                    await self.client.flush()
+                raise
             self.note_success()
             self.sent_bytes += len(message.content)
             self.known_records += message.records if reply.duplicate else 0
             self._spool.remove(number)
+
+
+def _smaller(message: Message, limit: int) -> list[Message]:
+    """Its two halves. One row that is too large counts as lost, or it would block all others."""
+    (flags, until, _), (batch, tally) = header_of(message.content), unpack(message.content, 0)
+    if half := len(batch) // 2:
+        middle = min(until, int(batch.rows["time"][half]))
+        parts = [
+            *pack(batch[:half], Tally(), flags, middle),
+            *pack(batch[half:], tally, flags, until),
+        ]
+    elif len(batch):
+        log.warning("A query is too large for the %d bytes that NATS takes, and is lost.", limit)
+        tally.counts[LOST] += 1
+        parts = [*pack(Batch.join([]), tally, flags, until)]
+    else:
+        raise SmallLimitError(f"it takes no message of over {limit} bytes")
+    return [
+        Message(message.id and f"{message.id}{index}", records, content)
+        for index, (content, records) in enumerate(parts)
+    ]
 
 
 class Forwarder:

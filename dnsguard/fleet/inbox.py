@@ -1,6 +1,7 @@
 """The detector's durable consumer: each message of the stream once, in the stream's order."""
 
 import asyncio
+import json
 import logging
 import threading
 from collections import deque
@@ -12,7 +13,8 @@ from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy, StreamInfo
 from nats.js.errors import NotFoundError
 
 from dnsguard.config.fleet import Fleet
-from dnsguard.fleet.link import KEPT_SECONDS, STREAM, SUBJECT, Link
+from dnsguard.fleet.link import FULL_SUBJECT, KEPT_SECONDS, REPLY_SECONDS, STREAM, SUBJECT, Link
+from dnsguard.fleet.purger import Purger
 from dnsguard.records import NEVER
 
 log = logging.getLogger(__name__)
@@ -73,10 +75,12 @@ class Inbox(Link):
         start = await self._start_consumer(stream, jetstream)
         consumer = await jetstream.pull_subscribe_bind(self._name, STREAM)
         self.is_behind = stream.state.messages > 0 and stream.state.last_seq >= start
+        count = await self._most_in_a_fetch()
         self.note_success()
+        await self.client.subscribe(FULL_SUBJECT, cb=Purger(jetstream, self._name).make_room)
         delivered, unacknowledged = 0, deque[tuple[Mark, Msg]]()
         while True:
-            for message in await self._fetch(consumer):
+            for message in await self._fetch(consumer, count):
                 facts, delivered = message.metadata, delivered + 1
                 if facts.sequence.consumer != delivered:
                     raise ConnectionError("a message went missing on its way")
@@ -139,12 +143,18 @@ class Inbox(Link):
             self.gaps + 1,
         )
 
-    async def _fetch(self, consumer: JetStreamContext.PullSubscription) -> list[Msg]:
+    async def _most_in_a_fetch(self) -> int:
+        """A fetch past the server's limit seems merely empty, and nats-py hides that limit."""
+        subject = f"$JS.API.CONSUMER.INFO.{STREAM}.{self._name}"
+        reply = await self.client.request(subject, timeout=REPLY_SECONDS)
+        return min(int(json.loads(reply.data)["config"].get("max_batch") or _FETCHED), _FETCHED)
+
+    async def _fetch(self, consumer: JetStreamContext.PullSubscription, count: int) -> list[Msg]:
         if self.is_full:
             await asyncio.sleep(_FETCH_SECONDS)
             return []
         try:
-            return await consumer.fetch(_FETCHED, _FETCH_SECONDS)
+            return await consumer.fetch(count, _FETCH_SECONDS)
         except TimeoutError:
             self.is_behind &= bool((await consumer.consumer_info()).num_pending)
             return []

@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlsplit
 import nats
 from nats.js import JetStreamContext
 from nats.js.api import StorageType, StreamConfig, StreamInfo
-from nats.js.errors import NotFoundError, ServiceUnavailableError
+from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 
 from dnsguard.config.fleet import Fleet, without_credentials
 from dnsguard.errors import InputError
@@ -24,15 +24,31 @@ from dnsguard.records import DAY_SECONDS
 log = logging.getLogger(__name__)
 
 STREAM, SUBJECT = "DNSGUARD", "dnsguard.queries."  # The sensor's name ends the subject.
+FULL_SUBJECT = "dnsguard.full"  # Where a sensor says that the store has no room for its batch.
 KEPT_SECONDS = 7 * DAY_SECONDS
 FIRST_CONTACT_SECONDS = 15  # An address that is silent so long from the start counts as wrong.
 REPLY_SECONDS = 10
 _RETRY_SECONDS = 0.5
 _REFUSALS = re.compile("authorization|authentication|permissions violation", re.IGNORECASE)
+_NO_ROOM = (10002, 10023)  # JetStream's codes for an account's limit and for the server's.
+_NOT_STORED, _BAD_STREAM = 10077, 10052  # Codes with several causes, which the description tells.
+
+
+class SmallLimitError(Exception):
+    """The server takes no message as large as an empty batch."""
+
+
+def is_store_full(error: Exception) -> bool:
+    return isinstance(error, APIError) and (
+        error.err_code in _NO_ROOM
+        or (error.err_code == _NOT_STORED and "maximum" in str(error.description))
+    )
 
 
 class Link:
     """Subclasses give the task. It starts again with each connection."""
+
+    client: nats.NATS
 
     def __init__(self, settings: Fleet, name: str, inbox: str = "_INBOX") -> None:
         self.address, self.is_up, self.has_worked = settings.shown_server(), False, False
@@ -85,7 +101,8 @@ class Link:
                 self._note_failure([error], url)
 
         for url in itertools.cycle(self._settings.servers()):
-            client, self._reported = nats.NATS(), []
+            self.client = client = nats.NATS()
+            self._reported = []
             try:
                 await client.connect(
                     without_credentials(url),
@@ -107,10 +124,13 @@ class Link:
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _note_failure(self, errors: list[Exception], url: str) -> None:
-        settings, error = self._settings, errors[0]
+        """The first error is the cause of the others, unless the last is JetStream's own answer."""
+        settings, error = self._settings, errors[-1 if isinstance(errors[-1], APIError) else 0]
         text = str(error).removeprefix("nats: ").strip("'. ") or "it did not answer"
         is_refused, fix = True, "Check the address, and that nats-server runs"
-        if _REFUSALS.search(text):
+        if _REFUSALS.search(text) and FULL_SUBJECT in text:
+            is_refused, fix = False, "Allow that subject, or a full store stays full"
+        elif _REFUSALS.search(text):
             origin = "in the address" if _login_in(url) else f"in {settings.credentials}"
             is_given = _login_in(url) or settings.credentials
             fix = f"Check the credentials {origin}" if is_given else "Give --credentials FILE"
@@ -118,6 +138,14 @@ class Link:
             fix = "Check --tls-ca and --tls-cert, and that the server has TLS"
         elif isinstance(error, ServiceUnavailableError) and not error.err_code:
             text, fix = "it has no JetStream", "Start nats-server with --jetstream"
+        elif isinstance(error, SmallLimitError | nats.errors.MaxPayloadError):
+            fix = "Raise the server's max_payload, or the stream's max_msg_size"
+        elif isinstance(error, APIError):  # It has answered, so the address is right.
+            is_refused, text = False, error.description or text
+            fix = "See JetStream's limits, and the server's log"
+            if is_store_full(error):
+                text = f"its store is full ({text})"
+                fix = "Start the detector, which makes room, or give JetStream more storage"
         else:
             is_refused = False
         self._trouble, self._is_refused = f"{text}. {fix}", is_refused
@@ -146,14 +174,31 @@ async def _stream(jetstream: JetStreamContext) -> StreamInfo:
     try:
         return await jetstream.stream_info(STREAM)
     except NotFoundError:
-        config = StreamConfig(
-            name=STREAM,
-            subjects=[f"{SUBJECT}>"],
-            storage=StorageType.FILE,
-            max_age=KEPT_SECONDS,
-            duplicate_window=DAY_SECONDS,
+        return await _make_stream(jetstream, DAY_SECONDS)
+
+
+async def _make_stream(jetstream: JetStreamContext, window: int) -> StreamInfo:
+    """A server may limit the duplicate window. The API does not tell how far, so it is halved."""
+    config = StreamConfig(
+        name=STREAM,
+        subjects=[f"{SUBJECT}>"],
+        storage=StorageType.FILE,
+        max_age=KEPT_SECONDS,
+        duplicate_window=window,
+    )
+    try:
+        stream = await jetstream.add_stream(config)
+    except APIError as error:
+        if error.err_code == _BAD_STREAM and "duplicates" in str(error.description) and window > 1:
+            return await _make_stream(jetstream, window // 2)
+        raise
+    if window < DAY_SECONDS:
+        log.warning(
+            "The server limits duplicate_window, so a batch that is sent again after %d s counts "
+            "twice.",
+            window,
         )
-        return await jetstream.add_stream(config)
+    return stream
 
 
 def _login_in(url: str) -> dict[str, Any]:

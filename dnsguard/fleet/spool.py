@@ -114,6 +114,13 @@ class Spool:
         row = database.execute("SELECT * FROM messages ORDER BY number LIMIT 1").fetchone()
         return row and (row[0], Message(*row[1:]))
 
+    def replace_oldest(self, number: int, messages: list[Message]) -> None:
+        """They take its place at the front, unless it has been dropped meanwhile."""
+        with self._transaction() as database:
+            if database.execute("DELETE FROM messages WHERE number = ?", (number,)).rowcount:
+                rows = [(n, *one) for n, one in enumerate(messages, number - len(messages) + 1)]
+                database.executemany("INSERT INTO messages VALUES (?, ?, ?, ?)", rows)
+
     def remove(self, number: int) -> None:
         with self._transaction() as database:
             database.execute("DELETE FROM messages WHERE number = ?", (number,))

@@ -22,8 +22,8 @@ class Server:
     def __exit__(self, *_):
         self.kill()
 
-    def start(self, settings="", has_jetstream=True):
-        jetstream = f'jetstream {{store_dir: "{self.folder}/nats"}}\n' * has_jetstream
+    def start(self, settings="", has_jetstream=True, limits=""):
+        jetstream = f'jetstream {{store_dir: "{self.folder}/nats"\n{limits}\n}}\n' * has_jetstream
         (path := self.folder / "nats.conf").write_text(
             f"listen: 127.0.0.1:{self.port}\n{jetstream}{settings}\n"
         )
@@ -53,8 +53,15 @@ class Server:
     def purge(self):
         self._ask(lambda jetstream: jetstream.purge_stream(STREAM))
 
-    def make_stream(self):
-        self._ask(lambda jetstream: jetstream.add_stream(name=STREAM, subjects=[f"{SUBJECT}>"]))
+    def make_stream(self, **settings):
+        settings |= {"name": STREAM, "subjects": [f"{SUBJECT}>"]}
+        self._ask(lambda jetstream: jetstream.add_stream(**settings))
+
+    def add_consumer(self, name):
+        self._ask(lambda jetstream: jetstream.add_consumer(STREAM, durable_name=name))
+
+    def first_number(self):
+        return self._ask(lambda jetstream: jetstream.stream_info(STREAM)).state.first_seq
 
     def delete_stream(self):
         self._ask(lambda jetstream: jetstream.delete_stream(STREAM))
