@@ -87,6 +87,7 @@ outputs:
   file_mib: 100       # It rotates at this size,
   files_kept: 5       # and this many older ones are kept.
   syslog: null        # /dev/log, tcp://HOST:PORT or udp://HOST:PORT
+  syslog_framing: octet-counting  # Over TCP. Or newline, for a receiver that reads lines.
   webhook: null       # An http or https address that each event is posted to.
   webhook_headers: {} # Such as {Authorization: Bearer TOKEN}.
 

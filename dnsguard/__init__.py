@@ -1,3 +1,3 @@
 """dnsguard catches data leaving through DNS, and states how much can still leak."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

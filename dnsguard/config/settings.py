@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from dnsguard.config.addresses import is_host
 from dnsguard.config.allowances import MOST_ALLOWANCES, Allowance
 from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
@@ -204,7 +205,7 @@ def _socket_address(text: str) -> Path | tuple[str, int]:
 def _host_and_port(text: str, rule: str) -> tuple[str, int]:
     try:
         address = urlsplit(f"//{text}")
-        if address.hostname and address.port:
+        if address.hostname and is_host(address.hostname) and address.port:
             return address.hostname, address.port
     except ValueError:
         pass

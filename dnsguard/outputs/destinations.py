@@ -13,7 +13,6 @@ from urllib.parse import urlsplit
 
 from dnsguard.config import Outputs
 from dnsguard.outputs import syslog
-from dnsguard.store.files import give_to_folders_owner
 
 _TIMEOUT_SECONDS = 10
 _NEVER_ACCEPTED = (400, 413, 422)
@@ -66,7 +65,6 @@ def _to_file(outputs: Outputs, line: str) -> None:
                 newer.replace(target)
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_EXCL, 0o640)
-        give_to_folders_owner(descriptor, path)
     except FileExistsError:
         descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
     size = os.fstat(descriptor).st_size
