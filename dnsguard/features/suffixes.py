@@ -11,7 +11,7 @@ import numpy as np
 from publicsuffixlist import PSLFILE
 
 from dnsguard.hashing import NAME_SEED, HashKey, hash_bytes, spread
-from dnsguard.kernels import Bytes, cache, helper, kernel
+from dnsguard.kernels import Bytes, helper, kernel
 from dnsguard.kernels.primitives import byte
 
 # What a name in the table is.
@@ -69,10 +69,7 @@ def _icann_rules() -> bytes:
 
 
 def suffix_table(key: HashKey) -> np.ndarray:
-    listed = Path(PSLFILE).stat()
-    if not cache.has(name := f"suffixes-{listed.st_size}-{listed.st_mtime_ns}"):
-        cache.keep(name, _icann_rules())
-    rules = cache.read(name)
+    rules = _icann_rules()
     suffixes = np.zeros(2 ** (2 * (rules.count(b"\n") + rules.count(b"."))).bit_length(), SUFFIX)
     reverse_zones = (b"\nin-addr.arpa", IS_IPV4_REVERSE), (b"\nip6.arpa", IS_IPV6_REVERSE)
     for text, flag in ((rules, IS_SUFFIX), *reverse_zones):

@@ -1,54 +1,109 @@
-"""What is made once for this machine and these kernels, and kept on disk."""
+"""The folders in which numba caches each kernel, and the checks that numba leaves out.
 
+numba notices a change only to a kernel's own file, though helpers and constants from other files
+are compiled into it. So a folder is named by every source that the kernel's module imports. numba
+also runs cached machine code unchecked, so each folder holds a checksum.
+"""
+
+import atexit
+import fcntl
 import functools
 import hashlib
 import logging
 import os
+import re
+import shutil
+import sys
 import tempfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import numba
+from llvmlite import binding
 
 from dnsguard.folders import cache_folder
 
 log = logging.getLogger(__name__)
 
-_unkept: dict[str, bytes] = {}
-
-
-def has(name: str) -> bool:
-    return name in _unkept or (_folder() / name).exists()
-
-
-def read(name: str) -> bytes:
-    return _unkept.get(name) or (_folder() / name).read_bytes()
-
-
-def keep(name: str, made: bytes) -> None:
-    try:
-        _write(_folder() / name, made)
-    except OSError as error:
-        if not _unkept:
-            log.warning("Cannot keep the compiled code (%s). Set XDG_CACHE_HOME.", error)
-        _unkept[name] = made
-
-
-def _write(path: Path, made: bytes) -> None:
-    """Several processes may make it at once, so each has a draft of its own."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(made)
-        draft.flush()
-        os.fsync(draft.fileno())
-    Path(draft.name).replace(path)
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(rb"^from (dnsguard[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_COMPILER = f"{__package__}.compiler"
 
 
 @functools.cache
-def _folder() -> Path:
-    """It is named by all that shapes the code: every kernel's source, LLVM and the processor."""
-    import llvmlite.binding as llvm
+def root() -> Path:
+    """Return the user's cache folder, or a temporary one if that cannot be written."""
+    try:
+        (folder := cache_folder()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning("Cannot keep the compiled code (%s). Set XDG_CACHE_HOME.", error)
+        folder = Path(tempfile.mkdtemp(prefix="dnsguard-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
-    machine = (llvm.llvm_version_info, llvm.get_host_cpu_name(), llvm.get_host_cpu_features())
-    digest = hashlib.sha256(repr(machine).encode())
-    for path in sorted(Path(__file__).parents[1].rglob("*.py"), key=str):
-        if b"dnsguard.kernels" in (source := path.read_bytes()):
-            digest.update(source)
-    return cache_folder() / digest.hexdigest()[:16]
+
+def folder_of(kernel: Callable[..., int]) -> Path:
+    return root() / f"{kernel.__module__}.{kernel.__name__}-{_digest(kernel.__module__)}"
+
+
+def is_intact(folder: Path) -> bool:
+    try:
+        return (folder / "checksum").read_bytes() == _checksum(folder)
+    except OSError:
+        return False
+
+
+def write_checksum(folder: Path) -> None:
+    (folder / "checksum").write_bytes(_checksum(folder))
+
+
+@contextmanager
+def compile_lock() -> Iterator[None]:
+    """Let one process compile at a time, so that the others find its results."""
+    descriptor = os.open(root(), os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _checksum(folder: Path) -> bytes:
+    files = sorted(folder.glob("*/*.nb[ic]"))
+    return b"%r" % [(path.name, zlib.crc32(path.read_bytes())) for path in files]
+
+
+@functools.cache
+def _digest(module: str) -> str:
+    """Hash all that shapes a module's machine code, and all that numba's own cache goes by."""
+    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    written = Path(sys.modules[module].__file__ or "").stat().st_mtime
+    setting = sys.version, numba.__version__, processor, _PACKAGE, written
+    digest, modules = hashlib.sha256(repr(setting).encode()), [module, _COMPILER]
+    for name in modules:
+        source_digest, imported = _read_module(name)
+        digest.update(source_digest)
+        modules += [other for other in imported if other not in modules]
+    return digest.hexdigest()[:16]
+
+
+@functools.cache
+def _read_module(module: str) -> tuple[bytes, list[str]]:
+    """Return the digest of a module's source, and the package's modules that it imports."""
+    source = _source_path(module).read_bytes()
+    imported = []
+    for parent, names in _IMPORT.findall(source):
+        imported.append(parent.decode())
+        if _source_path(parent.decode()).stem == "__init__":
+            children = (f"{parent.decode()}.{name}" for name in re.findall(r"\w+", names.decode()))
+            imported += [child for child in children if _source_path(child).exists()]
+    return hashlib.sha256(source).digest(), list(dict.fromkeys(imported))
+
+
+@functools.cache
+def _source_path(module: str) -> Path:
+    path = _PACKAGE.joinpath(*module.split(".")[1:])
+    return path / "__init__.py" if path.is_dir() else path.with_suffix(".py")

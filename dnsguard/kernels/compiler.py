@@ -1,82 +1,111 @@
-"""`python -m dnsguard.kernels.compiler MODULE...` writes the machine code of each, marshalled."""
+"""Loading kernels from numba's cache, and compiling those that are not in it.
+
+Compiling happens in child processes: it is faster side by side, and it takes hundreds of
+megabytes that a daemon would never get back.
+"""
 
 import gc
 import importlib
-import marshal
+import logging
 import multiprocessing
+import os
+import shutil
+import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, get_type_hints
 
-import llvmlite.binding as llvm
 import numba
 import numpy as np
 from numba import types
-from numba.core import codegen
 from numba.extending import register_jitable
 
-import dnsguard.kernels.instructions  # noqa: F401
-from dnsguard.kernels import HELPERS, KERNELS, ROUTINES, parameter_kinds, target_machine
+from dnsguard.kernels import KERNELS, SUBROUTINES, cache, instructions  # noqa: F401
 
-_WORKERS = 2  # Each takes some 300 MB, and keeps the helpers that it has compiled.
+log = logging.getLogger(__name__)
 
-# Without the runtime there are no reference counts, and the code needs nothing of numba's.
-OPTIONS = {"_nrt": False, "boundscheck": True, "error_model": "numpy"}
-OPTIONS |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_WORKERS = 2  # Each takes some 400 MB.
+_CHILD = f"from {__name__} import compile_in_workers; compile_in_workers()"
+
+# Kernels allocate nothing, so they do without numba's reference counting, which is slow.
+_OPTIONS = {"_nrt": False, "boundscheck": True, "error_model": "numpy"}
+_registered: set[Callable[..., Any]] = set()
 
 
-def _numba_type(kind: Any) -> Any:
-    if kind is int:
+def load_kernel(function: Callable[..., int]) -> Callable[..., int]:
+    """Return a kernel's dispatcher. If it must be compiled, so are all the others in use."""
+    if not cache.is_intact(folder := cache.folder_of(function)):
+        with cache.compile_lock():
+            _compile([k for k in reversed(KERNELS) if not cache.is_intact(cache.folder_of(k))])
+    return _dispatcher(function, folder)
+
+
+def _dispatcher(function: Callable[..., int], folder: Path) -> Callable[..., int]:
+    for subroutine in SUBROUTINES.keys() - _registered:
+        register_jitable(forceinline=SUBROUTINES[subroutine], **_OPTIONS)(subroutine)
+        _registered.add(subroutine)
+    signature = types.int64(*_parameter_types(function))
+    usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        return numba.njit(signature, cache=True, nogil=True, **_OPTIONS)(function)
+    finally:
+        numba.config.CACHE_DIR = usual_folder
+
+
+def _parameter_types(function_or_tuple: Any) -> list[Any]:
+    hints = get_type_hints(function_or_tuple, include_extras=True)
+    return [_numba_type(hint) for name, hint in hints.items() if name != "return"]
+
+
+def _numba_type(hint: Any) -> Any:
+    if hint is int:
         return types.int64
-    if isinstance(kind, np.dtype):
-        return types.Array(numba.from_dtype(kind), 1, "C")
-    return types.BaseTuple.from_types([_numba_type(part) for part in parameter_kinds(kind)], kind)
+    if hasattr(hint, "__metadata__"):
+        return types.Array(numba.from_dtype(np.dtype(hint.__metadata__[0])), 1, "C")
+    return types.BaseTuple.from_types(_parameter_types(hint), hint)
 
 
-def _only_translate() -> None:
-    """Keep numba from optimising and assembling each helper, and again within each caller.
-
-    Nothing runs in this process, and one pass over the whole takes a third of the time.
-    """
-    library = codegen.JITCodeLibrary
-    library._optimize_functions = library._optimize_final_module = lambda *_: None
-    library._finalize_specific = lambda _: None
-    codegen.JITCPUCodegen.set_env = lambda *_: None
-
-
-def _prepare(modules: list[str]) -> None:
-    for module in modules:
-        importlib.import_module(module)
-    _only_translate()
-    for function in HELPERS:
-        register_jitable(forceinline=True, **OPTIONS)(function)
-    for function in ROUTINES:
-        register_jitable(**OPTIONS)(function)
-    llvm.set_option("", "-disable-lsr")  # It gives each array a counter, and registers run out.
+def _compile(kernels: list[Callable[..., int]]) -> None:
+    if not kernels:
+        return
+    log.info("Compiling for this machine. It happens once, and takes up to a minute.")
+    tasks = [part for k in kernels for part in (k.__module__, k.__name__, cache.folder_of(k))]
+    with subprocess.Popen(
+        [sys.executable, "-P", "-c", _CHILD, *map(str, tasks)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"NUMBA_LOOP_VECTORIZE": "0"},  # The loops here are short.
+    ) as child:
+        _show_progress(child.stdout or (), len(kernels))
+    if child.returncode:
+        raise OSError(f"The compiler failed with exit status {child.returncode}.")
 
 
-def _machine_code(module: str) -> bytes:
-    """An object file that exports each kernel of `module` under its dotted name."""
-    machine, linked = target_machine(), llvm.parse_assembly("")
-    for function in (kernel for kernel in KERNELS if kernel.__module__ == module):
-        signature = types.int64(*map(_numba_type, parameter_kinds(function)))
-        compiled = numba.njit(signature, **OPTIONS)(function)
-        code = llvm.parse_assembly(compiled.inspect_llvm(signature.args))
-        entry = code.get_function(compiled.overloads[signature.args].fndesc.mangled_name)
-        entry.name = f"{module}.{function.__name__}"
-        linked.link_in(code)
-    for function in linked.functions:
-        if not function.is_declaration and not function.name.startswith(module):
-            function.linkage = "internal"
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = False  # The loops here are short.
-    passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(linked, passes)
-    return bytes(machine.emit_object(linked))
+def _show_progress(finished: Iterable[bytes], total: int) -> None:
+    """Show a bar on a terminal, and elsewhere a line for each third of a long job."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import track
+
+        finished = track(finished, "Compiling", total, console=Console(stderr=True), transient=True)
+    for count, _ in enumerate(finished, 1):
+        if not sys.stderr.isatty() and total >= 9 and count in (total // 3, 2 * total // 3):
+            log.info("Compiling: %d of %d kernels are done.", count, total)
 
 
-if __name__ == "__main__":
+def compile_in_workers() -> None:
+    """Run as the child. Its arguments are a module, a name and a folder for each kernel."""
     gc.disable()  # The process is short, and makes a great many objects.
-    _prepare(sys.argv[1:])
+    tasks = list(zip(*(sys.argv[part::3] for part in (1, 2, 3)), strict=True))
     with ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("fork")) as workers:
-        marshal.dump(list(workers.map(_machine_code, sys.argv[1:])), sys.stdout.buffer)
+        for future in as_completed([workers.submit(_compile_one, *task) for task in tasks]):
+            print(future.result(), flush=True)
+
+
+def _compile_one(module: str, name: str, folder: str) -> str:
+    shutil.rmtree(folder, ignore_errors=True)
+    _dispatcher(getattr(importlib.import_module(module), name).__wrapped__, Path(folder))
+    cache.write_checksum(Path(folder))
+    return name

@@ -1,7 +1,5 @@
 """The LLVM code of each of `primitives`. It names no processor, so LLVM picks the instructions."""
 
-import inspect
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,15 +7,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, type_callable
-from numba.np.arrayobj import load_item, store_item
+from numba.extending import intrinsic, overload
 
 from dnsguard.kernels import primitives
 from dnsguard.kernels.primitives import BLOCK, SPAN
 
 _BYTE, _HALF, _WORD = map(ir.IntType, (8, 32, 64))
 _BLOCK = ir.VectorType(_BYTE, BLOCK)
-_NUMBA_TYPES = {int: types.Integer, bool: types.Boolean}
 
 
 @dataclass
@@ -69,53 +65,34 @@ class _Site:
 
 
 def _lowers(primitive: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The emitter gets the primitive's arguments, with each int as a word."""
-    *parameters, returned = primitive.__annotations__.values()
+    """Make the decorated function the intrinsic that kernels run in place of a primitive.
 
-    def typer(*_: Any) -> Any:
-        return types.int64 if returned else types.none
-
-    typer.__signature__ = inspect.signature(primitive)  # type: ignore[attr-defined]
-    type_callable(primitive)(lambda _: typer)
+    The function gets the call site and the primitive's arguments, with each integer as 64 bits.
+    """
+    returned = types.int64 if primitive.__annotations__["return"] else types.none
 
     def register(emit: Callable[..., Any]) -> Callable[..., Any]:
-        @lower_builtin(primitive, *(_NUMBA_TYPES.get(kind, types.Array) for kind in parameters))
-        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pairs = zip(signature.args[0], cgutils.unpack_tuple(builder, values[0]), strict=True)
             arguments = [
                 context.make_array(kind)(context, builder, value)
                 if isinstance(kind, types.Array)
                 else context.cast(builder, value, kind, types.int64)
-                for kind, value in zip(signature.args, values, strict=True)
+                for kind, value in pairs
             ]
             return emit(_Site(context, builder), *arguments) or context.get_dummy_value()
+
+        @intrinsic
+        def compiled(_: Any, arguments: Any) -> Any:
+            return returned(arguments), generate
+
+        @overload(primitive, jit_options={"forceinline": True, "_nrt": False})
+        def implementation(*arguments):  # type: ignore[no-untyped-def]
+            return lambda *arguments: compiled(arguments)
 
         return emit
 
     return register
-
-
-def _item(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    """numba's own indexing takes thrice the instructions, and lets a negative index wrap round."""
-    site, array = _Site(context, builder), context.make_array(signature.args[0])
-    array = array(context, builder, values[0])
-    index = context.cast(builder, values[1], signature.args[1], types.int64)
-    site.refuse_if(builder.icmp_unsigned(">=", index, site.length(array)))
-    return builder.gep(array.data, [index])
-
-
-@lower_builtin(operator.getitem, types.Array, types.Integer)
-def _get_item(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    return load_item(
-        context, builder, signature.args[0], _item(context, builder, signature, values)
-    )
-
-
-@lower_builtin(operator.setitem, types.Array, types.Integer, types.Any)
-def _set_item(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    array, _, kind = signature.args
-    value = context.cast(builder, values[2], kind, array.dtype)
-    store_item(context, builder, array, value, _item(context, builder, signature, values))
-    return context.get_dummy_value()
 
 
 @_lowers(primitives.load)
