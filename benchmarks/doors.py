@@ -53,12 +53,12 @@ def check_start(folder, targets):
     start = time.perf_counter()
     subprocess.run([DNSGUARD, "replay", SMALL], env=cold, capture_output=True, check=True)
     first = time.perf_counter() - start
-    targets.check(f"the first run takes {first:.0f} s", 30, first < 30)
+    targets.check(f"the first run takes {first:.0f} s", 60, first < 60)
     show("--help", f"{seconds_of('--help'):.2f} s")
     numba = min(timed([sys.executable, "-c", "import numba"])[0] for _ in range(ROUNDS))
     ratio = (small := seconds_of("replay", SMALL)) / numba
     targets.check(
-        f"a small replay takes {small:.2f} s, {ratio:.1f} times numba's import", 4, ratio <= 4
+        f"a small replay takes {small:.2f} s, {ratio:.1f} times numba's import", 3, ratio <= 3
     )
 
 

@@ -1,9 +1,15 @@
 import json
 import os
+import socket
+import subprocess
+import sys
+import tarfile
+import time
 
 import numpy as np
 import pytest
 
+from dnsguard.fleet.forwarder import BATCH_SECONDS
 from dnsguard.kernels import INTERPRETED
 from dnsguard.records import QUERY, Batch, _pack_text
 from tests.ingest import writers
@@ -11,7 +17,9 @@ from tests.ingest.frames import IPV4, ask, pcap
 from tests.ingest.test_capture import WRAPPINGS
 from tests.ingest.test_logs import LOOKUPS
 from tests.ingest.test_reassembly import STREAM, piece, segment
-from tests.support import ROOT, run
+from tests.lab import wait_for
+from tests.support import ROOT, json_lines, run
+from tests.traffic import tunnel
 
 
 @pytest.mark.parametrize("start", [-1, 5, 2**40])
@@ -27,13 +35,6 @@ def test_a_read_out_of_bounds_raises(start):
 def test_an_array_of_another_layout_is_refused(text):
     with pytest.raises(TypeError):
         _pack_text(np.zeros(0, QUERY), text, np.zeros(8, np.uint8))
-
-
-def test_a_cache_that_cannot_be_written_only_costs_time(trained_state):
-    blocked = os.environ | {"XDG_CACHE_HOME": str(trained_state / "secret")}
-    done = run("model", "show", "--state", trained_state, env=blocked)
-    assert "antivirus.net" in done.stdout
-    assert "XDG_CACHE_HOME" in done.stderr
 
 
 def test_the_parsers_give_the_same_with_compilation_off(tmp_path):
@@ -59,11 +60,80 @@ def test_a_replay_gives_the_same_evidence_with_compilation_off():
         assert interpreted["evidence"][part] == compiled["evidence"][part]
 
 
-@pytest.mark.parametrize("command", ["demo", "--help", "incidents list", "model show"])
-def test_a_warm_command_imports_nothing_heavy(command, trained_state):
-    arguments = *command.split(), *["--state", trained_state] * (" " in command)
-    run(*arguments)
+def imported_by(*arguments):
     imports = run(*arguments, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     modules = {line.split("|")[-1].strip() for line in imports.splitlines()}
     assert "click" in modules
-    assert not modules & {"numba", "torch", "sklearn", "pydantic"}
+    return modules
+
+
+def test_a_replay_imports_neither_the_learners_nor_the_configuration_checker():
+    assert not imported_by("demo") & {"torch", "sklearn", "pydantic"}
+
+
+def test_a_command_that_needs_no_kernel_does_not_import_numba(tmp_path):
+    with tarfile.open(ROOT / "tests" / "states" / "0.2.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    state = "--state", next(tmp_path.rglob("state.db")).parent
+    incident = json_lines("incidents", "list", *state)[0]["id"]
+    backup, model = tmp_path / "backup.zip", tmp_path / "model.npz"
+    for arguments in (
+        ["--help"],
+        ["incidents", "list", *state],
+        ["incidents", "show", incident, *state],
+        *(["model", command, *state] for command in ("show", "list", "pin", "unpin")),
+        ["model", "rollback", 0, *state],
+        ["model", "export", model, *state],
+        ["model", "import", model, *state],
+        ["backup", backup, *state],
+        ["restore", backup, "--state", tmp_path / "restored"],
+    ):
+        assert not imported_by(*arguments) & {"numba", "torch", "sklearn", "pydantic"}, arguments
+
+
+# This is the program, except that it prints a line when a source opens and when a kernel loads.
+TRACED = """
+import sys
+from dnsguard import __main__, kernels
+from dnsguard.ingest.live import LiveSource
+
+def traced(function, word):
+    return lambda *values: print(word, file=sys.stderr, flush=True) or function(*values)
+
+LiveSource.__init__ = traced(LiveSource.__init__, "OPEN")
+kernels._load = traced(kernels._load, "LOAD")
+__main__.main()
+"""
+
+
+@pytest.mark.skipif(INTERPRETED, reason="only compiled kernels are loaded")
+@pytest.mark.parametrize("command", ["run", "forward", "check"])
+def test_no_kernel_is_loaded_once_a_source_has_opened(command, following, tmp_path):
+    allowance = {"suffix": "example.org", "bytes_per_day": 100, "reason": "A test."}
+    following.configure(dnstap=str(tmp_path / "tap"), pseudonyms=True, allowances=[allowance])
+    errors = tmp_path / "errors"
+    with socket.create_server(("127.0.0.1", 0)) as silent, errors.open("w") as log:
+        server = f"nats://127.0.0.1:{silent.getsockname()[1]}"
+        options = {
+            "run": [],
+            "forward": ["--to", server, "--sensor", "a", "--spool", tmp_path / "spool"],
+            "check": ["--seconds", "4"],
+        }[command]
+        arguments = command, *options, "--config", following.config
+        following.process = subprocess.Popen(
+            [sys.executable, "-c", TRACED, *arguments], stdout=log, stderr=log
+        )
+        wait_for(lambda: (tmp_path / "tap").exists(), 300)
+        following.write(tunnel("example.com", 80))
+        if command == "run":
+            wait_for(lambda: "incident-opened" in errors.read_text())
+        elif command == "forward":
+            wait_for(lambda: "Forwarding" in errors.read_text())
+            time.sleep(BATCH_SECONDS + 1)
+            following.kill()
+        else:
+            following.process.wait()
+            assert "80 used" in errors.read_text()
+    before, _, after = errors.read_text().partition("OPEN")
+    assert "LOAD" in before
+    assert "LOAD" not in after

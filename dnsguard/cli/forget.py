@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
     """Erase a client, or a name and all below it, from the state. It cannot be undone."""
     from dnsguard.cli.states import as_stored, opened
-    from dnsguard.features.domains import is_public_suffix
     from dnsguard.features.pseudonyms import is_pseudonym
+    from dnsguard.features.suffixes import REVERSE_ZONES, is_public_suffix
     from dnsguard.outputs.text import key_text
     from dnsguard.records import CLIENT, DOMAIN
     from dnsguard.triage import forget
     from dnsguard.triage.subject import Subject
 
-    if key[0] == DOMAIN and is_public_suffix(key[1:]):
+    if key[0] == DOMAIN and (is_public_suffix(key[1:]) or key_text(key).encode() in REVERSE_ZONES):
         raise InputError(f"{key_text(key)} spans many domains. Give one of those, or a name in it.")
     with opened(state, config_file, access="edit") as (store, config):
         # Under pseudonyms, notes and reverse names still spell the real address.

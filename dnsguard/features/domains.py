@@ -7,7 +7,7 @@ import numpy as np
 
 from dnsguard.features.names import NameReader, hash_names
 from dnsguard.hashing import HashKey, hash_client
-from dnsguard.records import CLIENT, MAX_NAME, QUERY, Batch
+from dnsguard.records import CLIENT, QUERY, Batch
 
 _KEYS_AT_ONCE = 2**14  # Joining them takes 150 bytes a key.
 
@@ -18,23 +18,11 @@ def _reader() -> NameReader:
     return NameReader(HashKey.from_secret(b""))
 
 
-def _facts(name: bytes) -> np.void:
+def registered_domain(name: bytes) -> bytes:
     rows = np.zeros(1, QUERY)
     rows["name_length"] = len(name)
-    return _reader().describe(Batch(rows, np.frombuffer(name + bytes(8), np.uint8))).rows[0]
-
-
-def registered_domain(name: bytes) -> bytes:
-    return name[len(name) - int(_facts(name)["key_length"]) :]
-
-
-def is_public_suffix(name: bytes) -> bool:
-    """Whether anyone can register a domain directly below it. A bare host name is not one."""
-    if not name:
-        return True
-    below = b"\1a" + name
-    is_listed = bool(_facts(name)["has_suffix"])
-    return is_listed and len(below) <= MAX_NAME and registered_domain(below) == below
+    names = _reader().describe(Batch(rows, np.frombuffer(name + bytes(8), np.uint8)))
+    return name[len(name) - int(names.rows["key_length"][0]) :]
 
 
 def hash_keys(hash_key: HashKey, keys: list[bytes]) -> np.ndarray:

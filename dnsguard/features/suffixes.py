@@ -3,6 +3,7 @@
 The private part is left out, since anyone can get a suffix listed there.
 """
 
+import functools
 import re
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from publicsuffixlist import PSLFILE
 from dnsguard.hashing import NAME_SEED, HashKey, hash_bytes, spread
 from dnsguard.kernels import Bytes, helper, kernel
 from dnsguard.kernels.primitives import byte
+from dnsguard.records import labels_of
 
 # What a name in the table is.
 IS_SUFFIX, HAS_WILDCARD, IS_EXCEPTION, IS_IPV4_REVERSE, IS_IPV6_REVERSE, HAS_LONGER = (
@@ -22,6 +24,7 @@ IS_SUFFIX, HAS_WILDCARD, IS_EXCEPTION, IS_IPV4_REVERSE, IS_IPV6_REVERSE, HAS_LON
 SUFFIX = np.dtype([("hash", "i8"), ("flags", "i8")])
 Suffixes = Annotated[np.ndarray, SUFFIX]
 
+REVERSE_ZONES = {b"in-addr.arpa": IS_IPV4_REVERSE, b"ip6.arpa": IS_IPV6_REVERSE}
 _NEWLINE, _DOT, _STAR, _BANG = b"\n.*!"
 
 
@@ -62,16 +65,33 @@ def _in_ascii(rule: str) -> str:
     return "".join(x if x.isascii() else "xn--" + x.encode("punycode").decode() for x in labels)
 
 
+@functools.cache
 def _icann_rules() -> bytes:
     icann = Path(PSLFILE).read_text("utf-8").partition("===END ICANN DOMAINS===")[0]
     rules = re.findall(r"\n([^/\s]\S*)", icann)
     return "\n".join(["", *(x if x.isascii() else _in_ascii(x) for x in rules)]).encode()
 
 
+def is_public_suffix(name: bytes) -> bool:
+    """Say whether anyone can register a domain directly below a lower-cased name.
+
+    A bare host name is not a public suffix, and neither is a reverse zone.
+    """
+    labels, rules = labels_of(name), _icann_rules() + b"\n"
+    if any(b"." in label or b"\n" in label for label in labels):
+        return False
+    own, parent = b".".join(labels), b".".join(labels[1:])
+    is_listed, has_wildcard, is_under_wildcard, is_exception = (
+        b"\n%s\n" % rule in rules for rule in (own, b"*." + own, b"*." + parent, b"!" + own)
+    )
+    is_public = not name or is_listed or has_wildcard or (is_under_wildcard and not is_exception)
+    return is_public and own not in REVERSE_ZONES
+
+
 def suffix_table(key: HashKey) -> np.ndarray:
     rules = _icann_rules()
     suffixes = np.zeros(2 ** (2 * (rules.count(b"\n") + rules.count(b"."))).bit_length(), SUFFIX)
-    reverse_zones = (b"\nin-addr.arpa", IS_IPV4_REVERSE), (b"\nip6.arpa", IS_IPV6_REVERSE)
+    reverse_zones = ((b"\n" + zone, flag) for zone, flag in REVERSE_ZONES.items())
     for text, flag in ((rules, IS_SUFFIX), *reverse_zones):
         _add_rules(np.frombuffer(text, np.uint8), key, flag, suffixes)
     return suffixes

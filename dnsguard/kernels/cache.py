@@ -15,9 +15,10 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numba
@@ -30,6 +31,8 @@ log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(rb"^from (dnsguard[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 _COMPILER = f"{__package__}.compiler"
+_FOLDER_NAME = re.compile(r"(.*-)?[0-9a-f]{16}")
+KEPT_UNUSED_SECONDS = 30 * 86400
 
 
 @functools.cache
@@ -60,6 +63,23 @@ def write_checksum(folder: Path) -> None:
     (folder / "checksum").write_bytes(_checksum(folder))
 
 
+def mark_used(folder: Path) -> None:
+    with suppress(OSError):
+        os.utime(folder)
+
+
+def delete_unused() -> None:
+    """Delete the folders that nothing has loaded for a month.
+
+    Age decides, and not the version, because several installs may share one cache.
+    """
+    for folder in root().iterdir():
+        with suppress(OSError):
+            is_old = folder.stat().st_mtime < time.time() - KEPT_UNUSED_SECONDS
+            if is_old and _FOLDER_NAME.fullmatch(folder.name):
+                shutil.rmtree(folder)
+
+
 @contextmanager
 def compile_lock() -> Iterator[None]:
     """Let one process compile at a time, so that the others find its results."""
@@ -81,7 +101,7 @@ def _digest(module: str) -> str:
     """Hash all that shapes a module's machine code, and all that numba's own cache goes by."""
     processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     written = Path(sys.modules[module].__file__ or "").stat().st_mtime
-    setting = sys.version, numba.__version__, processor, _PACKAGE, written
+    setting = sys.version, numba.__version__, processor, _PACKAGE, written, os.geteuid()
     digest, modules = hashlib.sha256(repr(setting).encode()), [module, _COMPILER]
     for name in modules:
         source_digest, imported = _read_module(name)

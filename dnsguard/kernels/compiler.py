@@ -32,24 +32,28 @@ _CHILD = f"from {__name__} import compile_in_workers; compile_in_workers()"
 # Kernels allocate nothing, so they do without numba's reference counting, which is slow.
 _OPTIONS = {"_nrt": False, "boundscheck": True, "error_model": "numpy"}
 _registered: set[Callable[..., Any]] = set()
+_attempted: set[Callable[..., int]] = set()  # The kernels that a child was asked to compile.
 
 
 def load_kernel(function: Callable[..., int]) -> Callable[..., int]:
     """Return a kernel's dispatcher. If it must be compiled, so are all the others in use."""
-    if not cache.is_intact(folder := cache.folder_of(function)):
+    cache.mark_used(folder := cache.folder_of(function))
+    if not cache.is_intact(folder) and function not in _attempted:
         with cache.compile_lock():
+            cache.delete_unused()
             _compile([k for k in reversed(KERNELS) if not cache.is_intact(cache.folder_of(k))])
-    return _dispatcher(function, folder)
+    return _dispatcher(function, folder if cache.is_intact(folder) else None)
 
 
-def _dispatcher(function: Callable[..., int], folder: Path) -> Callable[..., int]:
+def _dispatcher(function: Callable[..., int], folder: Path | None) -> Callable[..., int]:
+    """Load a kernel from a folder, or compile it into one. With no folder, nothing is cached."""
     for subroutine in SUBROUTINES.keys() - _registered:
         register_jitable(forceinline=SUBROUTINES[subroutine], **_OPTIONS)(subroutine)
         _registered.add(subroutine)
     signature = types.int64(*_parameter_types(function))
-    usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder or "")
     try:
-        return numba.njit(signature, cache=True, nogil=True, **_OPTIONS)(function)
+        return numba.njit(signature, cache=bool(folder), nogil=True, **_OPTIONS)(function)
     finally:
         numba.config.CACHE_DIR = usual_folder
 
@@ -71,16 +75,18 @@ def _compile(kernels: list[Callable[..., int]]) -> None:
     if not kernels:
         return
     log.info("Compiling for this machine. It happens once, and takes up to a minute.")
+    _attempted.update(kernels)
     tasks = [part for k in kernels for part in (k.__module__, k.__name__, cache.folder_of(k))]
     with subprocess.Popen(
         [sys.executable, "-P", "-c", _CHILD, *map(str, tasks)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        env=os.environ | {"NUMBA_LOOP_VECTORIZE": "0"},  # The loops here are short.
+        # The child must import the same sources. The loops in them are too short to vectorize.
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "NUMBA_LOOP_VECTORIZE": "0"},
     ) as child:
         _show_progress(child.stdout or (), len(kernels))
     if child.returncode:
-        raise OSError(f"The compiler failed with exit status {child.returncode}.")
+        log.warning("Cannot keep the compiled code in %s. It is compiled in memory.", cache.root())
 
 
 def _show_progress(finished: Iterable[bytes], total: int) -> None:
@@ -101,6 +107,9 @@ def compile_in_workers() -> None:
     tasks = list(zip(*(sys.argv[part::3] for part in (1, 2, 3)), strict=True))
     with ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("fork")) as workers:
         for future in as_completed([workers.submit(_compile_one, *task) for task in tasks]):
+            if error := future.exception():
+                workers.shutdown(cancel_futures=True)
+                sys.exit(f"Compiling failed: {error}")
             print(future.result(), flush=True)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from dnsguard.detect.casework import SHOWN_CLIENTS
 from dnsguard.detect.dossier import Dossier
-from dnsguard.features.domains import registered_domain
 from dnsguard.features.pseudonyms import is_pseudonym
+from dnsguard.features.suffixes import is_public_suffix
 from dnsguard.outputs.text import name_text, time_text
 from dnsguard.records import CLIENT, SECOND, address_text, labels_of
 
@@ -45,16 +45,7 @@ def _timeline(dossier: Dossier) -> dict[str, Any]:
     return {"start": start, "step_seconds": dossier.step, "queries": counts, "bytes": sizes}
 
 
-def _has_names_below(domain: bytes, dossier: Dossier) -> bool:
-    """False for a public suffix such as `co.uk`, below which each name has a key of its own."""
-    if len(labels_of(domain)) < 2:
-        return False
-    # The look-up is slow, and needless once a longer name has been seen.
-    is_only_name = dossier.named and not dossier.subtrees
-    return not is_only_name or registered_domain(b"\1a" + domain) == domain
-
-
-def _tshark_filter(key: bytes, dossier: Dossier) -> str | None:
+def _tshark_filter(key: bytes) -> str | None:
     """It holds no single quote, so it can be pasted between single quotes."""
     if key[0] == CLIENT:
         address = address_text(key[1:])
@@ -63,7 +54,8 @@ def _tshark_filter(key: bytes, dossier: Dossier) -> str | None:
     if not (labels := labels_of(domain := key[1:])):
         return 'dns.qry.name == "<Root>"'
     if all(re.fullmatch(rb"[\w-]+", label) for label in labels):
-        start = "(^|[.])" if _has_names_below(domain, dossier) else "^"
+        # Below a public suffix or a bare host name, each name has a key of its own.
+        start = "^" if len(labels) < 2 or is_public_suffix(domain) else "(^|[.])"
         return f'dns.qry.name matches "(?i){start}{b"[.]".join(labels).decode()}$"'
     # tshark escapes or replaces odd bytes in a name's text, so these are matched as they were sent.
     wire = re.sub(rb"\W", lambda odd: rb"\\x%02x" % ord(odd[0]), domain + b"\0")
@@ -71,7 +63,7 @@ def _tshark_filter(key: bytes, dossier: Dossier) -> str | None:
 
 
 def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
-    facts: dict[str, Any] = {"tshark_filter": _tshark_filter(key, dossier)}
+    facts: dict[str, Any] = {"tshark_filter": _tshark_filter(key)}
     if dossier.sensors:
         facts["sensors"] = dossier.sensors
     if not dossier.queries:

@@ -21,6 +21,7 @@ from dnsguard.records import (
     Batch,
     Queries,
     address_text,
+    labels_of,
 )
 
 _DOT, _BACKSLASH, _TAB, _NEWLINE, _ZERO = b".\\\t\n0"
@@ -31,6 +32,7 @@ _ESCAPED = np.array(
         for c in range(256)
     ]
 )
+_BYTE_TEXT = [f"\\{c:03}" if _ESCAPED[c] == _ALWAYS else chr(c) for c in range(256)]
 _LONGEST_FIXED_PART = 72  # A time, an address, a type and the separators.
 _TEN, _POWERS = np.uint64(10), 10 ** np.arange(19)
 
@@ -143,7 +145,8 @@ def _names_text(names: Sequence[bytes]) -> list[str]:
 
 
 def name_text(name: bytes) -> str:
-    return _names_text([name])[0]
+    text = ".".join("".join([_BYTE_TEXT[value] for value in label]) for label in labels_of(name))
+    return f"\\{name[1]:03}{text[1:]}" if name and _ESCAPED[name[1]] == _IF_FIRST else text
 
 
 def keys_text(keys: Sequence[bytes]) -> list[str]:
@@ -155,7 +158,7 @@ def keys_text(keys: Sequence[bytes]) -> list[str]:
 
 
 def key_text(key: bytes) -> str:
-    return keys_text([key])[0]
+    return address_text(key[1:]) if key[0] == CLIENT else name_text(key[1:]) or "."
 
 
 def query_lines(batch: Batch) -> memoryview:

@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 from publicsuffixlist import PSLFILE
 
 from dnsguard.evaluate.capture import Question
-from dnsguard.features.domains import hash_keys
+from dnsguard.features.domains import hash_keys, registered_domain
 from dnsguard.features.names import NameReader, hash_names
+from dnsguard.features.suffixes import _icann_rules, is_public_suffix
 from dnsguard.hashing import HashKey
 from dnsguard.outputs.text import name_text
 from dnsguard.records import domain_key, labels_of, wire_name
@@ -95,3 +96,14 @@ def test_a_name_as_text_agrees_with_the_twin(labels):
 def test_the_keys_of_a_large_model_keep_their_own_hashes():
     names = [name(f"site{number}.com") for number in range(40_000)]
     assert (hash_keys(KEY, list(map(domain_key, names))) == hash_names(KEY, names)).all()
+
+
+def test_a_name_is_a_public_suffix_if_each_name_below_it_has_a_key_of_its_own():
+    rules = [rule.lstrip(b"!*.") for rule in _icann_rules().split()]
+    texts = [*rules, *(b"b." + rule for rule in rules), b"lan", b"10.in-addr.arpa"]
+    names = [wire_name(text.split(b".")) for text in texts] + [wire_name([b"co.uk"])]
+    unlisted = wire_name([b"lan"]), names[-1]
+    for wire in names:
+        has_own_keys = registered_domain(b"\1x" + wire).startswith(b"\1x") and wire not in unlisted
+        assert is_public_suffix(wire) == has_own_keys, wire
+    assert is_public_suffix(b"")

@@ -1,7 +1,7 @@
 """`NUMBA_DISABLE_JIT=1 python -m tests.fuzz.interpreted COUNT`: fuzz the parsers as plain Python.
 
-Here a kernel's arrays refuse an index below 0, as compiled ones do, and also a slice that leaves
-its array, which compiled code cuts to fit.
+Here a kernel's arrays refuse an index below 0, which compiled code counts from the end, and a
+slice that leaves its array, which compiled code cuts to fit.
 """
 
 import functools
