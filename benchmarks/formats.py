@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.twin import DNSGUARD, Targets, hourly_logs
 from dnsguard.ingest.inputs import Inputs
-from dnsguard.outputs.text import query_lines
+from dnsguard.outputs.queries import query_lines
 from tests.ingest import writers
 
 QUERIES, ROUNDS = 1_000_000, 3

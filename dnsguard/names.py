@@ -1,13 +1,36 @@
-"""Names as a person types them, or copies them from dnsguard's own output."""
+"""Domain names as text, and back. The attacker writes the names, so the text is plain ASCII.
+
+As in a zone file, a byte that could mean something is written `\\DDD`, in decimal: spaces, control
+and high bytes, quotes, a backslash, a dot inside a label, and a first character that would start
+a formula in a spreadsheet.
+"""
 
 import re
 
-from dnsguard.records import MAX_LABEL, MAX_NAME, wire_name
+import numpy as np
+
+from dnsguard.records import CLIENT, MAX_LABEL, MAX_NAME, address_text, labels_of, wire_name
 
 _NAME = re.compile(r"(?:[^\\\s]|\\[01]\d\d|\\2[0-4]\d|\\25[0-5])+")
 _NO_NAME = re.compile(
     r"://|^[\d.]+[/:]\d+$|^\[?[\da-fA-F]*:[\da-fA-F:./\]]*$"
 )  # A URL, or addresses.
+
+
+ESCAPED_ALWAYS, _ESCAPED_IF_FIRST = 2, 1
+ESCAPING = np.zeros(256, np.int64)  # For each byte, when it is escaped.
+ESCAPING[[*range(33), *range(127, 256), *b".\\\"'`<>&;()"]] = ESCAPED_ALWAYS
+ESCAPING[[*b"=+-@$"]] = _ESCAPED_IF_FIRST
+_BYTE_TEXT = [f"\\{c:03}" if ESCAPING[c] == ESCAPED_ALWAYS else chr(c) for c in range(256)]
+
+
+def name_text(name: bytes) -> str:
+    text = ".".join(label.decode("latin-1").translate(_BYTE_TEXT) for label in labels_of(name))
+    return f"\\{name[1]:03}{text[1:]}" if name and ESCAPING[name[1]] == _ESCAPED_IF_FIRST else text
+
+
+def key_text(key: bytes) -> str:
+    return address_text(key[1:]) if key[0] == CLIENT else name_text(key[1:]) or "."
 
 
 def name_from_text(text: str) -> bytes:

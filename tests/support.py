@@ -13,7 +13,7 @@ from dnsguard.detect.detector import Detector
 from dnsguard.evaluate.capture import write_capture
 from dnsguard.ingest.inputs import Inputs
 from dnsguard.model import STARTER_PATH, Model
-from dnsguard.outputs.text import query_lines
+from dnsguard.outputs.queries import query_lines
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import FEATURES, Batch
 from tests.lab import DNSGUARD

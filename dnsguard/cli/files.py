@@ -114,7 +114,7 @@ def queries(names: list[str], keep_copies: bool, config_file: Path | None) -> No
     from dnsguard.cli.reading import log_tally, with_progress
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
-    from dnsguard.outputs.text import query_lines
+    from dnsguard.outputs.queries import query_lines
     from dnsguard.threads import ahead
 
     inputs = Inputs.of(names, load_config(config_file), keeps_copies=keep_copies, keeps_times=True)

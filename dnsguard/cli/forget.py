@@ -20,7 +20,7 @@ def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
     from dnsguard.cli.states import as_stored, opened
     from dnsguard.features.pseudonyms import is_pseudonym
     from dnsguard.features.suffixes import REVERSE_ZONES, is_public_suffix
-    from dnsguard.outputs.text import key_text
+    from dnsguard.names import key_text
     from dnsguard.records import CLIENT, DOMAIN
     from dnsguard.triage import forget
     from dnsguard.triage.subject import Subject

@@ -76,8 +76,9 @@ def close(
     """
     from dnsguard.bounds import daily_bounds
     from dnsguard.cli.states import opened, relearn
+    from dnsguard.names import key_text
     from dnsguard.outputs.summary import exclusion_text
-    from dnsguard.outputs.text import bytes_text, key_text
+    from dnsguard.outputs.text import bytes_text
     from dnsguard.records import KEY_KINDS
     from dnsguard.triage.records import catch_up
     from dnsguard.triage.verdicts import judge

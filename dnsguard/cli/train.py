@@ -21,10 +21,10 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     from dnsguard.cli.states import named_folder
     from dnsguard.config import load_config
     from dnsguard.ingest.inputs import Inputs
+    from dnsguard.names import key_text
     from dnsguard.outputs.decisions import decision_message
     from dnsguard.outputs.summary import summary
     from dnsguard.outputs.summary_text import summary_text
-    from dnsguard.outputs.text import key_text
     from dnsguard.records import SECOND
     from dnsguard.retrain.learn import record_history
     from dnsguard.retrain.promotion import retrain

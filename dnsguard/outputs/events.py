@@ -5,9 +5,10 @@ import uuid
 from typing import Any
 
 from dnsguard.detect.incident import Alert, Incident
+from dnsguard.names import key_text, name_text
 from dnsguard.outputs.decisions import decision_message
 from dnsguard.outputs.evidence import evidence
-from dnsguard.outputs.text import bytes_text, duration_text, key_text, name_text, time_text
+from dnsguard.outputs.text import bytes_text, duration_text, time_text
 from dnsguard.records import CLIENT, KEY_KINDS, SECOND, address_text
 from dnsguard.store.incidents import Record
 from dnsguard.store.models import Decision

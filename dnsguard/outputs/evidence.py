@@ -7,7 +7,8 @@ from dnsguard.detect.casework import SHOWN_CLIENTS
 from dnsguard.detect.dossier import Dossier
 from dnsguard.features.pseudonyms import is_pseudonym
 from dnsguard.features.suffixes import is_public_suffix
-from dnsguard.outputs.text import name_text, time_text
+from dnsguard.names import name_text
+from dnsguard.outputs.text import time_text
 from dnsguard.records import CLIENT, SECOND, address_text, labels_of
 
 _SHOWN_CODES = 8

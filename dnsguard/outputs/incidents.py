@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dnsguard.model import Draw
+from dnsguard.names import key_text
 from dnsguard.outputs.events import Event
 from dnsguard.outputs.tables import print_table
-from dnsguard.outputs.text import bytes_text, duration_text, key_text, time_text
+from dnsguard.outputs.text import bytes_text, duration_text, time_text
 from dnsguard.records import CLIENT, SECOND, address_text
 from dnsguard.store.incidents import Record
 

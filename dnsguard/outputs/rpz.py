@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from dnsguard.outputs.text import name_text
+from dnsguard.names import name_text
 from dnsguard.records import labels_of, wire_name
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,8 @@ import time
 from dnsguard.bounds import bounds_of
 from dnsguard.config.allowances import Allowance
 from dnsguard.model import Model
-from dnsguard.outputs.text import bytes_text, name_text
+from dnsguard.names import name_text
+from dnsguard.outputs.text import bytes_text
 
 
 def status_line(model: Model) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 from dnsguard.bounds import bounds_of, daily_bounds
 from dnsguard.config import Config
 from dnsguard.model import STARTER_PATH, Learning, Model
+from dnsguard.names import key_text
 from dnsguard.outputs.status import allowance_text
-from dnsguard.outputs.text import key_text, time_text
+from dnsguard.outputs.text import time_text
 from dnsguard.records import DOMAIN, SECOND, Health
 from dnsguard.retrain.timeline import Timeline, learning_state
 from dnsguard.store import Store

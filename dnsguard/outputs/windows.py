@@ -9,12 +9,12 @@ import numpy as np
 from dnsguard.detect.detector import period_of
 from dnsguard.features.totals import Totals
 from dnsguard.model import View
-from dnsguard.outputs.text import PIECE, keys_text, table_lines
+from dnsguard.names import key_text
 from dnsguard.pipeline import Pipeline
 from dnsguard.records import FEATURES, KEY_KINDS, WINDOW_SECONDS, Windows
 
 _MOST_LABELS = 2**19
-_DECIMALS = (0, PIECE, 0, 0, 6, 0, 3, 3, 9, PIECE)
+_DECIMALS = (0, 0, 6, 0, 3, 3)  # By feature.
 _ROW = np.dtype(
     [
         ("start", "i8"),
@@ -23,6 +23,15 @@ _ROW = np.dtype(
         ("probability", "f8"),
     ]
 )
+
+
+def _numbers_text(numbers: np.ndarray, decimals: int) -> np.ndarray:
+    """Format numbers that are not negative. Most of them repeat, so each is formatted only once."""
+    scale = 10**decimals
+    scaled, places = np.unique_inverse((numbers * scale + 0.5).astype(np.int64))
+    pairs = (divmod(number, scale) for number in scaled.tolist())
+    texts = [f"{whole}.{part:0{decimals}}" if part else str(whole) for whole, part in pairs]
+    return np.array(texts, object)[places]
 
 
 class WindowPrinter:
@@ -42,7 +51,7 @@ class WindowPrinter:
         self._separators = ["", *"\t" * (len(columns) - 1), "\n"]
         if as_json:
             self._separators = ['{"start":', *(f',"{name}":' for name in columns[1:]), "}\n"]
-        self._verdicts = ["false", "true"] if as_json else ["0", "1"]
+        self._verdicts = np.array(["false", "true"] if as_json else ["0", "1"], object)
         self._quote: Callable[[str], str] = json.dumps if as_json else str
         self._labels: dict[int, tuple[bytes, str]] = {}  # Each key and its text, by hash.
 
@@ -71,9 +80,8 @@ class WindowPrinter:
         rows = dict(zip(looks.rows["key_hash"].tolist(), range(len(looks)), strict=True))
         new = [key_hash for key_hash in rows if key_hash not in self._labels]
         keys = looks[np.fromiter(map(rows.__getitem__, new), np.int64)].keys()
-        self._labels.update(
-            zip(new, zip(keys, map(self._quote, keys_text(keys)), strict=True), strict=True)
-        )
+        for key_hash, key in zip(new, keys, strict=True):
+            self._labels[key_hash] = key, self._quote(key_text(key))
 
     def _latest_looks(self) -> np.ndarray:
         backwards = np.concatenate(self._growing)[::-1]
@@ -85,21 +93,20 @@ class WindowPrinter:
 
     def _print(self, rows: np.ndarray) -> None:
         detector, model = self._pipeline.detector, self._pipeline.model
-        is_flagged = np.zeros(len(rows))
+        is_flagged = np.zeros(len(rows), int)
         for index in np.flatnonzero(rows["probability"]).tolist():
             start, key_hash, _, probability = rows[index].item()
             key, _ = self._labels[key_hash]
             period = period_of(model, self._view.seconds, start)
             is_flagged[index] = detector.draws.draw(key, period) < probability
-        hashes, numbers = np.unique_inverse(rows["hash"])
-        pieces = [*self._verdicts, *(self._labels[key_hash][1] for key_hash in hashes.tolist())]
-        cells = (
-            rows["start"],
-            numbers + len(self._verdicts),
-            rows["features"],
-            rows["probability"],
-            is_flagged,
+        columns = (
+            _numbers_text(rows["start"], 0),
+            [self._labels[key_hash][1] for key_hash in rows["hash"].tolist()],
+            *map(_numbers_text, rows["features"].T, _DECIMALS),
+            _numbers_text(rows["probability"], 9),
+            self._verdicts[is_flagged],
         )
-        self._out.write(self._header.encode())
-        self._out.write(table_lines(np.column_stack(cells), _DECIMALS, self._separators, pieces))
+        cells = np.empty((len(rows), 2 * len(columns) + 1), object)
+        cells[:, ::2], cells[:, 1::2].T[:] = self._separators, columns
+        self._out.write((self._header + "".join(cells.ravel().tolist())).encode())
         self._header = ""

@@ -4,7 +4,7 @@ import logging
 
 from dnsguard.config import Config
 from dnsguard.detect.incident import Incident
-from dnsguard.outputs.text import key_text, name_text
+from dnsguard.names import key_text, name_text
 from dnsguard.records import CLIENT
 from dnsguard.store import Store
 from dnsguard.store.incidents import Record

@@ -9,9 +9,10 @@ from dnsguard.config import Config
 from dnsguard.detect.detector import period_of
 from dnsguard.detect.draws import Draws
 from dnsguard.model import Model
+from dnsguard.names import key_text
 from dnsguard.outputs.incidents import record_facts
 from dnsguard.outputs.status import allowance_text
-from dnsguard.outputs.text import bytes_text, key_text, time_text
+from dnsguard.outputs.text import bytes_text, time_text
 from dnsguard.records import (
     BURST,
     BYTES,

@@ -13,8 +13,7 @@ from dnsguard.features.domains import hash_keys
 from dnsguard.features.pseudonyms import is_pseudonym
 from dnsguard.features.spelling import SPELLER
 from dnsguard.features.tables import Tables
-from dnsguard.names import name_from_text
-from dnsguard.outputs.text import key_text
+from dnsguard.names import key_text, name_from_text
 from dnsguard.records import CLIENT, DOMAIN, address_text, domain_key
 
 

@@ -8,7 +8,7 @@ from dnsguard.features.domains import hash_keys, registered_domain
 from dnsguard.features.names import NameReader, hash_names
 from dnsguard.features.suffixes import _icann_rules, is_public_suffix
 from dnsguard.hashing import HashKey
-from dnsguard.outputs.text import name_text
+from dnsguard.names import name_text
 from dnsguard.records import domain_key, labels_of, wire_name
 from tests import naive
 from tests.support import SECRET, batch_of

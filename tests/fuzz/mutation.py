@@ -14,7 +14,7 @@ from dnsguard.ingest.sink import Tally, port_table
 from dnsguard.ingest.strays import Strays
 from dnsguard.ingest.stream import DamagedError, Stream
 from dnsguard.outputs.events import event_line, incident_event
-from dnsguard.outputs.text import query_lines
+from dnsguard.outputs.queries import query_lines
 from dnsguard.records import MAX_LABEL, MAX_NAME, QUERY, Batch, labels_of
 from tests.support import pipeline
 from tests.traffic import MIDNIGHT
