@@ -11,15 +11,16 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.twin import DAY, DNSGUARD, PAPER_CONFIG, Targets, as_pcap, hourly_logs
-from dnsguard.bounds import bounds_of
+from benchmarks.campus import DAY, DNSGUARD, PAPER_CONFIG, Targets, as_pcap, hourly_logs
 from dnsguard.config import Config, load_config
-from dnsguard.evaluate.trial import Trial
-from dnsguard.ingest.inputs import Inputs
+from dnsguard.core.batch import Batch
+from dnsguard.evaluate.simulation import Trial
+from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
-from dnsguard.records import Batch
-from dnsguard.retrain.learn import learn, record_history
-from dnsguard.store import Store
+from dnsguard.model.bounds import bounds_of
+from dnsguard.store.store import Store
+from dnsguard.train.recording import record_history
+from dnsguard.train.trainer import learn
 
 BUDGET = 2.5
 SEEDS = range(1, 21)

@@ -15,14 +15,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.twin import DNSGUARD, Targets, as_pcap
+from benchmarks.campus import DNSGUARD, Targets, as_pcap
+from dnsguard.core.batch import Batch
 from dnsguard.fleet.forwarder import BATCH_SECONDS
 from dnsguard.fleet.wire import Flags, pack
-from dnsguard.ingest.inputs import Inputs
-from dnsguard.ingest.sink import Tally
-from dnsguard.records import Batch
-from tests.fleet.site import NAMES, Site, incidents
-from tests.lab import Lab, stop, wait_for
+from dnsguard.ingest.files.inputs import Inputs
+from dnsguard.ingest.stats import Tally
+from tests.helpers.fleet_site import NAMES, Site, incidents
+from tests.helpers.lab import Lab, stop, wait_for
 
 QUERIES = "dnsguard_queries_total"
 

@@ -9,16 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.campus import Targets, megabytes
 from benchmarks.live import send
 from benchmarks.shapes import CLIENT, records
-from benchmarks.twin import Targets, megabytes
-from dnsguard.config import DEFAULT_VIEWS
-from dnsguard.model import Learning, Model, Rule
-from dnsguard.records import FEATURES, domain_key
-from dnsguard.retrain.baselines import MOST_BASELINES
-from tests.lab import Daemon, Lab, stop
-from tests.support import run
-from tests.traffic import name
+from dnsguard.core.keys import domain_key
+from dnsguard.core.windows import FEATURES
+from dnsguard.model.model import Learning, Model, Rule
+from dnsguard.model.views import DEFAULT_VIEWS
+from dnsguard.train.baselines import MOST_BASELINES
+from tests.helpers.lab import Daemon, Lab, stop
+from tests.helpers.support import run
+from tests.helpers.traffic import name
 
 RATE, CAP_MEGABYTES, TUNNEL_QUERIES = 200_000, 2**30 / 1e6, 400
 # Each is a name, whose X are random, a number of packets, and whether each has a client of its own.

@@ -10,10 +10,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.twin import DNSGUARD, Targets, hourly_logs
-from dnsguard.ingest.inputs import Inputs
+from benchmarks.campus import DNSGUARD, Targets, hourly_logs
+from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.outputs.queries import query_lines
-from tests.ingest import writers
+from tests.helpers import log_writers
 
 QUERIES, ROUNDS = 1_000_000, 3
 # A child's peak memory starts at its parent's, so a small process starts the one that is measured.
@@ -31,7 +31,7 @@ def lookups(logs):
         for line in bytes(query_lines(batch)).decode().splitlines():
             seconds, client, name, query_type = line.split("\t")
             numbers = int(query_type), source.randrange(1024, 2**16), source.randrange(2**16)
-            yield writers.Lookup(float(seconds), client, name, *numbers)
+            yield log_writers.Lookup(float(seconds), client, name, *numbers)
 
 
 def cost(*arguments):
@@ -45,14 +45,14 @@ def cost(*arguments):
 def main(logs):
     day, targets, pcap_cost = list(itertools.islice(lookups(logs), QUERIES)), Targets(), None
     with tempfile.TemporaryDirectory() as folder:
-        for writer in (writers.pcap, *writers.LOGS, writers.dnstap):
+        for writer in (log_writers.pcap, *log_writers.LOGS, log_writers.dnstap):
             tiny, half, whole = (
-                writers.write(Path(folder, str(count)), writer, day[:count])
+                log_writers.write(Path(folder, str(count)), writer, day[:count])
                 for count in (100, QUERIES // 2, QUERIES)
             )
             (seconds, peak), half_peak = cost("replay", whole), cost("replay", half)[1]
             each = (seconds - cost("replay", tiny)[0]) / QUERIES
-            pcap_cost, most = pcap_cost or each, 2 if writer is writers.zeek_tsv else 5
+            pcap_cost, most = pcap_cost or each, 2 if writer is log_writers.zeek_tsv else 5
             figure = (
                 f"{writer.__name__:10}{each * 1e9:5.0f} ns, {each / pcap_cost:.1f} times a pcap"
             )

@@ -14,9 +14,9 @@ COUNTS = {"ethernet": 3_500_000, "link": 50_000, "fleet": 50_000, "files": 20_00
 
 
 def by_mutation(seed):
-    from benchmarks.twin import Targets
-    from tests.fuzz.mutation import fuzz
-    from tests.fuzz.seeds import formats
+    from benchmarks.campus import Targets
+    from tests.helpers.fuzz.mutation import fuzz
+    from tests.helpers.fuzz.seeds import formats
 
     total, targets = 0, Targets()
     for name, form in formats().items():
@@ -31,11 +31,11 @@ def by_mutation(seed):
 def guided(folder, *options):
     import atheris
 
-    from tests.fuzz.interpreted import make_kernels_strict, parse
+    from tests.helpers.fuzz.interpreted import make_kernels_strict, parse
 
     make_kernels_strict()
     with atheris.instrument_imports(include=["dnsguard.ingest", "dnsguard.fleet"]):
-        from tests.fuzz.seeds import formats
+        from tests.helpers.fuzz.seeds import formats
 
         forms = sorted(formats().items())
         for name, form in forms:  # Readers are imported as they are needed.

@@ -4,9 +4,9 @@ import random
 import tempfile
 from pathlib import Path
 
-from dnsguard.evaluate.capture import write_capture
-from tests import kills, traffic
-from tests.following import Following
+from dnsguard.evaluate.pcap_writer import write_capture
+from tests.helpers import kills, traffic
+from tests.helpers.following import Following
 
 
 def main():

@@ -6,8 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.twin import Targets, as_pcap, megabytes
-from tests.lab import Daemon, Lab, stop
+from benchmarks.campus import Targets, as_pcap, megabytes
+from tests.helpers.lab import Daemon, Lab, stop
 
 RATES = (200_000, 400_000, 800_000, None)  # None is as fast as tcpreplay can send.
 

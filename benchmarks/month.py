@@ -12,29 +12,25 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.twin import DAY, Targets, megabytes
-from dnsguard.bounds import bounds_of
+from benchmarks.campus import DAY, Targets, megabytes
 from dnsguard.config import Config
+from dnsguard.core.addresses import address_from_words
+from dnsguard.core.batch import Batch
+from dnsguard.core.keys import client_key, domain_key
+from dnsguard.core.names import wire_name
+from dnsguard.core.times import HOUR_SECONDS, SECOND
+from dnsguard.daemon.retention import tidy
+from dnsguard.daemon.scheduler import Retrainer
 from dnsguard.evaluate.poisoning.attackers import Stream, as_queries
 from dnsguard.evaluate.poisoning.days import Days
-from dnsguard.evaluate.trial import Observer
-from dnsguard.ingest.inputs import Inputs
+from dnsguard.evaluate.simulation import Observer
+from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
+from dnsguard.model.bounds import bounds_of
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import (
-    HOUR_SECONDS,
-    SECOND,
-    Batch,
-    address_from_words,
-    client_key,
-    domain_key,
-    wire_name,
-)
-from dnsguard.retrain.lessons import vouch
-from dnsguard.retrain.schedule import Retrainer
-from dnsguard.store import Store
 from dnsguard.store.recorder import Recorder
-from dnsguard.triage.retention import tidy
+from dnsguard.store.store import Store
+from dnsguard.train.verdict_baselines import vouch
 
 DAYS, BUDGET, ANTIVIRUS_DAY, DOUBLING_DAY = 30, 2.5, 9, 16
 ANTIVIRUS = domain_key(wire_name([b"chatty-antivirus", b"com"]))

@@ -2,12 +2,18 @@
 
 import sys
 
-from benchmarks.twin import Targets
+from benchmarks.campus import Targets
 from dnsguard.config import Config
+from dnsguard.core.batch import Batch
+from dnsguard.evaluate.poisoning.ablation import (
+    CONFIGURED,
+    NOBODY,
+    UNDEFENDED,
+    print_results,
+    study,
+)
 from dnsguard.evaluate.poisoning.attackers import ATTACKERS
-from dnsguard.evaluate.poisoning.study import CONFIGURED, NOBODY, UNDEFENDED, print_results, study
-from dnsguard.ingest.inputs import Inputs
-from dnsguard.records import Batch
+from dnsguard.ingest.files.inputs import Inputs
 
 DAYS, BUDGET = 30, 2.5
 

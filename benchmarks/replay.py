@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import dnsguard
-from benchmarks.twin import DNSGUARD, Targets, as_pcap, hourly_logs
+from benchmarks.campus import DNSGUARD, Targets, as_pcap, hourly_logs
 
 ROUNDS = 3
 OTHER_PARSERS = (

@@ -10,18 +10,18 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from benchmarks.campus import DAY, Targets, as_pcap, megabytes
 from benchmarks.live import send
-from benchmarks.twin import DAY, Targets, as_pcap, megabytes
 from dnsguard.config import Config
+from dnsguard.core.batch import Batch
 from dnsguard.evaluate.poisoning.days import Days
-from dnsguard.ingest.inputs import Inputs
+from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
-from dnsguard.records import Batch
-from dnsguard.retrain.learn import record_history
-from dnsguard.retrain.promotion import retrain
-from dnsguard.store import Store
-from tests.kills import workers_of
-from tests.lab import Daemon, Lab
+from dnsguard.store.store import Store
+from dnsguard.train.promotion import retrain
+from dnsguard.train.recording import record_history
+from tests.helpers.kills import workers_of
+from tests.helpers.lab import Daemon, Lab
 
 DAYS, RATE = 16, 100_000
 

@@ -6,14 +6,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.twin import Targets, megabytes
+from benchmarks.campus import Targets, megabytes
 from dnsguard.config import Config
+from dnsguard.core.batch import Batch
 from dnsguard.evaluate.poisoning.days import Days
-from dnsguard.ingest.inputs import Inputs
+from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
-from dnsguard.records import Batch
-from dnsguard.retrain.learn import record_history
-from dnsguard.store import Store
+from dnsguard.store.store import Store
+from dnsguard.train.recording import record_history
 
 
 def measure(days, times):

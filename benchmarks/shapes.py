@@ -4,8 +4,8 @@ import struct
 
 import numpy as np
 
-from dnsguard.evaluate.capture import write_capture
-from tests.traffic import MIDNIGHT, query
+from dnsguard.evaluate.pcap_writer import write_capture
+from tests.helpers.traffic import MIDNIGHT, query
 
 _LETTERS = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
 _FILE_HEADER, _IP = 24, 16 + 14

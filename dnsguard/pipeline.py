@@ -5,33 +5,25 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.detect.casework import Lookups
+from dnsguard.core.addresses import network_rows
+from dnsguard.core.batch import Batch
+from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.core.keys import CLIENT, KEY_KINDS
+from dnsguard.core.read_ahead import ahead
+from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
+from dnsguard.core.windows import BURST, BYTES, Windows
 from dnsguard.detect.detector import Detector, Looks
 from dnsguard.detect.incident import Alert
-from dnsguard.features.allowed import Allowed
-from dnsguard.features.charges import Site, charge, look_up_baselines
-from dnsguard.features.domains import hash_keys
-from dnsguard.features.late_windows import Windowers
-from dnsguard.features.lookup import Lookup
-from dnsguard.features.names import NameReader, Names
-from dnsguard.features.networks import network_rows
+from dnsguard.detect.tracker import Lookups
+from dnsguard.features.allowances import Allowed
+from dnsguard.features.backlog_windows import Windowers
+from dnsguard.features.meter.charge import Site, charge, look_up_baselines
 from dnsguard.features.pseudonyms import Pseudonyms
-from dnsguard.features.tables import Tables
+from dnsguard.features.qname import NameReader, Names, hash_keys
+from dnsguard.features.state import Tables
 from dnsguard.features.windows import Charged, Step
-from dnsguard.model import Model
-from dnsguard.records import (
-    BURST,
-    BYTES,
-    CLIENT,
-    HOUR_SECONDS,
-    KEY_KINDS,
-    SECOND,
-    WINDOW_SECONDS,
-    Batch,
-    Checkpoint,
-    Windows,
-)
-from dnsguard.threads import ahead
+from dnsguard.jit.hashmap import Lookup
+from dnsguard.model.model import Model
 
 
 class Pipeline:

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from dnsguard.cli.files import DEMO_CAPTURE
-from tests.lab import Lab, stop, wait_for
+from dnsguard.cli.replay import DEMO_CAPTURE
+from tests.helpers.lab import Lab, stop, wait_for
 
 HERE = Path(__file__).parent
 RESOLVER = "10.53.0.53"

@@ -3,11 +3,11 @@ import shutil
 import pytest
 from hypothesis import HealthCheck, settings
 
-from dnsguard.evaluate.capture import write_capture
-from tests import traffic
-from tests.following import Following
-from tests.lab import Lab
-from tests.support import run
+from dnsguard.evaluate.pcap_writer import write_capture
+from tests.helpers import traffic
+from tests.helpers.following import Following
+from tests.helpers.lab import Lab
+from tests.helpers.support import run
 
 # Seeded, and with no deadline, since the first example may pay for compilation.
 settings.register_profile(

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support import json_lines
+from tests.helpers.support import json_lines
 
 CASES = sorted(Path(__file__).with_name("captures").iterdir())
 

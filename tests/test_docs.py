@@ -7,7 +7,7 @@ import click
 import pytest
 
 from dnsguard.cli import app
-from tests.support import ROOT
+from tests.helpers.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 

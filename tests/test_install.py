@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.support import ROOT
+from tests.helpers.support import ROOT
 
 
 def call(*command, **options):

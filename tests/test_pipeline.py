@@ -4,16 +4,20 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dnsguard.config import DEFAULT_VIEWS, Config
+from dnsguard.config import Config
+from dnsguard.core.batch import Batch
+from dnsguard.core.keys import domain_key
+from dnsguard.core.times import SECOND
+from dnsguard.core.windows import BURST, BYTES, FEATURES
 from dnsguard.detect.detector import Detector
 from dnsguard.detect.draws import Draws
-from dnsguard.model import Model, Rule
-from dnsguard.outputs.events import incident_event
+from dnsguard.model.model import Model, Rule
+from dnsguard.model.views import DEFAULT_VIEWS
+from dnsguard.outputs.ecs import incident_event
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import BURST, BYTES, FEATURES, SECOND, Batch, domain_key
-from dnsguard.store import Store
-from tests.support import SECRET, batch_of, pipeline, windows_of
-from tests.traffic import MIDNIGHT, name, query, site, tunnel
+from dnsguard.store.store import Store
+from tests.helpers.support import SECRET, batch_of, pipeline, windows_of
+from tests.helpers.traffic import MIDNIGHT, name, query, site, tunnel
 
 SHORT, SIX_HOURS, DAY = DEFAULT_VIEWS[:3]
 TIGHT = Model(

@@ -7,12 +7,12 @@ from dnsguard.cli import (
     backup,
     check,
     evaluate,
-    files,
     forget,
     forward,
     incidents,
     model,
     paper,
+    replay,
     run,
     train,
 )
@@ -24,7 +24,7 @@ def app() -> None:
     """Catch data leaving through DNS, and state how much can still leak."""
 
 
-for command in (files.demo, files.replay, train.train, files.queries, files.windows):
+for command in (replay.demo, replay.replay, train.train, replay.queries, replay.windows):
     app.add_command(command)
 for command in (
     run.run,

@@ -16,9 +16,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dnsguard.cli import options
-from dnsguard.cli.sources import live_sources, take_sources, with_options
+from dnsguard.cli.source_options import live_sources, take_sources, with_options
+from dnsguard.core.paths import default_state_folder
 from dnsguard.errors import InputError
-from dnsguard.folders import default_state_folder
 
 if TYPE_CHECKING:
     from dnsguard.config import Config
@@ -48,7 +48,7 @@ def check(
     It listens where the daemon would, or reads INPUT. The exit status is 1 if anything fails.
     """
     from dnsguard.config import load_config
-    from dnsguard.outputs.status import allowance_text
+    from dnsguard.render.status import allowance_text
 
     config, has_failed = with_options(load_config(config_file), take_sources(given, names)), False
     folder = state or config.state_folder or default_state_folder()
@@ -82,10 +82,10 @@ def _training() -> Iterator[_Finding]:
 
 
 def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
-    from dnsguard.outputs.status import status_line
-    from dnsguard.outputs.text import bytes_text
-    from dnsguard.store import Store
+    from dnsguard.core.formatting import bytes_text
+    from dnsguard.render.status import status_line
     from dnsguard.store.files import unusable_part
+    from dnsguard.store.store import Store
 
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
@@ -112,11 +112,11 @@ def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
 
 
 def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> Iterator[_Finding]:
-    from dnsguard.ingest.inputs import Inputs
-    from dnsguard.ingest.live import Feed
-    from dnsguard.ingest.sources import check_sources, open_sources
+    from dnsguard.ingest.files.inputs import Inputs
+    from dnsguard.ingest.live.feed import Feed
+    from dnsguard.ingest.live.opening import check_sources, open_sources
     from dnsguard.store.lock import is_held
-    from dnsguard.triage.survey import Survey
+    from dnsguard.triage.sensor_check import Survey
 
     survey = Survey(config)
     try:
@@ -141,10 +141,10 @@ def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> It
 
 
 def _about_fleet(config: "Config") -> str:
-    from dnsguard.cli.fleet import with_fleet
+    from dnsguard.cli.source_options import with_fleet
 
     with_fleet(config, {})  # It refuses if the extra is missing.
-    from dnsguard.fleet.link import probe
+    from dnsguard.fleet.connection import probe
 
     probe(config.fleet)
     return f"{config.fleet.shown_server()} has the stream."
@@ -152,7 +152,7 @@ def _about_fleet(config: "Config") -> str:
 
 def _outputs(config: "Config", folder: Path) -> Iterator[_Finding]:
     from dnsguard.outputs.destinations import destinations
-    from dnsguard.outputs.events import event_line, test_event
+    from dnsguard.outputs.ecs import event_line, test_event
 
     line = event_line(test_event(time.time_ns()))
     for destination in (found := destinations(config.outputs)):

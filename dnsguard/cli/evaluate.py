@@ -39,11 +39,11 @@ def evaluate(
     """
     from dnsguard.cli.reading import with_progress
     from dnsguard.config import load_config
+    from dnsguard.core.batch import Batch
     from dnsguard.evaluate import report
     from dnsguard.evaluate.comparison import MAX_QUERIES, compare
-    from dnsguard.evaluate.poisoning.study import print_results, study
-    from dnsguard.ingest.inputs import Inputs
-    from dnsguard.records import Batch
+    from dnsguard.evaluate.poisoning.ablation import print_results, study
+    from dnsguard.ingest.files.inputs import Inputs
 
     options.check_plotting(plot, "sklearn")
     config = load_config(config_file)

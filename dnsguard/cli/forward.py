@@ -9,8 +9,13 @@ from typing import Any
 import click
 
 from dnsguard.cli import options
-from dnsguard.cli.fleet import access_options, with_fleet
-from dnsguard.cli.sources import live_sources, take_sources, with_options
+from dnsguard.cli.source_options import (
+    access_options,
+    live_sources,
+    take_sources,
+    with_fleet,
+    with_options,
+)
 from dnsguard.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -44,9 +49,9 @@ def forward(
     from dnsguard.cli.reading import log_tally, with_progress
     from dnsguard.daemon.systemd import notify
     from dnsguard.fleet.forwarder import Forwarder
-    from dnsguard.ingest.inputs import Inputs
-    from dnsguard.ingest.live import Feed
-    from dnsguard.ingest.sources import check_sources, open_sources
+    from dnsguard.ingest.files.inputs import Inputs
+    from dnsguard.ingest.live.feed import Feed
+    from dnsguard.ingest.live.opening import check_sources, open_sources
 
     # Copies are kept, since only the detector sees a query beside another sensor's copy of it.
     if names:

@@ -31,7 +31,7 @@ def list_(
 ) -> None:
     """List the incidents, oldest first."""
     from dnsguard.cli.states import opened
-    from dnsguard.outputs.incidents import print_records, record_facts
+    from dnsguard.render.incidents import print_records, record_facts
 
     with opened(state, config_file) as (store, _):
         records = store.incidents.still_open() if only_open else store.incidents.listed()
@@ -50,9 +50,9 @@ def list_(
 def show(incident_id: str, state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show an incident's evidence. The start of its ID is enough."""
     from dnsguard.cli.states import up_to_date
-    from dnsguard.outputs.events import incident_facts, message
-    from dnsguard.outputs.incidents import incident_text
-    from dnsguard.triage.records import load_incident
+    from dnsguard.outputs.ecs import incident_facts, message
+    from dnsguard.render.incidents import incident_text
+    from dnsguard.triage.incident_io import load_incident
 
     with up_to_date(state, config_file) as (store, _):
         incident = load_incident(store, record := store.incidents.named(incident_id))
@@ -74,13 +74,12 @@ def close(
 
     Benign traffic gets a baseline. An attack or an exercise is left out of learning.
     """
-    from dnsguard.bounds import daily_bounds
     from dnsguard.cli.states import opened, relearn
-    from dnsguard.names import key_text
-    from dnsguard.outputs.summary import exclusion_text
-    from dnsguard.outputs.text import bytes_text
-    from dnsguard.records import KEY_KINDS
-    from dnsguard.triage.records import catch_up
+    from dnsguard.core.formatting import bytes_text
+    from dnsguard.core.keys import KEY_KINDS, key_text
+    from dnsguard.model.bounds import daily_bounds
+    from dnsguard.render.model_facts import exclusion_text
+    from dnsguard.triage.incident_io import catch_up
     from dnsguard.triage.verdicts import judge
 
     with opened(state, config_file, access="edit") as (store, config):
@@ -129,7 +128,7 @@ def explain(
 ) -> None:
     """Say why a domain or a client did not alert, or which incidents it was part of."""
     from dnsguard.cli.states import as_stored, up_to_date
-    from dnsguard.outputs.explanation import print_explanation
+    from dnsguard.render.explanation import print_explanation
     from dnsguard.triage import explain
 
     with up_to_date(state, config_file) as (store, config):

@@ -13,8 +13,8 @@ from dnsguard.cli import options, values
 from dnsguard.errors import InputError
 
 if TYPE_CHECKING:
-    from dnsguard.store import Store
     from dnsguard.store.models import Action
+    from dnsguard.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ def show(state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show the model in force, its budget and its bounds. With no state, show the starter."""
     from dnsguard.cli.states import opened
     from dnsguard.config import load_config
-    from dnsguard.outputs.summary import summary
-    from dnsguard.outputs.summary_text import summary_text
+    from dnsguard.render.model_facts import summary
+    from dnsguard.render.model_text import summary_text
 
     if state or load_config(config_file).state_folder:
         with opened(state, config_file) as (store, config):
@@ -55,7 +55,7 @@ def show(state: Path | None, as_json: bool, config_file: Path | None) -> None:
 def list_(state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """List the models that are kept, with each decision about them and its reason."""
     from dnsguard.cli.states import opened
-    from dnsguard.outputs.decisions import decision_facts, print_decisions
+    from dnsguard.render.decisions import decision_facts, print_decisions
 
     with opened(state, config_file) as (store, _):
         facts = decision_facts(store.models)
@@ -146,7 +146,7 @@ def export(file: Path, state: Path | None, config_file: Path | None) -> None:
 def import_(file: Path, reason: str, state: Path | None, config_file: Path | None) -> None:
     """Put an exported model in force, and pin it."""
     from dnsguard.cli.states import opened
-    from dnsguard.model import Model
+    from dnsguard.model.model import Model
 
     found = Model.load(file)
     found = replace(found, learning=replace(found.learning, basis=""))  # Another history's.
@@ -176,8 +176,8 @@ def exclude(
     It is still watched. Times are ISO 8601, in UTC unless they name a zone.
     """
     from dnsguard.cli.states import as_stored, opened, relearn
-    from dnsguard.outputs.summary import exclusion_text
-    from dnsguard.store.guidance import FOREVER
+    from dnsguard.render.model_facts import exclusion_text
+    from dnsguard.store.feedback import FOREVER
 
     if key is None and until is None:
         raise InputError("Give a domain or a client, or a span of time that ends: --until TIME.")

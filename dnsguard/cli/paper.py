@@ -113,7 +113,7 @@ def _experiment(*own_options: _Decorator) -> Callable[[Callable[..., "Result"]],
 def _real_games(names: list[str], config: "Config", seed: int) -> tuple["Game", "Game"]:
     from dnsguard.cli.reading import with_progress
     from dnsguard.evaluate.paper import case_study
-    from dnsguard.ingest.inputs import Inputs
+    from dnsguard.ingest.files.inputs import Inputs
 
     inputs = Inputs.of(names, config)
     games = case_study.games(with_progress(inputs), config, seed)

@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from dnsguard.bounds import bounds_of
 from dnsguard.config import Config
+from dnsguard.core.batch import Batch
+from dnsguard.core.formatting import bytes_text
+from dnsguard.core.health import Health
 from dnsguard.detect.detector import Detector
 from dnsguard.detect.draws import secret_from_seed
 from dnsguard.detect.incident import Alert
 from dnsguard.detect.seeding import secret_from_input, seed_from_secret
-from dnsguard.ingest.inputs import Inputs
-from dnsguard.model import STARTER_PATH, Model
-from dnsguard.outputs.status import case_note
-from dnsguard.outputs.text import bytes_text
+from dnsguard.ingest.files.inputs import Inputs
+from dnsguard.model.bounds import bounds_of
+from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import Batch, Health
-from dnsguard.store import Store
+from dnsguard.render.status import case_note
+from dnsguard.store.store import Store
 
 log = logging.getLogger(__name__)
 

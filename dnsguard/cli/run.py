@@ -6,10 +6,15 @@ from typing import Any
 import click
 
 from dnsguard.cli import options
-from dnsguard.cli.fleet import access_options, with_fleet
-from dnsguard.cli.sources import live_sources, take_sources, with_options
+from dnsguard.cli.source_options import (
+    access_options,
+    live_sources,
+    take_sources,
+    with_fleet,
+    with_options,
+)
+from dnsguard.core.paths import default_state_folder
 from dnsguard.errors import InputError
-from dnsguard.folders import default_state_folder
 
 
 @click.command()
@@ -32,9 +37,9 @@ def run(
     Give any number of sources, or a fleet. With none, it captures on every interface.
     """
     from dnsguard.config import Config, load_config
-    from dnsguard.daemon import Daemon
-    from dnsguard.ingest.sources import check_sources
-    from dnsguard.store.salvage import open_or_stand_in
+    from dnsguard.daemon.daemon import Daemon
+    from dnsguard.ingest.live.opening import check_sources
+    from dnsguard.store.recovery import open_or_stand_in
 
     given = take_sources(fleet)
     if given or fleet["server"]:  # These replace the configuration's.

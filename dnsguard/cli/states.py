@@ -8,8 +8,8 @@ from pathlib import Path
 
 from dnsguard.config import Config, load_config
 from dnsguard.errors import InputError
-from dnsguard.store import Store
 from dnsguard.store.database import Access
+from dnsguard.store.store import Store
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ def opened(
 
 def as_stored(key: bytes, store: Store, config: Config) -> bytes:
     """A client's key, under its pseudonym if the state uses those."""
+    from dnsguard.core.keys import CLIENT, client_key
     from dnsguard.features.pseudonyms import is_pseudonym, pseudonym
-    from dnsguard.records import CLIENT, client_key
 
     is_real = key[0] == CLIENT and not is_pseudonym(key[1:])
     return (
@@ -47,12 +47,12 @@ def as_stored(key: bytes, store: Store, config: Config) -> bytes:
 
 def relearn(store: Store, config: Config) -> None:
     """After a change of what is excluded."""
-    from dnsguard.outputs.decisions import decision_message
+    from dnsguard.outputs.ecs import decision_message
 
     if store.has_writer():
         log.info("The running dnsguard now learns the model again.")
         return
-    from dnsguard.retrain.promotion import retrain
+    from dnsguard.train.promotion import retrain
 
     log.info("Learning the model again.")
     log.info("%s", decision_message(retrain(store, config, int(time.time()))))
@@ -61,7 +61,7 @@ def relearn(store: Store, config: Config) -> None:
 @contextmanager
 def up_to_date(state: Path | None, config_file: Path | None) -> Iterator[tuple[Store, Config]]:
     """For reading, once a running daemon has stored what it holds."""
-    from dnsguard.triage.records import catch_up
+    from dnsguard.triage.incident_io import catch_up
 
     with opened(state, config_file) as (store, config):
         is_live = store.has_writer()

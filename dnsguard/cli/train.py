@@ -20,16 +20,16 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     from dnsguard.cli.reading import log_counts, with_progress
     from dnsguard.cli.states import named_folder
     from dnsguard.config import load_config
-    from dnsguard.ingest.inputs import Inputs
-    from dnsguard.names import key_text
-    from dnsguard.outputs.decisions import decision_message
-    from dnsguard.outputs.summary import summary
-    from dnsguard.outputs.summary_text import summary_text
-    from dnsguard.records import SECOND
-    from dnsguard.retrain.learn import record_history
-    from dnsguard.retrain.promotion import retrain
-    from dnsguard.retrain.timeline import forget_unused
-    from dnsguard.store import Store
+    from dnsguard.core.keys import key_text
+    from dnsguard.core.times import SECOND
+    from dnsguard.ingest.files.inputs import Inputs
+    from dnsguard.outputs.ecs import decision_message
+    from dnsguard.render.model_facts import summary
+    from dnsguard.render.model_text import summary_text
+    from dnsguard.store.store import Store
+    from dnsguard.store.timeline import forget_unused
+    from dnsguard.train.promotion import retrain
+    from dnsguard.train.recording import record_history
 
     config = load_config(config_file)
     folder, inputs = named_folder(state, config), Inputs.of(names, config)

@@ -32,9 +32,10 @@ class Key(click.ParamType):
         self._keeps_whole_name = keeps_whole_name
 
     def convert(self, value: Any, param: Any, ctx: Any) -> bytes:
-        from dnsguard.features.domains import registered_domain
-        from dnsguard.names import name_from_text
-        from dnsguard.records import address_from_words, address_words, client_key, domain_key
+        from dnsguard.core.addresses import address_from_words, address_words
+        from dnsguard.core.keys import client_key, domain_key
+        from dnsguard.core.names import name_from_text
+        from dnsguard.features.qname import registered_domain
 
         with suppress(ValueError):
             return client_key(address_from_words(*address_words(value.strip())))

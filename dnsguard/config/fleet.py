@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from dnsguard.config.addresses import is_url
-from dnsguard.model import View
+from dnsguard.model.views import View
 
 SENSOR_NAME = re.compile(r"(?=.{1,64}\Z)[\w-]+(\.[\w-]+)*", re.ASCII)
 _NATS_PORT = 4222

@@ -7,7 +7,7 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from dnsguard.config.addresses import is_url
-from dnsguard.model import View
+from dnsguard.model.views import View
 
 _SOCKET_PATH = re.compile(rb"/[^\0]{1,106}")  # Linux has room for 107 bytes.
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # RFC 9110, section 5.

@@ -10,32 +10,15 @@ from urllib.parse import urlsplit
 
 from dnsguard.config.addresses import is_host
 from dnsguard.config.allowances import MOST_ALLOWANCES, Allowance
+from dnsguard.config.defences import Defences
 from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
-from dnsguard.model import Defences, Draw, View
-from dnsguard.records import (
-    DAY_SECONDS,
-    HOUR_SECONDS,
-    KEY_KINDS,
-    WINDOW_SECONDS,
-    Network,
-    address_text,
-)
+from dnsguard.core.addresses import Network, address_text
+from dnsguard.core.keys import KEY_KINDS
+from dnsguard.core.times import DAY_SECONDS
+from dnsguard.model.model import Draw
+from dnsguard.model.views import DEFAULT_VIEWS, View
 
-DEFAULT_VIEWS = (
-    View(
-        "domain-20s",
-        "domain",
-        WINDOW_SECONDS,
-        features=("length", "entropy", "special", "bytes", "burst"),
-        certain_burst=1500,
-    ),
-    View("domain-6h", "domain", 6 * HOUR_SECONDS),
-    View("domain-24h", "domain", DAY_SECONDS),
-    View("client-20s", "client", WINDOW_SECONDS, features=("bytes", "burst"), certain_burst=1500),
-    View("client-6h", "client", 6 * HOUR_SECONDS),
-    View("client-24h", "client", DAY_SECONDS),
-)
 EVERY_INTERFACE = "any"
 LEAST_LEARNING_HOURS = 18  # Baselines from a night alone say nothing of a working day.
 NEED_RESTART = (

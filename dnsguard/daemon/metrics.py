@@ -12,12 +12,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dnsguard.bounds import Bounds
-from dnsguard.daemon.keeper import Keeper
+from dnsguard.daemon.persistence import Keeper
+from dnsguard.daemon.scheduler import Retrainer
 from dnsguard.errors import InputError
-from dnsguard.ingest.live import Feed
+from dnsguard.ingest.live.feed import Feed
+from dnsguard.model.bounds import Bounds
 from dnsguard.pipeline import Pipeline
-from dnsguard.retrain.schedule import Retrainer
 from dnsguard.store.recorder import Recorder
 
 if TYPE_CHECKING:

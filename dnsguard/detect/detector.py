@@ -7,22 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.detect.casework import Casework, Lookups
+from dnsguard.core.keys import CLIENT, KEY_KINDS
+from dnsguard.core.times import DAY_SECONDS, NEVER, SECOND, WINDOW_SECONDS
+from dnsguard.core.windows import BYTES, FEATURES, Windows
 from dnsguard.detect.draws import Draws
 from dnsguard.detect.incident import Alert, Closed, Flag, Incident
+from dnsguard.detect.tracker import Casework, Lookups
 from dnsguard.features.windows import Charged
-from dnsguard.model import Model
-from dnsguard.records import (
-    BYTES,
-    CLIENT,
-    DAY_SECONDS,
-    FEATURES,
-    KEY_KINDS,
-    NEVER,
-    SECOND,
-    WINDOW_SECONDS,
-    Windows,
-)
+from dnsguard.model.model import Model
 
 _WARM_BASELINES, _WARM_VALUES = 1.5, 0.25  # A key is on its way to the line past their sum.
 _MOST_STANDINGS = 2**18

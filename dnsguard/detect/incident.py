@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from dnsguard.detect.dossier import Dossier
-from dnsguard.records import BURST, BYTES, DAY_SECONDS, DOMAIN, SECOND, Windows
+from dnsguard.core.keys import DOMAIN
+from dnsguard.core.times import DAY_SECONDS, SECOND
+from dnsguard.core.windows import BURST, BYTES, Windows
+from dnsguard.detect.evidence.evidence import Dossier
 
 Action = Literal["opened", "continued", "escalated", "closed"]
 Reason = Literal["volume", "client", "burst", "quiet", "verdict", "overflow", "end of input"]

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from dnsguard.records import QUERY, SECOND, Batch
+from dnsguard.core.batch import QUERY, Batch
+from dnsguard.core.times import SECOND
 
 # The sample ends once it has both this many rows and this much time.
 LEAST_ROWS, LEAST_SECONDS = 2**16, 60

@@ -11,19 +11,14 @@ from typing import Literal
 
 import numpy as np
 
-from dnsguard.evaluate.capture import Packet, Question, option_of, write_capture
+from dnsguard.core.addresses import address_from_words
+from dnsguard.core.batch import Batch
+from dnsguard.core.keys import client_key, domain_key
+from dnsguard.core.names import labels_of, wire_name
+from dnsguard.core.times import SECOND, WINDOW_SECONDS
 from dnsguard.evaluate.encodings import Encoding
-from dnsguard.ingest.inputs import Inputs
-from dnsguard.records import (
-    SECOND,
-    WINDOW_SECONDS,
-    Batch,
-    address_from_words,
-    client_key,
-    domain_key,
-    labels_of,
-    wire_name,
-)
+from dnsguard.evaluate.pcap_writer import Packet, Question, option_of, write_capture
+from dnsguard.ingest.files.inputs import Inputs
 
 Pace = Literal["even", "burst", "edges", "ramp"]
 # How the packets travel: to the site's resolver; the same, inside a loop of forged copies; or

@@ -10,18 +10,21 @@ from pathlib import Path
 import numpy as np
 
 from dnsguard.config import Config
+from dnsguard.core.batch import Batch
+from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND, WINDOW_SECONDS
 from dnsguard.errors import InputError
+from dnsguard.evaluate.attack_suite import OWN_DOMAIN, Team, most_queries
 from dnsguard.evaluate.attacks import Attack, Span, as_queries
 from dnsguard.evaluate.encodings import ENCODINGS
-from dnsguard.evaluate.rivals import IsolationForest, Score, Traffic, rivals
-from dnsguard.evaluate.team import OWN_DOMAIN, Team, most_queries
-from dnsguard.evaluate.trial import Outcome, Trial
+from dnsguard.evaluate.other_detectors import IsolationForest, Score, Traffic, rivals
+from dnsguard.evaluate.simulation import Outcome, Trial
 from dnsguard.ingest.sink import BATCH_ROWS
-from dnsguard.model import Model, View
-from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, SECOND, WINDOW_SECONDS, Batch
-from dnsguard.retrain.learn import learn, record_history
-from dnsguard.retrain.timeline import SHORT_BLOCK, hours_needed
-from dnsguard.store import Store
+from dnsguard.model.model import Model
+from dnsguard.model.views import View
+from dnsguard.store.store import Store
+from dnsguard.store.timeline import SHORT_BLOCK, hours_needed
+from dnsguard.train.recording import record_history
+from dnsguard.train.trainer import learn
 
 log = logging.getLogger(__name__)
 

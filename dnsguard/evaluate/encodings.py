@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dnsguard.evaluate.capture import Question
-from dnsguard.records import labels_of, wire_name
+from dnsguard.core.names import labels_of, wire_name
+from dnsguard.evaluate.pcap_writer import Question
 
 _LABEL = 60
 _HOST = wire_name([b"www"])

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dnsguard.bounds import bounds_of
+from dnsguard.core.formatting import bytes_text
 from dnsguard.evaluate.comparison import AS_LEARNED, Comparison, Leak
-from dnsguard.outputs.tables import print_table
-from dnsguard.outputs.text import bytes_text
+from dnsguard.model.bounds import bounds_of
+from dnsguard.render.tables import print_table
 
 
 def attacker_rows(comparison: Comparison) -> list[dict[str, Any]]:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dnsguard.features.addresses import distinct_addresses
-from dnsguard.records import Batch
+from dnsguard.core.batch import Batch
+from dnsguard.core.distinct_addresses import distinct_addresses
 
 _PREFIX = b"\xfd\x6e" + bytes(6)
 _REMEMBERED = 2**16

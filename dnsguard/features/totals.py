@@ -4,20 +4,12 @@ from typing import Annotated
 
 import numpy as np
 
-from dnsguard.features.leaders import credit
-from dnsguard.kernels import Floats, helper, kernel
-from dnsguard.kernels.memory import aligned
-from dnsguard.kernels.primitives import prefetch
-from dnsguard.records import (
-    BURST,
-    BYTES,
-    FEATURES,
-    SECOND,
-    WINDOW,
-    WINDOW_SECONDS,
-    WindowRows,
-    Windows,
-)
+from dnsguard.core.times import SECOND, WINDOW_SECONDS
+from dnsguard.core.windows import BURST, BYTES, FEATURES, WINDOW, WindowRows, Windows
+from dnsguard.features.top_clients import credit
+from dnsguard.jit import Floats, helper, kernel
+from dnsguard.jit.memory import aligned
+from dnsguard.jit.primitives import prefetch
 
 _AHEAD, _ROW = 8, WINDOW.itemsize
 

@@ -5,35 +5,31 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.features.charges import Charges, is_plain_copy
-from dnsguard.features.leaders import credit
-from dnsguard.features.lookup import Lookup, look_up
-from dnsguard.features.names import NameRows, Names
-from dnsguard.hashing import tag_of
-from dnsguard.kernels import Bytes, Floats, helper, kernel
-from dnsguard.kernels.memory import aligned
-from dnsguard.kernels.primitives import BLOCK, append_bytes, copy_bytes, wide
-from dnsguard.records import (
-    ANSWER,
+from dnsguard.core.batch import ANSWER, Batch, Queries
+from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.core.keys import CLIENT, DOMAIN
+from dnsguard.core.names import MAX_NAME
+from dnsguard.core.rows import rows_at
+from dnsguard.core.times import SECOND, WINDOW_SECONDS
+from dnsguard.core.windows import (
     BURST,
     BYTES,
-    CLIENT,
-    DOMAIN,
     ENTROPY,
     LENGTH,
-    MAX_NAME,
     QUERIES,
-    SECOND,
     SPECIAL,
     WINDOW,
-    WINDOW_SECONDS,
-    Batch,
-    Checkpoint,
-    Queries,
     WindowRows,
     Windows,
-    rows_at,
 )
+from dnsguard.features.meter.charge import Charges, is_plain_copy
+from dnsguard.features.qname import NameRows, Names
+from dnsguard.features.top_clients import credit
+from dnsguard.jit import Bytes, Floats, helper, kernel
+from dnsguard.jit.hashing import tag_of
+from dnsguard.jit.hashmap import Lookup, look_up
+from dnsguard.jit.memory import aligned
+from dnsguard.jit.primitives import BLOCK, append_bytes, copy_bytes, wide
 
 MAX_OPEN_WINDOWS = 2**17  # Past this, the open ones close early, and their keys start new ones.
 _WINDOW = WINDOW_SECONDS * SECOND

@@ -8,20 +8,12 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.hashing import HashKey, quick_hash
-from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte, copy_bytes, load, load_part, store, wide
-from dnsguard.records import (
-    ANSWER,
-    FORWARDED,
-    MAX_LABEL,
-    MAX_NAME,
-    QUERY,
-    SECOND,
-    Batch,
-    Queries,
-    text_size,
-)
+from dnsguard.core.batch import ANSWER, FORWARDED, QUERY, Batch, Queries, text_size
+from dnsguard.core.names import MAX_LABEL, MAX_NAME
+from dnsguard.core.times import SECOND
+from dnsguard.jit import Bytes, Ints, helper, kernel
+from dnsguard.jit.hashing import HashKey, quick_hash
+from dnsguard.jit.primitives import byte, copy_bytes, load, load_part, store, wide
 
 MAX_ROWS, MAX_TEXT = 2**14, 2**21
 LAST_TIME = 2**33 * SECOND

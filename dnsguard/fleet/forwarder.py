@@ -15,16 +15,17 @@ from nats.js.api import StreamInfo
 from nats.js.errors import APIError
 
 from dnsguard.config.fleet import Fleet
+from dnsguard.core.batch import Batch
+from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.core.paths import default_state_folder
 from dnsguard.errors import InputError
 from dnsguard.fleet.columns import MAX_ROWS
-from dnsguard.fleet.link import FULL_SUBJECT, SUBJECT, Link, SmallLimitError, is_store_full
+from dnsguard.fleet.connection import FULL_SUBJECT, SUBJECT, Link, SmallLimitError, is_store_full
 from dnsguard.fleet.spool import Message, Spool
 from dnsguard.fleet.wire import Flags, header_of, pack, unpack, with_clock
-from dnsguard.folders import default_state_folder
-from dnsguard.ingest.inputs import Inputs
-from dnsguard.ingest.live import Feed
-from dnsguard.ingest.sink import LOST, Tally
-from dnsguard.records import Batch, Checkpoint
+from dnsguard.ingest.files.inputs import Inputs
+from dnsguard.ingest.live.feed import Feed
+from dnsguard.ingest.stats import LOST, Tally
 
 log = logging.getLogger(__name__)
 

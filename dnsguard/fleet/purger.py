@@ -9,7 +9,7 @@ from nats.errors import Error
 from nats.js import JetStreamContext
 from nats.js.api import ConsumerInfo
 
-from dnsguard.fleet.link import REPLY_SECONDS, STREAM
+from dnsguard.fleet.connection import REPLY_SECONDS, STREAM
 
 log = logging.getLogger(__name__)
 

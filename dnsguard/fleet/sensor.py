@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnsguard.fleet.inbox import Letter, Mark
+from dnsguard.core.batch import Batch
+from dnsguard.core.times import SECOND
+from dnsguard.fleet.consumer import Letter, Mark
 from dnsguard.fleet.wire import Flags, Header, unpack
-from dnsguard.ingest.sink import Tally
-from dnsguard.records import SECOND, Batch
+from dnsguard.ingest.stats import Tally
 
 CLOCK_TOLERANCE = 4 * SECOND  # Less than would make the daemon think that its own clock went back.
 

@@ -16,14 +16,16 @@ from dataclasses import astuple, replace
 import numpy as np
 
 from dnsguard.config.fleet import SENSOR_NAME, Fleet
-from dnsguard.fleet.inbox import Inbox, Letter, Mark
-from dnsguard.fleet.link import KEPT_SECONDS, STREAM
+from dnsguard.core.batch import Batch
+from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.core.times import NEVER, SECOND, WINDOW_SECONDS
+from dnsguard.fleet.connection import KEPT_SECONDS, STREAM
+from dnsguard.fleet.consumer import Inbox, Letter, Mark
 from dnsguard.fleet.sensor import Sensor
 from dnsguard.fleet.wire import Flags, UnknownVersionError, header_of
-from dnsguard.ingest.live import LiveSource
-from dnsguard.ingest.merge import in_order
-from dnsguard.ingest.sink import LOST, MALFORMED
-from dnsguard.records import NEVER, SECOND, WINDOW_SECONDS, Batch, Checkpoint
+from dnsguard.ingest.live.source import LiveSource
+from dnsguard.ingest.order.merge import in_order
+from dnsguard.ingest.stats import LOST, MALFORMED
 
 log = logging.getLogger(__name__)
 

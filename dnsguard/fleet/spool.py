@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.errors import InputError
-from dnsguard.records import Checkpoint
 from dnsguard.store import lock
 
 _SCHEMA = """

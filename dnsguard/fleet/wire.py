@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dnsguard.core.batch import Batch
 from dnsguard.fleet.columns import (
     LAST_TIME,
     MAX_BYTES,
@@ -16,9 +17,8 @@ from dnsguard.fleet.columns import (
     from_columns,
     to_columns,
 )
-from dnsguard.ingest.sink import LOST, Tally
+from dnsguard.ingest.stats import LOST, Tally
 from dnsguard.ingest.stream import zstd
-from dnsguard.records import Batch
 
 VERSION = 1  # Raise it with any change to the layout, to the outcomes or to a row's meaning.
 MAX_MESSAGE = 2**18

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dnsguard.classifier import closed_form
 from dnsguard.game.game import Game, Solution
+from dnsguard.model.classifier import closed_form
 
 
 def least_within_budget(

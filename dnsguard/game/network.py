@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dnsguard.classifier import Net
 from dnsguard.game.space import Space
+from dnsguard.model.classifier import Net
 
 
 class Network(nn.Module):

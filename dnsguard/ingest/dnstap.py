@@ -4,9 +4,11 @@ import struct
 
 import numpy as np
 
-from dnsguard.ingest.blindness import count_record
-from dnsguard.ingest.message import read_query, read_response
-from dnsguard.ingest.protocols import mapped_ipv4
+from dnsguard.core.batch import ANSWER, QUESTION, TO_RESOLVER
+from dnsguard.core.times import SECOND
+from dnsguard.ingest.dns import read_query, read_response
+from dnsguard.ingest.logs.unreadable import count_record
+from dnsguard.ingest.packets.protocols import mapped_ipv4
 from dnsguard.ingest.reader import (
     CLIENT_QUERY,
     LOG_LATENESS,
@@ -18,22 +20,11 @@ from dnsguard.ingest.reader import (
     scratch_sink,
     stand_in_notes,
 )
-from dnsguard.ingest.sink import (
-    FORWARDED_COPY,
-    MALFORMED,
-    NO_NAME,
-    NO_TIME,
-    NOT_A_QUERY,
-    RESPONSE,
-    ROWS,
-    Sink,
-    admits_record,
-    blank_row,
-)
+from dnsguard.ingest.sink import ROWS, Sink, admits_record, blank_row
+from dnsguard.ingest.stats import FORWARDED_COPY, MALFORMED, NO_NAME, NO_TIME, NOT_A_QUERY, RESPONSE
 from dnsguard.ingest.stream import DamagedError, Stream
-from dnsguard.kernels import Bytes, Ints, helper, kernel, routine
-from dnsguard.kernels.primitives import big_endian_32, byte, load
-from dnsguard.records import ANSWER, QUESTION, SECOND, TO_RESOLVER
+from dnsguard.jit import Bytes, Ints, helper, kernel, routine
+from dnsguard.jit.primitives import big_endian_32, byte, load
 
 MAX_FRAME = 2**18  # A query and a response of 64 KiB each fit twice.
 MAX_CONTROL_FRAME = 512

@@ -1,7 +1,7 @@
 """The likely cause when an input gives no query, or few."""
 
 from dnsguard.errors import InputError
-from dnsguard.ingest.sink import Tally
+from dnsguard.ingest.stats import Tally
 
 FORMATS = (
     "Give a pcap, a pcapng, dnstap, or a log of Zeek, Suricata, BIND, Unbound, dnsmasq or CoreDNS, "

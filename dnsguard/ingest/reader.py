@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dnsguard.ingest.sink import ROWS, Sink, Tally
+from dnsguard.core.batch import Batch
+from dnsguard.core.times import SECOND
+from dnsguard.ingest.sink import ROWS, Sink
+from dnsguard.ingest.stats import Tally
 from dnsguard.ingest.stream import DamagedError, Stream
-from dnsguard.kernels import helper
-from dnsguard.records import SECOND, Batch
+from dnsguard.jit import helper
 
 LOG_LATENESS = 5 * SECOND  # A resolver's threads write side by side, and some after the reply.
 LOOK_AHEAD = 2**20  # So many bytes are searched for a better kind of record before any is used.

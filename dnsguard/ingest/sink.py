@@ -1,51 +1,14 @@
-"""Where every parser puts its rows, and the count of what it used and skipped."""
+"""Where every parser puts its rows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.kernels import Bytes, Ints, helper
-from dnsguard.records import GARBAGE, MAX_NAME, QUERY, Batch, Queries, text_size
-
-# What became of a record: a packet, a line or a frame, or each question of one that has several.
-OUTCOMES = (
-    "used",
-    "response",
-    "duplicate",
-    "forwarded",
-    "other_traffic",
-    "other_line",
-    "tcp_overhead",
-    "fragment",
-    "cut_short",
-    "malformed",
-    "too_long",
-    "not_a_query",
-    "unknown_link_type",
-    "no_time",
-    "no_name",
-)
-(
-    USED,
-    RESPONSE,
-    DUPLICATE,
-    FORWARDED_COPY,
-    OTHER_TRAFFIC,
-    OTHER_LINE,
-    TCP_OVERHEAD,
-    FRAGMENT,
-    CUT_SHORT,
-    MALFORMED,
-    TOO_LONG,
-    NOT_A_QUERY,
-    UNKNOWN_LINK_TYPE,
-    NO_TIME,
-    NO_NAME,
-    COUNTED_APART,  # No outcome: what the record holds is counted by itself, now or later.
-    LOST,  # No outcome either: records that never arrived, or pieces that found no room.
-) = range(len(OUTCOMES) + 2)
+from dnsguard.core.batch import GARBAGE, QUERY, Batch, Queries, text_size
+from dnsguard.core.names import MAX_NAME
+from dnsguard.ingest.stats import LOG_HEALTH, Tally
+from dnsguard.jit import Bytes, Ints, helper
 
 BATCH_ROWS = 2**15
 MAX_EXTRA_QUESTIONS = 256  # In one record, after each message's first.
@@ -54,66 +17,6 @@ _BATCH_TEXT = 2**21
 _RECORD_ROWS, _RECORD_TEXT = 2**13, 2**18
 ROWS, TEXT, SPARE_QUESTIONS = range(3)
 
-# What `blindness` remembers of a log.
-_LOG_HEALTH = np.dtype(
-    [
-        ("run", "i8"),  # Records since the last query.
-        ("longest_run", "i8"),
-        ("skipped", "i8"),  # Records that gave no query while the log could be read.
-        ("broken_score", "i8"),
-        ("is_blind", "i8"),
-        ("blind_spells", "i8"),
-    ]
-)
-
-
-@dataclass
-class Tally:
-    """Records by outcome, so that read = used + skipped."""
-
-    counts: np.ndarray = field(default_factory=lambda: np.zeros(LOST + 1, np.int64))
-    log_health: np.ndarray = field(default_factory=lambda: np.zeros(1, _LOG_HEALTH))
-
-    @staticmethod
-    def total(tallies: Iterable["Tally"]) -> "Tally":
-        return Tally(sum((tally.counts for tally in tallies), Tally().counts))
-
-    @property
-    def read(self) -> int:
-        return int(self.counts[: len(OUTCOMES)].sum())
-
-    @property
-    def used(self) -> int:
-        return int(self.counts[USED])
-
-    @property
-    def lost(self) -> int:
-        return int(self.counts[LOST])
-
-    @property
-    def unparsed(self) -> int:
-        """Records that should have been queries."""
-        return int(self.counts[[CUT_SHORT, MALFORMED, TOO_LONG, NO_TIME]].sum())
-
-    @property
-    def is_much_broken(self) -> bool:
-        """Whether more than a tenth of what should have been queries could not be read."""
-        return 9 * self.unparsed > self.used
-
-    @property
-    def blind_spells(self) -> int:
-        """How often a log's queries have stopped while its lines went on."""
-        return int(self.log_health["blind_spells"][0])
-
-    def skipped(self) -> dict[str, int]:
-        return dict(zip(OUTCOMES[1:], self.counts[1 : len(OUTCOMES)].tolist(), strict=True))
-
-    def __str__(self) -> str:
-        reasons = [f"{n:,} {name.replace('_', ' ')}" for name, n in self.skipped().items() if n]
-        detail = f" ({', '.join(reasons)})" if reasons else ""
-        skipped = self.read - self.used
-        return f"{self.read:,} records read, {self.used:,} used, {skipped:,} skipped{detail}"
-
 
 class Sink(NamedTuple):
     rows: Queries
@@ -121,7 +24,7 @@ class Sink(NamedTuple):
     filled: Ints  # By ROWS, TEXT and SPARE_QUESTIONS.
     counts: Ints
     dns_ports: Bytes  # 1 at each port that DNS servers listen on.
-    log_health: Annotated[np.ndarray, _LOG_HEALTH]
+    log_health: Annotated[np.ndarray, LOG_HEALTH]
 
     @staticmethod
     def empty(tally: Tally, dns_ports: np.ndarray) -> "Sink":

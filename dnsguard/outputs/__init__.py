@@ -1,1 +1,1 @@
-"""What people and other programs read: events, tables, the model's summary and metrics."""
+"""What other programs read: events and their delivery, TSV, and policy zones."""

@@ -5,11 +5,13 @@ A kernel writes them, because Python takes over four times as long on a day's qu
 
 import numpy as np
 
-from dnsguard.features.addresses import distinct_addresses
-from dnsguard.kernels import Bytes, Ints, helper, kernel
-from dnsguard.kernels.primitives import byte, copy_bytes, store, wide
-from dnsguard.names import ESCAPED_ALWAYS, ESCAPING
-from dnsguard.records import QUESTION, SECOND, Batch, Queries, address_text
+from dnsguard.core.addresses import address_text
+from dnsguard.core.batch import QUESTION, Batch, Queries
+from dnsguard.core.distinct_addresses import distinct_addresses
+from dnsguard.core.names import ESCAPED_ALWAYS, ESCAPING
+from dnsguard.core.times import SECOND
+from dnsguard.jit import Bytes, Ints, helper, kernel
+from dnsguard.jit.primitives import byte, copy_bytes, store, wide
 
 _DOT, _BACKSLASH, _TAB, _NEWLINE, _ZERO = b".\\\t\n0"
 _LONGEST_FIXED_PART = 72  # A time, an address, a type and the separators.

@@ -3,8 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from dnsguard.names import name_text
-from dnsguard.records import labels_of, wire_name
+from dnsguard.core.names import labels_of, name_text, wire_name
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,13 @@ from typing import BinaryIO
 
 import numpy as np
 
+from dnsguard.core.keys import KEY_KINDS, key_text
+from dnsguard.core.times import WINDOW_SECONDS
+from dnsguard.core.windows import FEATURES, Windows
 from dnsguard.detect.detector import period_of
 from dnsguard.features.totals import Totals
-from dnsguard.model import View
-from dnsguard.names import key_text
+from dnsguard.model.views import View
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import FEATURES, KEY_KINDS, WINDOW_SECONDS, Windows
 
 _MOST_LABELS = 2**19
 _DECIMALS = (0, 0, 6, 0, 3, 3)  # By feature.

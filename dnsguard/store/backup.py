@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from dnsguard.errors import InputError
-from dnsguard.store import Store
 from dnsguard.store.files import create_in_state, make_folder_in_state, write_whole
+from dnsguard.store.store import Store
 
 _FILES = ("secret", "checkpoint.npz", "changes.npz", "absences.npz")
 

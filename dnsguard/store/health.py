@@ -3,7 +3,8 @@
 import sqlite3
 from dataclasses import astuple
 
-from dnsguard.records import HOUR_SECONDS, Health
+from dnsguard.core.health import Health
+from dnsguard.core.times import HOUR_SECONDS
 
 
 class HealthLog:

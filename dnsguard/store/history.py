@@ -8,15 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dnsguard.records import (
-    DAY_SECONDS,
-    FEATURES,
-    HOUR_SECONDS,
-    QUERIES,
-    WINDOW_SECONDS,
-    pack_keys,
-    unpack_keys,
-)
+from dnsguard.core.keys import pack_keys, unpack_keys
+from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, WINDOW_SECONDS
+from dnsguard.core.windows import FEATURES, QUERIES
 from dnsguard.store.database import transaction
 
 # Every longer window is a sum of these. `seconds` is a multiple of 20, unless the row is a further

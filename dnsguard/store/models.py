@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from dnsguard.bounds import bounds_of
 from dnsguard.errors import InputError
-from dnsguard.model import STARTER_PATH, Model
+from dnsguard.model.bounds import bounds_of
+from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.store.database import transaction
 from dnsguard.store.files import write_whole
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dnsguard.records import BYTES, HOUR_SECONDS, SECOND, WINDOW_SECONDS, Windows, client_key
+from dnsguard.core.keys import client_key
+from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
+from dnsguard.core.windows import BYTES, Windows
 from dnsguard.store.history import PAST_WINDOW, Chunk, Span, hull, span_of
 
 # Past half of either limit, an hour takes no small window of a key with no baseline, and past the

@@ -3,12 +3,12 @@
 import logging
 
 from dnsguard.config import Config
+from dnsguard.core.keys import CLIENT, key_text
+from dnsguard.core.names import name_text
 from dnsguard.detect.incident import Incident
-from dnsguard.names import key_text, name_text
-from dnsguard.records import CLIENT
-from dnsguard.store import Store
 from dnsguard.store.incidents import Record
-from dnsguard.triage.records import load_incident
+from dnsguard.store.store import Store
+from dnsguard.triage.incident_io import load_incident
 from dnsguard.triage.shared_names import SharedNames
 from dnsguard.triage.subtrees import is_below, tunnel_subtrees
 

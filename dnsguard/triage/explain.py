@@ -6,27 +6,19 @@ from typing import Any
 import numpy as np
 
 from dnsguard.config import Config
+from dnsguard.core.formatting import bytes_text, time_text
+from dnsguard.core.health import Health
+from dnsguard.core.keys import CLIENT, KEY_KINDS, key_text
+from dnsguard.core.names import labels_of
+from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
+from dnsguard.core.windows import BURST, BYTES, QUERIES
 from dnsguard.detect.detector import period_of
 from dnsguard.detect.draws import Draws
-from dnsguard.model import Model
-from dnsguard.names import key_text
-from dnsguard.outputs.incidents import record_facts
-from dnsguard.outputs.status import allowance_text
-from dnsguard.outputs.text import bytes_text, time_text
-from dnsguard.records import (
-    BURST,
-    BYTES,
-    CLIENT,
-    DAY_SECONDS,
-    HOUR_SECONDS,
-    KEY_KINDS,
-    QUERIES,
-    SECOND,
-    Health,
-    labels_of,
-)
-from dnsguard.retrain.timeline import Timeline
-from dnsguard.store import Store
+from dnsguard.model.model import Model
+from dnsguard.render.incidents import record_facts
+from dnsguard.render.status import allowance_text
+from dnsguard.store.store import Store
+from dnsguard.store.timeline import Timeline
 from dnsguard.triage.involvement import Part, led_bytes, parts
 
 _NO_RECORD = "That traffic was given to `train`, or the incident is past its retention."

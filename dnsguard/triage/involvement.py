@@ -8,10 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dnsguard.records import BYTES, CLIENT, DOMAIN, WINDOW_SECONDS
-from dnsguard.store import Store
+from dnsguard.core.keys import CLIENT, DOMAIN
+from dnsguard.core.times import WINDOW_SECONDS
+from dnsguard.core.windows import BYTES
 from dnsguard.store.incidents import Record
-from dnsguard.triage.records import load_incident
+from dnsguard.store.store import Store
+from dnsguard.triage.incident_io import load_incident
 from dnsguard.triage.senders import NOTABLE_BYTES, senders
 
 

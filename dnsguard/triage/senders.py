@@ -1,7 +1,7 @@
 """Which clients had a part in an incident, as against those that only asked for its domain."""
 
+from dnsguard.core.keys import CLIENT
 from dnsguard.detect.incident import Incident
-from dnsguard.records import CLIENT
 from dnsguard.store.incidents import Record
 
 NOTABLE_BYTES = 500  # More than any one name is charged.

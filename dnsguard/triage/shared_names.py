@@ -9,14 +9,17 @@ import numpy as np
 from publicsuffixlist import PSLFILE, PublicSuffixList
 
 from dnsguard.config import Config
+from dnsguard.core.keys import domain_key
+from dnsguard.core.names import labels_of
+from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS
+from dnsguard.core.windows import BURST, BYTES
 from dnsguard.detect.incident import Incident
-from dnsguard.features.domains import registered_domain
-from dnsguard.records import BURST, BYTES, DAY_SECONDS, HOUR_SECONDS, domain_key, labels_of
-from dnsguard.retrain.timeline import Timeline
-from dnsguard.store import Store
-from dnsguard.store.guidance import FOREVER
+from dnsguard.features.qname import registered_domain
+from dnsguard.store.feedback import FOREVER
 from dnsguard.store.history import UNKNOWN
 from dnsguard.store.incidents import Record
+from dnsguard.store.store import Store
+from dnsguard.store.timeline import Timeline
 from dnsguard.triage.senders import NOTABLE_BYTES, senders
 
 _LEAST_BYSTANDERS = 2  # One may be an analyst who looked the domain up.

@@ -3,11 +3,13 @@
 import math
 from itertools import takewhile
 
+from dnsguard.core.names import labels_of, wire_name
+from dnsguard.core.times import SECOND
+from dnsguard.core.windows import BYTES
+from dnsguard.detect.evidence.accumulate import STRIDE, SUBTREE_LEVELS, UNSAMPLED
 from dnsguard.detect.incident import Flag, Incident
-from dnsguard.detect.note_taking import STRIDE, SUBTREE_LEVELS, UNSAMPLED
-from dnsguard.model import Model
-from dnsguard.outputs.events import flagged_amount
-from dnsguard.records import BYTES, SECOND, labels_of, wire_name
+from dnsguard.model.model import Model
+from dnsguard.outputs.ecs import flagged_amount
 from dnsguard.triage.senders import NOTABLE_BYTES
 
 _HEAVY_SHARE = 0.1

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from dnsguard.config import Config
-from dnsguard.records import DAY_SECONDS, DOMAIN, SECOND, WINDOW_SECONDS
-from dnsguard.retrain.lessons import vouch
-from dnsguard.store import Store
-from dnsguard.store.guidance import FOREVER
+from dnsguard.core.keys import DOMAIN
+from dnsguard.core.times import DAY_SECONDS, SECOND, WINDOW_SECONDS
+from dnsguard.store.feedback import FOREVER
 from dnsguard.store.incidents import Record, Verdict
-from dnsguard.triage.records import load_incident
+from dnsguard.store.store import Store
+from dnsguard.train.verdict_baselines import vouch
+from dnsguard.triage.incident_io import load_incident
 from dnsguard.triage.shared_names import SharedNames
 from dnsguard.triage.subtrees import tunnel_subtrees
 

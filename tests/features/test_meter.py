@@ -7,21 +7,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dnsguard.core.addresses import network_rows
+from dnsguard.core.keys import DOMAIN
+from dnsguard.core.names import labels_of
+from dnsguard.core.times import SECOND
 from dnsguard.evaluate.attacks import Attack, Cover, Span
 from dnsguard.evaluate.encodings import EDNS, ENCODINGS
-from dnsguard.features import tree
-from dnsguard.features.allowed import USE
-from dnsguard.features.charges import Site, charge
-from dnsguard.features.lookup import Lookup
-from dnsguard.features.meter import END_PROBABILITY
-from dnsguard.features.names import NameReader
-from dnsguard.features.networks import network_rows
-from dnsguard.features.spelling import SPELLER, spell
-from dnsguard.features.tables import Tables
-from dnsguard.records import DOMAIN, SECOND, labels_of
-from tests import naive
-from tests.support import SECRET, batch_of
-from tests.traffic import CLIENT, MIDNIGHT, RESOLVER, address, name, query
+from dnsguard.features.allowances import USE
+from dnsguard.features.meter import label_tree
+from dnsguard.features.meter.char_model import SPELLER, spell
+from dnsguard.features.meter.charge import Site, charge
+from dnsguard.features.meter.cost import END_PROBABILITY
+from dnsguard.features.qname import NameReader
+from dnsguard.features.state import Tables
+from dnsguard.jit.hashmap import Lookup
+from tests.helpers import reference
+from tests.helpers.support import SECRET, batch_of
+from tests.helpers.traffic import CLIENT, MIDNIGHT, RESOLVER, address, name, query
 
 
 class Bench:
@@ -76,7 +78,7 @@ def test_the_meter_agrees_with_its_twin(history):
     batch = batch_of(
         query(0, ".".join([*labels, domain]), type=kind) for labels, domain, kind in history
     )
-    twins, bench = defaultdict(naive.Meter), Bench()
+    twins, bench = defaultdict(reference.Meter), Bench()
     for one, (_, domain, kind) in zip(batch.pieces(1), history, strict=True):
         expected = twins[domain.lower()].charge(tuple(labels_of(one.names()[0])), kind)
         assert bench.bits(one) == pytest.approx(expected, rel=1e-5)
@@ -123,14 +125,14 @@ def test_those_queries_hold_most_of_the_probability():
 )
 def test_no_node_gives_out_more_than_1_under_eviction(walks, size, evicted):
     def walk(table, symbols):
-        place, path = tree.root(table, 1 << 32), 1
+        place, path = label_tree.root(table, 1 << 32), 1
         for symbol in symbols:
             path = 4 * path + symbol
-            place, probability, is_escape = tree.choose(table, place, path << 32)
+            place, probability, is_escape = label_tree.choose(table, place, path << 32)
             yield probability, is_escape
-        yield tree.choose_end(table, place)
+        yield label_tree.choose_end(table, place)
 
-    table = tree.Tree.empty(size)
+    table = label_tree.Tree.empty(size)
     for symbols, times in walks:
         for _ in range(times):
             list(walk(table, symbols))
@@ -180,4 +182,4 @@ def test_the_smallest_total_of_the_day_is_evicted_as_by_the_twin(steps):
     for day, (domain, client) in zip(days, pairs, strict=True):
         charges.append((day, client["key_hash"], client["bytes"], None))
         charges.append((day, domain["key_hash"], domain["bytes"], client["key_hash"]))
-    assert set(bench.tables.meter.keys.rows["hash"]) - {0} == naive.evictions(charges, 16)
+    assert set(bench.tables.meter.keys.rows["hash"]) - {0} == reference.evictions(charges, 16)

@@ -5,15 +5,24 @@ import random
 import pytest
 
 from dnsguard.config import Config
+from dnsguard.core.keys import CLIENT as CLIENT_KIND
+from dnsguard.core.keys import client_key, domain_key
+from dnsguard.core.names import labels_of
 from dnsguard.features import windows
-from dnsguard.features.tables import Tables
-from dnsguard.records import CLIENT as CLIENT_KIND
-from dnsguard.records import client_key, domain_key, labels_of
-from tests import naive
-from tests.ingest.frames import pcap
-from tests.ingest.test_capture import with_options
-from tests.support import ROOT, batch_of, pipeline, read, real_files, windows_of
-from tests.traffic import CLIENT, MIDNIGHT, address, name, query, tunnel
+from dnsguard.features.state import Tables
+from tests.helpers import reference
+from tests.helpers.frames import pcap, with_options
+from tests.helpers.support import (
+    ROOT,
+    batch_of,
+    in_random_case,
+    pipeline,
+    read,
+    real_files,
+    total,
+    windows_of,
+)
+from tests.helpers.traffic import CLIENT, MIDNIGHT, address, name, query, tunnel
 
 
 @pytest.mark.parametrize("path", [*sorted(ROOT.glob("pcaps/*.pcap")), *real_files("tunnels/*/*")])
@@ -23,19 +32,9 @@ def test_the_papers_features_agree_with_scapy_and_dnslib(path):
         for start, key, features, _ in windows_of([read(path, keeps_copies=True)[0]])
         if key[0] != CLIENT_KIND
     }
-    expected = naive.paper_windows(path)
+    expected = reference.paper_windows(path)
     assert found.keys() == expected.keys()
     assert all(found[window] == pytest.approx(expected[window], rel=1e-9) for window in found)
-
-
-def total(packets, key, feature="bytes", **options):
-    batch = packets if hasattr(packets, "rows") else batch_of(packets)
-    values = [
-        features[feature]
-        for _, found, features, _ in windows_of([batch], **options)
-        if found == key
-    ]
-    return max(values) if feature == "burst" else sum(values)
 
 
 EXAMPLE, ME = domain_key(name("example.com")), client_key(address(CLIENT))
@@ -107,10 +106,6 @@ def test_cookies_cost_nothing_unless_they_leave_the_site(tmp_path):
     batch, key = read(tmp_path / "cookies")[0], client_key(address("192.168.0.200"))
     assert total(batch, key) < 100
     assert total(batch, key, config=Config(resolvers=("10.0.0.1",))) > 4000
-
-
-def in_random_case(text, source):
-    return "".join(source.choice([letter, letter.upper()]) for letter in text)
 
 
 def test_a_source_that_randomises_case_pays_for_it_as_a_client():

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.fleet.server import Server
+from tests.helpers.nats_server import Server
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ import pytest
 
 from dnsguard.config import Fleet
 from dnsguard.errors import InputError
+from dnsguard.fleet.connection import probe
 from dnsguard.fleet.forwarder import Forwarder
-from dnsguard.fleet.link import probe
-from tests.lab import wait_for
-from tests.support import ROOT, refusal, run
+from tests.helpers.lab import wait_for
+from tests.helpers.support import ROOT, refusal, run
 
 SAMPLE = ROOT / "pcaps" / "ordinary.pcap"
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from dnsguard.evaluate.capture import write_capture
-from dnsguard.store import Store
-from tests import traffic
-from tests.fleet.site import NAMES, Site, incidents
-from tests.following import HEADER, zeek_line
-from tests.lab import stop, wait_for, what_is_missing
-from tests.support import json_lines
-from tests.traffic import tunnel
+from dnsguard.evaluate.pcap_writer import write_capture
+from dnsguard.store.store import Store
+from tests.helpers import traffic
+from tests.helpers.fleet_site import NAMES, Site, incidents
+from tests.helpers.following import HEADER, zeek_line
+from tests.helpers.lab import stop, wait_for, what_is_missing
+from tests.helpers.support import json_lines
+from tests.helpers.traffic import tunnel
 
 MISSING = what_is_missing("nats-server", "curl", "tcpreplay")
 FAKETIME = list(map(str, Path("/usr/lib").glob("*/faketime/libfaketime.so.1")))

@@ -9,14 +9,14 @@ import pytest
 
 from dnsguard.config import Fleet
 from dnsguard.errors import InputError
-from dnsguard.evaluate.capture import write_capture
+from dnsguard.evaluate.pcap_writer import write_capture
+from dnsguard.fleet.connection import probe
 from dnsguard.fleet.forwarder import Forwarder
-from dnsguard.fleet.link import probe
-from dnsguard.ingest.inputs import Inputs
-from tests.fleet.test_stream import Detector
-from tests.lab import wait_for
-from tests.support import ROOT, names, read
-from tests.traffic import query, tunnel
+from dnsguard.ingest.files.inputs import Inputs
+from tests.helpers.fleet_site import Detector
+from tests.helpers.lab import wait_for
+from tests.helpers.support import ROOT, names, read
+from tests.helpers.traffic import query, tunnel
 
 ACCOUNT = (
     "accounts {A {jetstream {max_file: 300KB, max_mem: 0}, users: [{user: a, password: a}]}}\n"
@@ -138,7 +138,7 @@ def test_a_limit_that_cannot_be_met_is_named(server):
 
 
 def test_any_other_refusal_by_jetstream_is_told_in_its_own_words(server, monkeypatch):
-    monkeypatch.setattr("dnsguard.fleet.link.Link.check.__defaults__", (2,))
+    monkeypatch.setattr("dnsguard.fleet.connection.Link.check.__defaults__", (2,))
     server.start(ACCOUNT.replace("max_mem: 0", "max_mem: 0, max_bytes_required: true"))
     with pytest.raises(InputError, match=r"max bytes.*See JetStream's limits"):
         probe(Fleet(server.url))

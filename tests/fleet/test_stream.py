@@ -8,45 +8,25 @@ import numpy as np
 import pytest
 
 from dnsguard.config import Fleet
-from dnsguard.evaluate.capture import write_capture
-from dnsguard.fleet import inbox, source, wire
+from dnsguard.core.batch import Batch
+from dnsguard.core.times import SECOND
+from dnsguard.evaluate.pcap_writer import write_capture
+from dnsguard.fleet import consumer, source, wire
 from dnsguard.fleet.forwarder import Forwarder
-from dnsguard.fleet.source import FleetSource
 from dnsguard.fleet.wire import Flags
-from dnsguard.ingest.live import Feed, LiveSource
-from dnsguard.ingest.sink import Tally
+from dnsguard.ingest.live.feed import Feed
+from dnsguard.ingest.live.source import LiveSource
+from dnsguard.ingest.stats import Tally
 from dnsguard.ingest.stream import zstd
-from dnsguard.records import SECOND, Batch
-from tests.lab import wait_for
-from tests.support import ROOT, SECRET, batch_of, names, read, run
-from tests.traffic import MIDNIGHT, query, tunnel
+from tests.helpers.fleet_site import Detector
+from tests.helpers.lab import wait_for
+from tests.helpers.support import ROOT, batch_of, names, read, run
+from tests.helpers.traffic import MIDNIGHT, query, tunnel
 
 
 def message(packets, flags=Flags.ENDED):
     ((content, _),) = wire.pack(batch_of(packets), Tally(), flags, 0)
     return wire.with_clock(content, time.time_ns())
-
-
-class Detector:
-    def __init__(self, server, positions=None, wait_seconds=1):
-        settings = Fleet(server.url)
-        object.__setattr__(settings, "wait_seconds", wait_seconds)  # It may be under the least.
-        self.source = FleetSource(settings, SECRET, positions or {})
-        self.feed = Feed([self.source], positions)
-        self.batches = iter(self.feed)
-
-    def names(self, count):
-        found, deadline = [], time.monotonic() + 30
-        while len(found) < count and time.monotonic() < deadline:
-            found += names(next(self.batches))
-        return found
-
-    def stop(self):
-        self.feed.stop()
-        *rest, last = self.batches
-        assert not sum(map(len, rest))
-        self.feed.acknowledge(last.positions)
-        return last.positions
 
 
 def whole_rows(batch):
@@ -167,7 +147,7 @@ def test_a_sensor_that_talks_but_stays_behind_delays_the_others_only_so_long(ser
 
 def test_past_the_limits_on_sensors_and_on_waiting_batches(server, monkeypatch):
     monkeypatch.setattr(source, "MAX_SENSORS", 2)
-    monkeypatch.setattr(inbox, "MOST_BYTES", 0)
+    monkeypatch.setattr(consumer, "MOST_BYTES", 0)
     detector = Detector(server.start(), wait_seconds=3600)
     for number, sensor in enumerate("abca"):
         server.publish(sensor, message([query(number, f"{sensor}.com")], Flags(0)))

@@ -9,7 +9,7 @@ from dnsguard.game import Game, GameError, best_response, sampled_best_response,
 from dnsguard.game.ocsvm import KitchenSinks, OneClass, poison
 from dnsguard.game.pareto import Candidate, Frontier, mix
 from dnsguard.game.responses import utilities
-from tests.support import ROOT
+from tests.helpers.support import ROOT
 
 GOOD = {
     "lower": [0, 0],

@@ -3,11 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dnsguard.classifier import closed_form
 from dnsguard.evaluate.paper.synthetic import at_rate
 from dnsguard.game import Game, Sample, best_response, printed_eda, relative_regret, solve
 from dnsguard.game.cfs import game_value
 from dnsguard.game.sample import thin
+from dnsguard.model.classifier import closed_form
 
 
 def total(actions):

@@ -3,7 +3,7 @@ from datetime import UTC
 
 import pytest
 
-from tests.support import read
+from tests.helpers.support import read
 
 
 @pytest.fixture

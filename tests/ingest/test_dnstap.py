@@ -5,14 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dnsguard.core.batch import ANSWER
 from dnsguard.errors import InputError
-from dnsguard.ingest import listener
-from dnsguard.ingest.listener import Listener
-from dnsguard.records import ANSWER, Batch
-from tests.ingest.frames import damaged
-from tests.ingest.writers import ACCEPT, FINISH, READY, START, STOP, Lookup, control, dnstap
-from tests.lab import wait_for
-from tests.support import counts, names, questions
+from dnsguard.ingest.live import dnstap_server
+from dnsguard.ingest.live.dnstap_server import Listener
+from tests.helpers.frames import damaged
+from tests.helpers.lab import wait_for
+from tests.helpers.live_sources import Tap
+from tests.helpers.log_writers import ACCEPT, FINISH, READY, START, STOP, Lookup, control, dnstap
+from tests.helpers.support import counts, names, questions
 
 ONE = Lookup(1000.25, "192.0.2.7", "K3.example.com", 16)
 OTHER = Lookup(1001, "2001:db8::7", "b.example.org", 28)
@@ -43,27 +44,6 @@ def test_damaged_frames_never_lose_their_batch(parse, frames):
     batch, tally = parse(START + framed + dnstap(OTHER))
     assert OTHER.name in names(batch)
     assert tally.read > len(frames)
-
-
-class Tap:
-    def __init__(self, address):
-        self.source, self.address, self.batches = Listener(address), address, []
-
-    def connect(self, data):
-        is_tcp = isinstance(self.address, tuple)
-        sender = socket.socket(socket.AF_INET if is_tcp else socket.AF_UNIX)
-        sender.settimeout(10)
-        sender.connect(self.address if is_tcp else str(self.address))
-        self.send(sender, data)
-        return sender
-
-    def send(self, sender, data):
-        sender.sendall(data)
-        self.names()
-
-    def names(self):
-        self.batches += self.source.read()
-        return names(Batch.join(self.batches))
 
 
 @pytest.fixture(params=["unix", "tcp"])
@@ -98,7 +78,7 @@ def test_senders_of_both_kinds_at_once_and_again(tap):
 )
 def test_a_bad_sender_loses_only_its_own_connection(tap, caplog, monkeypatch, data, cause):
     with tap.connect(START) as good, tap.connect(data) as bad:
-        monkeypatch.setattr(listener, "HANDSHAKE_SECONDS", 0)
+        monkeypatch.setattr(dnstap_server, "HANDSHAKE_SECONDS", 0)
         tap.send(good, dnstap(ONE))
         assert bad.recv(99) == b""
     assert wait_for(tap.names) == [ONE.name]

@@ -9,16 +9,16 @@ import pytest
 from scapy.layers.inet import TCP, UDP, fragment
 from scapy.layers.l2 import Dot1Q
 
-from dnsguard.evaluate.capture import write_capture
-from dnsguard.ingest import merge
-from dnsguard.ingest.merge import Source, merge_by_time
-from dnsguard.records import SECOND, domain_key
-from tests.ingest import writers
-from tests.ingest.frames import ETHER, GOOD, IPV4, ask, pcap
-from tests.ingest.test_capture import WRAPPINGS
-from tests.ingest.test_dnstap import Tap
-from tests.ingest.test_logs import NOON, ONE
-from tests.support import (
+from dnsguard.core.keys import domain_key
+from dnsguard.core.times import SECOND
+from dnsguard.evaluate.pcap_writer import write_capture
+from dnsguard.ingest.order import merge
+from dnsguard.ingest.order.merge import Source, merge_by_time
+from tests.helpers import log_writers
+from tests.helpers.frames import ETHER, GOOD, IPV4, WRAPPINGS, ask, pcap
+from tests.helpers.live_sources import Tap
+from tests.helpers.log_writers import NOON, ONE
+from tests.helpers.support import (
     batch_of,
     counts,
     json_lines,
@@ -30,7 +30,7 @@ from tests.support import (
     run,
     windows_of,
 )
-from tests.traffic import CLIENT, name, query, site, tunnel
+from tests.helpers.traffic import CLIENT, name, query, site, tunnel
 
 LINE = f"{NOON:.6f}\t192.0.2.7\tK3.example.com\t16\n"
 IN_UTC = os.environ | {"TZ": "UTC"}
@@ -48,12 +48,12 @@ def saved(tmp_path):
 
 
 def test_an_unexpected_style_is_read_by_content_or_refused(saved):
-    assert run("queries", saved(writers.zeek_json(ONE), "dns.pcap")).stdout == LINE
+    assert run("queries", saved(log_writers.zeek_json(ONE), "dns.pcap")).stdout == LINE
     assert "unknown format" in refusal("queries", saved("ts,client,name\n1,192.0.2.7,a.com\n"))
 
 
 def test_other_logs_in_a_folder_get_one_note(saved, tmp_path):
-    saved(writers.eve_3(ONE), "eve.json")
+    saved(log_writers.eve_3(ONE), "eve.json")
     saved('{"ts":1.5,"id.orig_h":"192.0.2.7","id.resp_p":53,"service":"dns"}\n', "conn.log")
     saved("Jan  5 12:00:00 host sshd[1]: Accepted publickey\n", "auth.log")
     saved(bytes(range(256)), "wtmp")
@@ -63,35 +63,37 @@ def test_other_logs_in_a_folder_get_one_note(saved, tmp_path):
 
 
 def test_an_upgrade_adds_a_field_or_reshapes_a_record(saved):
-    added = writers.eve_3(ONE).replace('"dns":{', '"pkt_src":"wire","dns":{"new":{"type":[]},')
-    reshaped = writers.eve_3(ONE).replace('"type":', '"kind":')
+    added = log_writers.eve_3(ONE).replace('"dns":{', '"pkt_src":"wire","dns":{"new":{"type":[]},')
+    reshaped = log_writers.eve_3(ONE).replace('"type":', '"kind":')
     done = run("queries", saved(added + reshaped))
     assert done.stdout == LINE
     assert "could not be read" in done.stderr
 
 
 def test_a_host_name_in_the_prefix_moves_nothing(saved):
-    with_host = writers.dnsmasq(ONE).replace(" dnsmasq", " pi.lan dnsmasq")
-    first, second = questions(read(saved(writers.dnsmasq(ONE) + with_host))[0])
+    with_host = log_writers.dnsmasq(ONE).replace(" dnsmasq", " pi.lan dnsmasq")
+    first, second = questions(read(saved(log_writers.dnsmasq(ONE) + with_host))[0])
     assert first == second
 
 
 def test_decembers_lines_read_in_january(saved):
     december = datetime(2025, 12, 31, 23, tzinfo=UTC).timestamp()
-    os.utime(path := saved(writers.dnsmasq(ONE._replace(seconds=december))), (NOON, NOON))
+    os.utime(path := saved(log_writers.dnsmasq(ONE._replace(seconds=december))), (NOON, NOON))
     assert run("queries", path, env=IN_UTC).stdout.startswith(f"{december:.6f}")
     elsewhere = saved("timezone: Asia/Tokyo", "config")
     assert run("queries", path, "--config", elsewhere).stdout.startswith(f"{december - 9 * 3600}")
 
 
 def test_a_row_older_than_the_last_is_charged_and_counted(saved):
-    log = saved("".join(writers.unbound(ONE._replace(seconds=NOON + n)) for n in (0, 10, -3600)))
+    log = saved(
+        "".join(log_writers.unbound(ONE._replace(seconds=NOON + n)) for n in (0, 10, -3600))
+    )
     assert [window["queries"] for window in json_lines("windows", log)] == [3]
     assert "1 queries were out of order" in run("replay", log).stderr
 
 
 def test_a_log_with_no_times_is_refused_even_beside_another(saved):
-    log = saved(writers.coredns_message(ONE))
+    log = saved(log_writers.coredns_message(ONE))
     assert "docker logs --timestamps" in refusal("replay", log, saved(pcap([GOOD]), "good"))
 
 
@@ -161,8 +163,8 @@ def test_an_event_names_its_client_its_domain_and_a_query(tmp_path):
 def test_a_huge_dnstap_frame_leaves_the_listener_up(tmp_path):
     tap = Tap(tmp_path / "s")
     with (
-        tap.connect(writers.START + b"\xff" * 99),
-        tap.connect(writers.START + writers.dnstap(ONE)),
+        tap.connect(log_writers.START + b"\xff" * 99),
+        tap.connect(log_writers.START + log_writers.dnstap(ONE)),
     ):
         assert tap.names() == [ONE.name]
     list(tap.source.close())

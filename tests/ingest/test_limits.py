@@ -9,17 +9,18 @@ import zlib
 
 import pytest
 
-from dnsguard.ingest.pieces import MAX_JOINED
+from dnsguard.core.keys import domain_key
+from dnsguard.core.names import labels_of
+from dnsguard.ingest.packets.reassembly import MAX_JOINED
 from dnsguard.ingest.stream import MAX_RECORD, zstd
-from dnsguard.records import domain_key, labels_of
-from tests.ingest import frames, writers
-from tests.ingest.frames import GOOD, pcap
-from tests.ingest.test_reassembly import DATAGRAM, framed, piece, segment
-from tests.support import counts, pipeline, refusal, run
-from tests.traffic import MIDNIGHT, name, tunnel
+from tests.helpers import frames, log_writers
+from tests.helpers.frames import GOOD, pcap
+from tests.helpers.segments import DATAGRAM, framed, piece, segment
+from tests.helpers.support import counts, pipeline, refusal, run
+from tests.helpers.traffic import MIDNIGHT, name, tunnel
 
-LOOKUP = writers.Lookup(MIDNIGHT, "192.0.2.7", "example.com")
-LINE = writers.unbound(LOOKUP).encode()
+LOOKUP = log_writers.Lookup(MIDNIGHT, "192.0.2.7", "example.com")
+LINE = log_writers.unbound(LOOKUP).encode()
 
 
 @pytest.fixture
@@ -40,8 +41,8 @@ def capped(tmp_path):
 @pytest.fixture(scope="module", autouse=True)
 def _compiled_outside_the_caps(tmp_path_factory):
     folder = tmp_path_factory.mktemp("warm")
-    for writer in (writers.pcap, writers.unbound, writers.dnstap):
-        writers.write(folder / writer.__name__, writer, [LOOKUP])
+    for writer in (log_writers.pcap, log_writers.unbound, log_writers.dnstap):
+        log_writers.write(folder / writer.__name__, writer, [LOOKUP])
     run("queries", folder)
 
 
@@ -55,7 +56,7 @@ def _compiled_outside_the_caps(tmp_path_factory):
         (zstd.compress, LINE, b"\n"),
         (zstd.compress, pcap([GOOD]), bytes(16)),
         (zstd.compress, frames.section(), frames.block(0xBAD, b"")),
-        (zstd.compress, writers.START, writers.STOP),
+        (zstd.compress, log_writers.START, log_writers.STOP),
     ],
     ids=["gzip", "bzip2", "xz", "zstd", "log", "pcap", "pcapng", "dnstap"],
 )
@@ -88,8 +89,8 @@ def test_the_strongest_ordinary_levels_are_read(parse):
     [
         (pcap([]) + struct.pack("<4I", 1, 0, MAX_RECORD + 1, 0), "limit is 1,048,576"),
         (frames.section() + struct.pack("<3I", 6, 2**32 - 4, 0), "limit is 1,048,576"),
-        (writers.START + struct.pack(">I", 2**18 + 1), "limit is 262,144"),
-        (writers.START + struct.pack(">2I", 0, 513), "limit is 512"),
+        (log_writers.START + struct.pack(">I", 2**18 + 1), "limit is 262,144"),
+        (log_writers.START + struct.pack(">2I", 0, 513), "limit is 512"),
     ],
     ids=["pcap", "pcapng", "frame", "control frame"],
 )
@@ -101,7 +102,7 @@ def test_a_line_past_the_limit_and_the_deepest_nesting_cost_only_themselves(capp
     deep = b'{"a":' + b'[{"b":' * 130_000 + b"1" + b"}]" * 130_000 + b","
     lines = [
         b"x" * 2**25 + b"\n",
-        deep + writers.eve_3(LOOKUP).encode()[1:],
+        deep + log_writers.eve_3(LOOKUP).encode()[1:],
         deep[:700_000] + b"\n",
     ]
     told = capped(run, b"".join([LINE, *lines, LINE])).stderr

@@ -9,11 +9,11 @@ from collections import Counter
 import pytest
 from xopen import xopen
 
+from dnsguard.core.batch import QUESTION
+from dnsguard.core.names import labels_of
 from dnsguard.errors import InputError
-from dnsguard.records import QUESTION, labels_of
-from tests.ingest.frames import IPV4, ask, pcap
-from tests.ingest.test_capture import WRAPPINGS
-from tests.support import read, real_files
+from tests.helpers.frames import IPV4, WRAPPINGS, ask, pcap
+from tests.helpers.support import read, real_files
 
 
 def needs(program):

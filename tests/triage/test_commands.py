@@ -10,16 +10,18 @@ from html.parser import HTMLParser
 import pytest
 
 from dnsguard.config import Config
+from dnsguard.core.keys import domain_key
+from dnsguard.core.names import wire_name
+from dnsguard.core.times import DAY_SECONDS
+from dnsguard.daemon.retention import tidy
 from dnsguard.detect.draws import Draws
-from dnsguard.evaluate.capture import Question, write_capture
+from dnsguard.evaluate.pcap_writer import Question, write_capture
 from dnsguard.outputs.rpz import zone
-from dnsguard.records import DAY_SECONDS, domain_key, wire_name
-from dnsguard.retrain.learn import record_history
-from dnsguard.store import Store
-from dnsguard.triage.retention import tidy
-from tests.lab import wait_for
-from tests.support import ROOT, batch_of, json_lines, refusal, run
-from tests.traffic import CLIENT, MIDNIGHT, address, name, site, tunnel
+from dnsguard.store.store import Store
+from dnsguard.train.recording import record_history
+from tests.helpers.lab import wait_for
+from tests.helpers.support import ROOT, batch_of, json_lines, refusal, run
+from tests.helpers.traffic import CLIENT, MIDNIGHT, address, name, site, tunnel
 
 HOSTILE = [
     b"<script>alert(1)</script>",

@@ -6,10 +6,10 @@ import time
 
 import pytest
 
-from dnsguard.evaluate.capture import write_capture
-from tests.support import json_lines, run
-from tests.traffic import CLIENT, MIDNIGHT, query, site, tunnel
-from tests.triage.stored import watch
+from dnsguard.evaluate.pcap_writer import write_capture
+from tests.helpers.stored import watch
+from tests.helpers.support import json_lines, run
+from tests.helpers.traffic import CLIENT, MIDNIGHT, query, site, tunnel
 
 DAY, OTHER, BYSTANDER = 86_400, "192.168.1.77", "192.168.1.88"
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from dnsguard.store import Store
-from dnsguard.store.guidance import FOREVER
-from tests.support import run
-from tests.traffic import query, tunnel
-from tests.triage.stored import watch
+from dnsguard.store.feedback import FOREVER
+from dnsguard.store.store import Store
+from tests.helpers.stored import watch
+from tests.helpers.support import run
+from tests.helpers.traffic import query, tunnel
 
 pytestmark = pytest.mark.skipif(not shutil.which("named-checkzone"), reason="needs named-checkzone")
 

@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from dnsguard.config import Config
+from dnsguard.core.batch import Batch
+from dnsguard.core.keys import DOMAIN
+from dnsguard.core.windows import ENTROPY, LENGTH, SPECIAL, Windows
 from dnsguard.detect.detector import Detector
 from dnsguard.errors import InputError
 from dnsguard.evaluate.paper.result import Result
 from dnsguard.evaluate.paper.synthetic import PHI
 from dnsguard.game import Classifier, Game, Solver, best_response, solve
 from dnsguard.game.responses import uniform_actions, utilities
-from dnsguard.model import Model
+from dnsguard.model.model import Model
 from dnsguard.pipeline import Pipeline
-from dnsguard.records import DOMAIN, ENTROPY, LENGTH, SPECIAL, Batch, Windows
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dnsguard.outputs.tables import print_table
+from dnsguard.render.tables import print_table
 
 
 @dataclass(frozen=True)

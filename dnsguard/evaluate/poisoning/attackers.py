@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dnsguard.bounds import daily_bounds
+from dnsguard.core.addresses import address_words
+from dnsguard.core.batch import QUERY, Batch
+from dnsguard.core.keys import KeyKind, client_key, domain_key
+from dnsguard.core.names import wire_name
 from dnsguard.evaluate.poisoning.days import DAY
-from dnsguard.model import CERTAIN_MULTIPLE, Model
-from dnsguard.records import QUERY, Batch, KeyKind, address_words, client_key, domain_key, wire_name
+from dnsguard.model.bounds import daily_bounds
+from dnsguard.model.model import CERTAIN_MULTIPLE, Model
 
 CLIENTS, DOMAINS, JUNK_DOMAINS = 3, 100, 1000
 HOSTILE_KEY = re.compile(rb"\0.red-team-|\x01\x20\x01\x0d\xb8\0{11}", re.DOTALL)

@@ -11,10 +11,11 @@ import string
 
 import numpy as np
 
+from dnsguard.core.batch import QUESTION, Batch
+from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
 from dnsguard.errors import InputError
-from dnsguard.features.names import NameReader
-from dnsguard.hashing import HashKey
-from dnsguard.records import DAY_SECONDS, HOUR_SECONDS, QUESTION, SECOND, Batch
+from dnsguard.features.qname import NameReader
+from dnsguard.jit.hashing import HashKey
 
 DAY = DAY_SECONDS * SECOND
 _HOUR = HOUR_SECONDS * SECOND

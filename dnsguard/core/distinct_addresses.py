@@ -1,0 +1,44 @@
+"""The distinct addresses of a batch."""
+
+import secrets
+from typing import Literal
+
+import numpy as np
+
+from dnsguard.core.batch import Batch, Queries
+from dnsguard.jit import Ints, kernel
+from dnsguard.jit.hashing import HashKey, hash_client
+
+_KEY = HashKey.from_secret(secrets.token_bytes())
+
+
+@kernel
+def _number(
+    rows: Queries, is_server: int, key: HashKey, table: Ints, words: Ints, out: Ints
+) -> int:
+    """`table` holds each number plus 1, by open addressing. Return how many there are."""
+    count = 0
+    for index in range(len(rows)):
+        row = rows[index]
+        head = row["server_head"] if is_server else row["client_head"]
+        tail = row["server_tail"] if is_server else row["client_tail"]
+        place = hash_client(key, head, tail) & len(table) - 1
+        while table[place] and (
+            words[2 * table[place] - 2] != head or words[2 * table[place] - 1] != tail
+        ):
+            place = place + 1 & len(table) - 1
+        if not table[place]:
+            words[2 * count], words[2 * count + 1] = head, tail
+            count = table[place] = count + 1
+        out[index] = table[place] - 1
+    return count
+
+
+def distinct_addresses(
+    batch: Batch, end: Literal["client", "server"]
+) -> tuple[list[bytes], np.ndarray]:
+    """In the order that they come, with each row's place among them."""
+    table = np.zeros(2 << len(batch).bit_length(), np.int64)
+    words, places = np.empty(2 * len(batch), np.int64), np.empty(len(batch), np.int64)
+    count = _number(batch.rows, end == "server", _KEY, table, words, places)
+    return words[: 2 * count].view("V16").tolist(), places

@@ -1,0 +1,231 @@
+"""The daemon's main loop, which feeds live sources to the pipeline and runs periodic tasks."""
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from dnsguard.config import NEED_RESTART, Config
+from dnsguard.core.batch import Batch
+from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.core.read_ahead import ahead
+from dnsguard.core.times import DAY_SECONDS, NEVER, SECOND
+from dnsguard.daemon.metrics import Metrics
+from dnsguard.daemon.persistence import Keeper
+from dnsguard.daemon.scheduler import Retrainer
+from dnsguard.daemon.systemd import notify
+from dnsguard.detect.detector import Detector
+from dnsguard.detect.draws import secret_from_seed
+from dnsguard.errors import InputError
+from dnsguard.ingest.live.feed import Feed
+from dnsguard.ingest.live.opening import open_sources
+from dnsguard.ingest.order.time_outliers import LEAP
+from dnsguard.ingest.stats import Tally
+from dnsguard.model.bounds import bounds_of
+from dnsguard.model.model import Model
+from dnsguard.pipeline import Pipeline
+from dnsguard.render.status import allowance_text, status_line
+from dnsguard.store.recorder import Recorder
+from dnsguard.store.recovery import best_checkpoint, best_model
+from dnsguard.store.store import Store
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 30  # The changes only: a whole checkpoint is some 70 MB, and would wear a disk.
+_WHOLE_SECONDS, _HEALTH_SECONDS, _TIDY_SECONDS = 1800, 5, 60
+_CLOCK_STEP = 5 * SECOND
+_QUEUED_BATCHES = 16  # With a ring, this rides out a slow disk or a change of model.
+
+
+class Daemon:
+    def __init__(
+        self,
+        load_config: Callable[[], Config],
+        config: Config,
+        store: Store,
+        seed: int | None = None,
+    ) -> None:
+        self._load_config, self._store, self._wants_reload = load_config, store, False
+        config = replace(config, pseudonyms=store.has_pseudonyms(config))
+        self._keeper = keeper = Keeper(store, config)
+        self._recorder = Recorder(keeper.add_history)
+        (model, fault), checkpoint = best_model(store), best_checkpoint(store)
+        if fault or not store.is_lasting:
+            keeper.faults["load" if store.is_lasting else "open"] = fault or ""
+        fleet = None
+        if config.fleet.server:
+            from dnsguard.fleet.source import FleetSource
+
+            fleet = FleetSource(config.fleet, store.secret, checkpoint or {})
+        drawn_from = store.secret if seed is None else secret_from_seed(seed)
+        detector = Detector(
+            drawn_from, keeper.open_incidents(), fleet.sensor_names if fleet else None
+        )
+        self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
+        self._pipeline.resume(checkpoint, NEVER)
+        self._retrainer = Retrainer(store, self._recorder.flush, time.time())
+        sources = open_sources(config, checkpoint or {}) + ([fleet] if fleet else [])
+        self._feed, self._noted = Feed(sources, checkpoint), Tally()
+        self._metrics = Metrics(
+            self._feed, self._pipeline, self._retrainer, keeper, self._recorder, bounds_of(model)
+        )
+        self._metrics.fleet, self._whole_at = fleet, time.monotonic()
+        self._follow_clock()
+        # Where the sources resume, if the totals are saved as they now stand; None if unknown.
+        self._positions: Checkpoint | None = self._feed.positions()
+        self._save()  # Or a crash in the first seconds would skip to a log's end.
+
+    @property
+    def _config(self) -> Config:
+        return self._pipeline.config
+
+    def run(self) -> None:
+        if address := self._config.metrics_address():
+            self._metrics.serve(*address)
+        for stop in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(stop, lambda *_: self._feed.stop())
+        signal.signal(signal.SIGHUP, self._on_hangup)
+        log.info("Watching %s. %s", self._feed.names(), status_line(self._pipeline.model))
+        self._tell_of_allowances()
+        notify("READY=1")
+        try:
+            self._watch()
+        finally:
+            notify("STOPPING=1")
+            self._feed.stop()
+            self._retrainer.stop()
+            self._keeper.report(self._pipeline.finish())
+            self._whole_at = -math.inf
+            self._save()
+            self._keeper.close()
+            log.info("%s; %d lost.", self._feed.tally, self._feed.tally.lost)
+
+    def _on_hangup(self, *_: object) -> None:
+        self._wants_reload = True
+
+    def _watch(self) -> None:
+        chores = {
+            0.2: self._tend,
+            _HEALTH_SECONDS: self._check_up,
+            SAVE_SECONDS: self._feed.ask_for_positions,
+            _TIDY_SECONDS: self._tidy,
+        }
+        done_at = dict.fromkeys(chores, time.monotonic())
+        for batch, names in ahead(map(self._pipeline.describe, self._feed), _QUEUED_BATCHES):
+            if len(batch) and self._positions:
+                self._positions = None
+            if 0 < batch.replayed_from < self._pipeline.windower.now - LEAP:
+                log.warning("The fleet's queries take time back. The totals carry on.")
+                self._keeper.report(self._pipeline.rewind(batch.replayed_from))
+            self._keeper.report(self._pipeline.feed(batch, names))
+            self._after(batch)
+            for period, chore in chores.items():
+                if time.monotonic() - done_at[period] >= period:
+                    chore()
+                    done_at[period] = time.monotonic()
+
+    def _after(self, batch: Batch) -> None:
+        self._follow_clock()
+        self._metrics.fed_until = max(batch.until, self._pipeline.tables.now) / SECOND
+        if batch.positions is not None:
+            self._positions = batch.positions
+            if not self._feed.has_ended:
+                self._save()
+
+    def _follow_clock(self) -> None:
+        pipeline, now = self._pipeline, time.time_ns()
+        if (step := max(pipeline.windower.now, pipeline.tables.now) - now) > _CLOCK_STEP:
+            log.warning("The clock went back by %d s. The totals carry on.", step // SECOND)
+            self._keeper.report(pipeline.rewind(now))
+            if step > DAY_SECONDS * SECOND:
+                self._recorder.flush()
+                self._keeper.doubt_clock(now // SECOND)
+
+    def _tend(self) -> None:
+        notify("WATCHDOG=1")  # From the loop itself, so that any hang is seen.
+        if self._wants_reload:
+            self._wants_reload = False
+            self._reload()
+        if self._store.is_lasting:
+            self._keeper.attempt("follow the models", self._tend_models)
+        self._keeper.attempt("note deliveries", self._keeper.delivery.pump)
+
+    def _tend_models(self) -> None:
+        if self._keeper.has_commands():
+            self._feed.ask_for_positions()
+        if self._store.requests.is_forgetting():  # A retrain would write the name down again.
+            self._retrainer.postpone()
+        # A second behind, so that the period's last window has closed.
+        elif model := self._retrainer.poll(self._config, time.time() - 1):
+            self._use(self._config, model)
+            self._keeper.faults.pop("load", None)
+            log.info("%s", status_line(model))
+        self._keeper.tell_of_decisions()
+
+    def _use(self, config: Config, model: Model) -> None:
+        self._pipeline.use(config, model)
+        self._metrics.bounds = bounds_of(model)
+
+    def _tell_of_allowances(self) -> None:
+        for allowance in self._config.allowances:
+            log.info("%s", allowance_text(allowance))
+
+    def _reload(self) -> None:
+        notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        try:
+            config = self._load_config()
+        except InputError as error:
+            log.error("%s The old configuration stays in force.", error)
+            self._metrics.reloads["refused"] += 1
+        else:
+            kept = {key: getattr(self._config, key) for key in NEED_RESTART}
+            if changed := [key for key in kept if getattr(config, key) != kept[key]]:
+                log.warning("A change of %s takes a restart.", " or ".join(changed))
+            if config.for_learning() != self._config.for_learning():
+                self._retrainer.request()
+            self._use(replace(config, **kept), self._pipeline.model)
+            self._keeper.attempt("add an output", lambda: self._keeper.delivery.use(config.outputs))
+            log.info("Reloaded the configuration.")
+            self._tell_of_allowances()
+            self._metrics.reloads["applied"] += 1
+        notify("READY=1")
+
+    def _check_up(self) -> None:
+        self._note_health()
+        if self._keeper.faults:  # To learn soon that the state can be written again.
+            self._feed.ask_for_positions()
+
+    def _note_health(self) -> None:
+        tally = self._feed.tally
+        recent, self._noted = Tally(tally.counts - self._noted.counts), tally
+        if recent.lost:
+            log.warning(
+                "%d packets or lines were lost, so the leak bound is degraded.", recent.lost
+            )
+        health = self._pipeline.tables.take_health(recent.lost)
+        self._keeper.add_health(replace(health, queries=recent.used, unparsed=recent.unparsed))
+
+    def _tidy(self) -> None:
+        self._keeper.attempt("keep within state_mib", lambda: self._keeper.tidy(self._config))
+
+    def _save(self) -> None:
+        """After a fault in mid-log the last checkpoint stays, so the lines since are read again."""
+        keeper = self._keeper
+        self._note_health()
+        if self._positions is not None and self._store.is_lasting:
+            keeper.attempt(
+                "follow a command", lambda: keeper.follow_commands(self._pipeline, self._save_all)
+            )
+            keeper.attempt("save the totals", self._save_all)
+
+    def _save_all(self) -> None:
+        self._recorder.flush()
+        self._keeper.save(self._pipeline.detector.casework.take_changed())
+        is_due = time.monotonic() - self._whole_at > _WHOLE_SECONDS
+        arrays = self._pipeline.arrays(only_changes=not is_due) | (self._positions or {})
+        whole_at, self._whole_at = self._whole_at, -math.inf  # If it fails, a whole one is due.
+        self._store.save_checkpoint(arrays)
+        self._whole_at = time.monotonic() if is_due else whole_at
+        self._feed.acknowledge(self._positions or {})

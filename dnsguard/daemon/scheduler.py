@@ -1,0 +1,124 @@
+"""Running the retrain worker when it is due, without ever waiting for it."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Callable
+
+from dnsguard.config import Config
+from dnsguard.core.times import HOUR_SECONDS
+from dnsguard.errors import InputError
+from dnsguard.model.model import Model
+from dnsguard.store.feedback import Exclusion
+from dnsguard.store.models import Decision
+from dnsguard.store.store import Store
+from dnsguard.store.timeline import forget_unused
+
+log = logging.getLogger(__name__)
+
+OUTCOMES = ("promoted", "refused", "failed", "timed_out")
+_WORKER = [sys.executable, "-P", "-m", "dnsguard.train.worker"]
+
+
+class Retrainer:
+    """Retrains fall on multiples of the period, so daily ones fix baselines for a UTC day."""
+
+    def __init__(self, store: Store, flush_history: Callable[[], None], now: float) -> None:
+        self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self.last_seconds = 0.0  # How long the last one took.
+        self._store, self._flush_history = store, flush_history
+        self._worker: subprocess.Popen[bytes] | None = None
+        firsts = (first for first, _ in store.history.spans())
+        self._started = store.models.last_retrain().seconds or min(firsts, default=now)
+        self._has_failed = self._is_wanted = self._is_rewritten = False
+        self._retrain_before = store.models.last_retrain()
+        self._edits, self._sources = store.edits(), self._model_sources()
+
+    @property
+    def promoted_at(self) -> int:
+        return self._sources[0].seconds
+
+    def _model_sources(self) -> tuple[Decision, list[tuple[int, bool, float]], list[Exclusion]]:
+        guidance = self._store.guidance
+        lessons = [(one.id, one.is_settled, one.strength) for one in guidance.lessons()]
+        return self._store.models.standing(), lessons, guidance.exclusions()
+
+    def request(self) -> None:
+        """Retrain at once, as after a change of the configuration."""
+        self.stop()
+        self._is_wanted = True
+
+    def postpone(self) -> None:
+        """While `forget` rewrites the models. The next poll loads the one in force again."""
+        self._is_rewritten = True
+        if self._worker:
+            self.request()
+
+    def poll(self, config: Config, now: float) -> Model | None:
+        """The model in force, if a retrain or a command has just changed it."""
+        if self._worker is None:
+            period = min(config.retrain_seconds, HOUR_SECONDS if self._has_failed else float("inf"))
+            if self._is_wanted or now // period != self._started // period:
+                self._start(config, now)
+        elif (status := self._worker.poll()) is not None:
+            self._worker = None
+            self._finish(config, status, now)
+        elif abs(now - self._started) > config.retrain_timeout_seconds:
+            self.stop()
+            self._fail(f"no result in {config.retrain_timeout_seconds:g} s", now, "timed_out")
+        return self._changed_model()
+
+    def _start(self, config: Config, now: float) -> None:
+        self._started, self._is_wanted = now, False
+        self._retrain_before = self._store.models.last_retrain()
+        self._flush_history()
+        try:
+            self._worker = subprocess.Popen(
+                [
+                    *_WORKER,
+                    str(self._store.folder),
+                    json.dumps(config.for_learning()),
+                    str(int(now)),
+                ],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=os.environ | {"OMP_NUM_THREADS": "1"},
+                start_new_session=True,  # Signals for the daemon's terminal are not for it.
+            )
+        except OSError as error:
+            self._fail(str(error), now)
+
+    def _finish(self, config: Config, status: int, now: float) -> None:
+        if (decision := self._store.models.last_retrain()) == self._retrain_before:
+            self._fail(f"exit status {status}", now)
+            return
+        forget_unused(self._store, config)
+        self.outcomes[decision.action] += 1
+        self.last_seconds, self._has_failed = now - self._started, False
+
+    def _fail(self, reason: str, now: float, outcome: str = "failed") -> None:
+        log.error("The retrain failed (%s). The old model stays in force.", reason)
+        self.outcomes[outcome] += 1
+        self.last_seconds, self._has_failed = now - self._started, True
+
+    def _changed_model(self) -> Model | None:
+        is_rewritten, self._is_rewritten = self._is_rewritten, False
+        if (edits := self._store.edits()) == self._edits and not is_rewritten:
+            return None
+        self._edits, before, self._sources = edits, self._sources, self._model_sources()
+        if self._sources[2] != before[2]:
+            self.request()
+        try:
+            return self._store.model() if is_rewritten or self._sources != before else None
+        except InputError as error:
+            log.error("%s The old model stays in force.", error)
+            return None
+
+    def stop(self) -> None:
+        if self._worker:
+            self._worker.kill()
+            self._worker.wait()
+            self._worker = None

@@ -1,0 +1,76 @@
+"""What clients were charged under domains that have an incident, so that a tunnel opens only one.
+
+A client is excused only for bytes that the domain was charged too, as those escalate its incident.
+"""
+
+import heapq
+from collections.abc import Callable, Container, Iterable
+
+import numpy as np
+
+from dnsguard.core.keys import CLIENT, DOMAIN
+from dnsguard.core.times import SECOND, WINDOW_SECONDS
+from dnsguard.detect.evidence.lookback import Seen
+from dnsguard.features.totals import EARLIER_SPANS
+
+_MOST_ENTRIES = 2**16  # Past this a client is not excused, and may get an incident of its own.
+_SAVED = np.dtype([("client", "<i8"), ("start", "<i8"), ("seconds", "<i8"), ("bytes", "<f8")])
+
+
+class Excuses:
+    def __init__(self) -> None:
+        self.spans: list[int] = []  # Of the client views that hold bytes to a value.
+        self._coming: list[tuple[int, int, float, str]] = []
+        self._totals: dict[tuple[int, int], dict[int, float]] = {}
+        self._expiries: dict[tuple[int, int], int] = {}  # A backlog may need a finished period.
+        self._seconds = 0
+
+    def add(self, seen: Seen, rows: np.ndarray, id_of: Callable[[int], str | None]) -> None:
+        """`id_of` gives the incident of a domain's hash, if it has one."""
+        if not self.spans or len(self._coming) >= _MOST_ENTRIES:
+            return
+        seen = seen[rows[seen.charges["slot"][rows].all(axis=1)]]
+        charges, client = seen.charges, seen.charges[:, CLIENT]
+        windows = seen.judged_times() // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
+        own_bytes = (client["aside"] + client["case_bits"]) / 8 + seen.batch.rows["unread_bytes"]
+        shared_bytes = np.clip(client["bytes"] - own_bytes, 0, charges["bytes"][:, DOMAIN])
+        domains, clients = charges["key_hash"].T
+        _, firsts, places = np.unique((domains * 3 + clients) ^ windows, True, True)
+        amounts = np.bincount(places, shared_bytes)
+        largest = np.argsort(-amounts, kind="stable")[: _MOST_ENTRIES - len(self._coming)]
+        columns = *(c[firsts[largest]] for c in (windows, clients, domains)), amounts[largest]
+        for window, client_hash, domain, amount in zip(*(c.tolist() for c in columns), strict=True):
+            if incident_id := id_of(domain):
+                heapq.heappush(self._coming, (window, client_hash, amount, incident_id))
+
+    def advance(self, seconds: int, open_ids: Container[str]) -> None:
+        """Take in the windows that began by then."""
+        if seconds != self._seconds:
+            self._seconds = seconds
+            for period in [p for p, expiry in self._expiries.items() if expiry <= seconds]:
+                del self._totals[period], self._expiries[period]
+        while self._coming and self._coming[0][0] <= seconds:
+            window, client, amount, incident_id = heapq.heappop(self._coming)
+            for span in self.spans if incident_id in open_ids else ():
+                totals = self._period(window - window % span, span)
+                if client in totals or len(totals) < _MOST_ENTRIES:
+                    totals[client] = totals.get(client, 0) + amount
+
+    def _period(self, start: int, span: int) -> dict[int, float]:
+        self._expiries[start, span] = max(start, self._seconds) + (EARLIER_SPANS + 1) * span
+        return self._totals.setdefault((start, span), {})
+
+    def of(self, client_hash: int, span: int, seconds: int) -> float:
+        return self._totals.get((seconds - seconds % span, span), {}).get(client_hash, 0)
+
+    def forget(self, client_hash: int) -> None:
+        for totals in self._totals.values():
+            totals.pop(client_hash, None)
+
+    def array(self) -> np.ndarray:
+        rows = [(c, *period, x) for period, t in self._totals.items() for c, x in t.items()]
+        return np.array(rows, _SAVED)
+
+    def resume(self, saved: Iterable[np.void]) -> None:
+        for client, start, span, amount in (row.item() for row in saved):
+            self._period(start, span)[client] = amount

@@ -1,0 +1,264 @@
+"""The kernel that fills pages of notes from charged queries."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dnsguard.core.batch import ANSWER, FORWARDED, HAS_RCODE, LATE, QUESTION, Queries
+from dnsguard.core.keys import CLIENT, DOMAIN
+from dnsguard.core.times import SECOND
+from dnsguard.detect.evidence.buffer import (
+    CLIENTS,
+    COSTLIEST_NAME,
+    COUNTERS,
+    FIRST_NAME,
+    HASH_BITS,
+    HASH_PLACES,
+    LATER_NAME,
+    LATER_NAMES,
+    NAME_BYTES,
+    NAMES,
+    PARTS,
+    RCODES,
+    STEPS,
+    SUBTREES,
+    TABLES,
+    TYPES,
+    Notes,
+)
+from dnsguard.detect.evidence.lookback import Seen, Stamps
+from dnsguard.features.meter.charge import Charges, is_plain_copy
+from dnsguard.jit import Bytes, Ints, helper, kernel
+from dnsguard.jit.hashing import NAME_SEED, HashKey, quick_hash, spread
+from dnsguard.jit.hashmap import Lookup, look_up
+from dnsguard.jit.primitives import append_bytes, byte, lower_case, wide
+
+_NEW_NAMES, _REPEATS, _TYPE, _CASE, _EDNS, _OTHER = range(len(PARTS))
+SUBTREE_LEVELS = 3
+UNSAMPLED, STRIDE = 4096, 31  # Subtrees are summed over the first names, then over a sample.
+_WAYS = 8  # Counters in each set of a table.
+
+
+@helper
+def _count(notes: Notes, page: int, table: int, subject: int, amount: float) -> int:
+    """Add to the subject's counter, and return its place, or -1 if it has none.
+
+    In a full set a newcomer wears down the smallest, so the heavy keep their places and sums.
+    """
+    first = (TABLES * page + table) * COUNTERS + (spread(subject) & COUNTERS - _WAYS)
+    place, is_own = first, False
+    for way in range(first, first + _WAYS):
+        counter = notes.counters[way]
+        is_own = not counter["count"] or counter["hash"] == subject
+        if is_own or counter["votes"] < notes.counters[place]["votes"]:
+            place = way
+        if is_own:
+            break
+    counter = notes.counters[place]
+    if not is_own:
+        counter["votes"] -= amount
+        if counter["votes"] >= 0:
+            return -1
+        counter["count"] = counter["total"] = counter["votes"] = 0
+    counter["hash"] = subject
+    counter["count"] += 1
+    counter["total"] += amount
+    counter["votes"] += amount
+    return place
+
+
+@helper
+def _keep_name(notes: Notes, page: int, place: int, text: np.ndarray, at: int, size: int) -> None:
+    start = (page * NAMES + place) * NAME_BYTES
+    notes.names[start] = size
+    append_bytes(text, at, size, notes.names, start + 1)
+
+
+@helper
+def _note_parts(head: np.void, query: np.void, domain: np.void, client: np.void) -> None:
+    """A domain's EDNS is beside its total: its clients pay that."""
+    parts, is_client = head["parts"], head["kind"] == CLIENT
+    edns = client["aside"] / 8 if client["slot"] else 0.0
+    own_case = client["case_bits"] / 8 if client["slot"] and is_client else 0.0
+    other = query["unread_bytes"] * is_client
+    parts[_EDNS] += edns
+    parts[_CASE] += own_case
+    parts[_OTHER] += other
+    named = client["bytes"] - edns - own_case - other if is_client else domain["bytes"]
+    if domain["slot"] and named > 1e-3:
+        for_type = min(-math.log2(float(domain["aside"])) / 8, named)
+        case = min(domain["case_bits"] / 8, named - for_type)
+        parts[_TYPE] += for_type
+        parts[_CASE] += case
+        parts[_NEW_NAMES if domain["burst"] > 0 else _REPEATS] += named - for_type - case
+
+
+@helper
+def _note_query(
+    notes: Notes, page: int, query: np.void, time: int, charge: np.void, client_hash: int
+) -> None:
+    head, amount = notes.heads[page], charge["bytes"]
+    is_counted = head["kind"] == CLIENT or not is_plain_copy(query, charge)
+    if not head["steps"]:
+        head["first_time"], head["first_seen"] = time, charge["first_seconds"]
+    head["first_time"] = min(head["first_time"], time)
+    head["last_time"] = max(head["last_time"], time)
+    head["sensors"][query["sensor"]] = 1
+    head["queries"] += is_counted
+    head["total"] += amount
+
+    step = notes.steps[page * STEPS + max(head["steps"] - 1, 0)]
+    if not head["steps"] or not 0 <= time - step["start"] * SECOND < head["step_seconds"] * SECOND:
+        step = notes.steps[page * STEPS + head["steps"]]
+        step["start"] = time // SECOND // head["step_seconds"] * head["step_seconds"]
+        head["steps"] += 1
+    step["queries"] += is_counted
+    step["bytes"] += amount
+
+    place = _count(notes, page, CLIENTS, client_hash, amount) if is_counted else -1
+    if place >= 0:
+        client = notes.counters[place]
+        if client["count"] == 1 or amount > client["costliest"]:
+            client["costliest"], client["time"], client["port"] = (
+                amount,
+                query["time"],
+                query["port"],
+            )
+            client["client_head"], client["client_tail"] = (
+                query["client_head"],
+                query["client_tail"],
+            )
+
+
+@helper
+def _note_name(
+    notes: Notes, page: int, query: np.void, text: np.ndarray, name_hash: int, amount: float
+) -> None:
+    head, at, size = notes.heads[page], query["start"], wide(query["name_length"])
+    head["named"] += 1
+    if head["named"] == 1:
+        _keep_name(notes, page, FIRST_NAME, text, at, size)
+    if head["named"] == 1 or amount > head["costliest"]:
+        head["costliest"] = amount
+        _keep_name(notes, page, COSTLIEST_NAME, text, at, size)
+
+    hashes, turns, place = head["later_hashes"], head["later_turns"], 0
+    for other in range(LATER_NAMES):
+        if hashes[other] == name_hash or turns[other] < turns[place]:
+            place = other
+        if hashes[other] == name_hash:
+            break
+    hashes[place], turns[place] = name_hash, head["named"]
+    _keep_name(notes, page, LATER_NAME + place, text, at, size)
+
+    short, first = name_hash & 2**HASH_BITS - 1, page * HASH_PLACES
+    if short < head["hash_limit"]:
+        place = short & HASH_PLACES - 1
+        while notes.hashes[first + place] and notes.hashes[first + place] != short + 1:
+            place = place + 1 & HASH_PLACES - 1
+        head["hashes"] += not notes.hashes[first + place]
+        notes.hashes[first + place] = short + 1
+
+
+@helper
+def _note_subtrees(
+    notes: Notes, page: int, key: HashKey, name: np.ndarray, size: int, below: int, amount: float
+) -> None:
+    """`below` of the lower-cased name's bytes lie below its domain."""
+    labels = at = 0
+    while at < below:
+        labels, at = labels + 1, at + 1 + byte(name, at)
+    at, highest = 0, 0 if notes.heads[page]["kind"] == CLIENT else 1
+    for level in range(labels, highest - 1, -1):
+        if level <= SUBTREE_LEVELS:
+            subtree = quick_hash(key, NAME_SEED, name, at, size - at)
+            place = _count(notes, page, SUBTREES, subtree, amount)
+            if place >= 0 and notes.counters[place]["count"] == 1:
+                _keep_name(notes, page, place % COUNTERS, name, at, size - at)
+        if level:
+            at += 1 + byte(name, at)
+
+
+class _Rows(NamedTuple):
+    queries: Queries
+    text: Bytes
+    charges: Charges
+    stamps: Stamps
+
+
+@helper
+def _note(
+    notes: Notes, page: int, key: HashKey, rows: _Rows, index: int, lowered: np.ndarray
+) -> None:
+    head, query, stamp = notes.heads[page], rows.queries[index], rows.stamps[index]
+    domain, client = rows.charges[2 * index + DOMAIN], rows.charges[2 * index + CLIENT]
+    charge, is_answer = rows.charges[2 * index + head["kind"]], query["content"] == ANSWER
+    if stamp["time"] < head["heard_until"] or not (charge["slot"] or is_answer):
+        return
+    head["rows"] += 1
+    # A client gets answers to much that it is not charged for.
+    if query["flags"] & HAS_RCODE and (not is_answer or head["kind"] == DOMAIN):
+        _count(notes, page, RCODES, wide(query["rcode"]), 1.0)
+        head["answer_bytes"] += query["answer_bytes"]
+        head["largest_answer"] = max(head["largest_answer"], wide(query["answer_bytes"]))
+    if is_answer:
+        return
+    time = query["time"] if query["flags"] & LATE else stamp["time"]
+    _note_query(notes, page, query, time, charge, client["key_hash"])
+    _note_parts(head, query, domain, client)
+    if query["content"] != QUESTION and not (query["content"] == FORWARDED and domain["burst"]):
+        return
+    number, size = head["named_before"] + head["named"], wide(query["name_length"])
+    _count(notes, page, TYPES, wide(query["type"]), 1.0)
+    _note_name(notes, page, query, rows.text, stamp["name_hash"], charge["bytes"])
+    if number < UNSAMPLED or number % STRIDE == 0:
+        amount = charge["bytes"] * (1 if number < UNSAMPLED else STRIDE)
+        head["sampled_bytes"] += amount
+        lower_case(rows.text, query["start"], size, lowered)
+        _note_subtrees(notes, page, key, lowered, size, size - stamp["key_length"], amount)
+
+
+@kernel
+def _take(
+    notes: Notes,
+    key: HashKey,
+    rows: _Rows,
+    chosen: Ints,
+    pages: Lookup,
+    is_batch: int,
+    until: int,
+    lowered: Bytes,
+    full: Ints,
+) -> int:
+    """Note chosen rows from before `until`, and return how many. It stops at a page in `full`."""
+    for done in range(len(chosen)):
+        index = chosen[done]
+        if rows.stamps[index]["time"] >= until or max(full[DOMAIN], full[CLIENT]) >= 0:
+            return done
+        for kind in range(DOMAIN, CLIENT + 1):
+            page = look_up(pages, rows.charges[2 * index + kind]["key_hash"])
+            if page >= 0 and (notes.heads[page]["is_listed"] or not is_batch):
+                _note(notes, page, key, rows, index, lowered)
+                head = notes.heads[page]
+                if head["steps"] == STEPS or head["hashes"] == HASH_PLACES // 2:
+                    full[kind] = page
+    return len(chosen)
+
+
+class Reading:
+    """A place in some rows, which are noted in order."""
+
+    def __init__(self, seen: Seen, chosen: np.ndarray, pages: Lookup, *, is_batch: bool) -> None:
+        """A batch is for the pages that were listed when it came. Other rows are for one page."""
+        self._rows = _Rows(seen.batch.rows, seen.batch.text, seen.charges.reshape(-1), seen.stamps)
+        self._pages, self._is_batch, self.chosen = pages, is_batch, chosen
+
+    def go_on(self, notes: Notes, key: HashKey, until: int) -> list[int]:
+        """As far as a time, or to some pages that must be emptied first, which it returns."""
+        if not len(self.chosen) or self._rows.stamps["time"][self.chosen[0]] >= until:
+            return []
+        lowered, full = np.empty(NAME_BYTES, np.uint8), np.full(2, -1)
+        arguments = self.chosen, self._pages, self._is_batch, until, lowered, full
+        self.chosen = self.chosen[_take(notes, key, self._rows, *arguments) :]
+        return [page for page in full.tolist() if page >= 0]

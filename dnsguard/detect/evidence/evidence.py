@@ -1,0 +1,167 @@
+"""The evidence of one incident, added up from its queries in a bounded space.
+
+Names and addresses are in hex, so that it is plain JSON.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from dnsguard.core.addresses import address_from_words
+from dnsguard.core.times import NEVER, SECOND, WINDOW_SECONDS
+from dnsguard.detect.evidence import buffer
+from dnsguard.detect.evidence.buffer import HASH_BITS, LATER_NAMES, PARTS, Notes
+
+EXACT_NAMES = 4096  # Past this, distinct names are estimated from the least of their hashes.
+_KEPT, _KEPT_SUBTREES, _TIMELINE_STEPS = 128, 32, 48
+_STEPS = (WINDOW_SECONDS, 60, 300, 900, 1800, 3600)  # Each divides the next; then they double.
+
+
+@dataclass
+class Client:
+    bytes: float = 0.0
+    queries: int = 0
+    # Of its costliest query, which is the one to look up in a NAT's log.
+    costliest: float = -1.0
+    port: int = 0
+    time: int = 0
+    shared: str | None = None  # Why the address seems to stand for many hosts.
+    role: str | None = None
+
+
+@dataclass
+class Dossier:
+    first_time: int = 0
+    last_time: int = 0
+    first_seen: int = 0  # In seconds: when the key itself was.
+    queries: int = 0
+    total: float = 0.0
+    parts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
+    clients: dict[str, Client] = field(default_factory=dict)
+    subtrees: dict[str, float] = field(default_factory=dict)
+    named: int = 0  # Queries with a name, and the bytes that those sampled for subtrees stand for.
+    sampled_bytes: float = 0.0
+    hashes: list[int] = field(default_factory=list)
+    types: dict[str, float] = field(default_factory=dict)
+    step: int = WINDOW_SECONDS
+    timeline: list[list[float]] = field(default_factory=list)  # Start, queries and bytes.
+    first_name: str | None = None
+    costliest_name: str | None = None
+    costliest: float = -1.0
+    later_names: list[str] = field(default_factory=list)
+    rcodes: dict[str, float] = field(default_factory=dict)
+    answer_bytes: int = 0
+    largest_answer: int = 0
+    sensors: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(saved: dict[str, Any]) -> "Dossier":
+        clients = {address: Client(**client) for address, client in saved["clients"].items()}
+        return replace(Dossier(**saved), clients=clients)
+
+    def copy(self) -> "Dossier":
+        """Only clients are changed in place."""
+        return replace(self, clients={name: replace(c) for name, c in self.clients.items()})
+
+    def wants(self) -> dict[str, int]:
+        """What a blank page of its notes must be told."""
+        limit = self.hashes[-1] if self.is_estimated else 2**HASH_BITS
+        return {"named_before": self.named, "hash_limit": limit, "step_seconds": self.step}
+
+    def add(self, page: Notes, sensors: Mapping[int, str]) -> None:
+        head = page.heads[0]
+        if head["steps"]:
+            self.first_time = min(int(head["first_time"]), self.first_time or NEVER)
+            self.last_time = max(int(head["last_time"]), self.last_time)
+            first_seen = self.first_seen or int(head["first_seen"])
+            self.first_seen = min(first_seen, self.first_time // SECOND)
+            self.queries += int(head["queries"])
+            self.total += float(head["total"])
+            self.parts = _sum(self.parts, zip(PARTS, head["parts"].tolist(), strict=True))
+            self._add_clients(page.table(buffer.CLIENTS)[1])
+            self._add_timeline(page.steps[: head["steps"]].tolist())
+            if sensors:
+                numbers = np.flatnonzero(head["sensors"]).tolist()
+                self.sensors = sorted({*self.sensors, *(sensors[n] for n in numbers)})
+        if head["named"]:
+            self.types = _largest(_sum(self.types, _codes(page, buffer.TYPES)))
+            self._add_names(page)
+            self._add_subtrees(page)
+        self.rcodes = _largest(_sum(self.rcodes, _codes(page, buffer.RCODES)))
+        self.answer_bytes += int(head["answer_bytes"])
+        self.largest_answer = max(self.largest_answer, int(head["largest_answer"]))
+
+    def _add_clients(self, counters: np.ndarray) -> None:
+        fields = ["count", "total", "costliest", "time", "port", "client_head", "client_tail"]
+        for count, total, costliest, time, port, *words in counters[fields].tolist():
+            client = self.clients.setdefault(address_from_words(*words).hex(), Client())
+            client.bytes, client.queries = client.bytes + total, client.queries + count
+            if costliest > client.costliest:
+                client.costliest, client.port, client.time = costliest, port, time
+        self.clients = dict(sorted(self.clients.items(), key=lambda c: (-c[1].bytes, c[0]))[:_KEPT])
+
+    def _add_timeline(self, steps: list[list[float]]) -> None:
+        rows = np.array([*self.timeline, *steps], float)
+        while np.ptp(rows[:, 0] // self.step) >= _TIMELINE_STEPS:
+            self.step = next((step for step in _STEPS if step > self.step), 2 * self.step)
+        starts, places = np.unique(rows[:, 0] // self.step * self.step, return_inverse=True)
+        sums = (np.bincount(places, rows[:, column]) for column in (1, 2))
+        self.timeline = np.column_stack([starts, *sums]).tolist()
+
+    def _add_names(self, page: Notes) -> None:
+        head = page.heads[0]
+        self.named += int(head["named"])
+        if self.first_name is None:
+            self.first_name = page.name(buffer.FIRST_NAME).hex()
+        if head["costliest"] > self.costliest:
+            self.costliest = float(head["costliest"])
+            self.costliest_name = page.name(buffer.COSTLIEST_NAME).hex()
+        turns = sorted((turn, n) for n, turn in enumerate(head["later_turns"].tolist()) if turn)
+        latest = [page.name(buffer.LATER_NAME + n) for _, n in turns]
+        spelled = {name.lower() for name in latest}
+        earlier = [name for name in self.later_names if bytes.fromhex(name).lower() not in spelled]
+        self.later_names = [*earlier, *(name.hex() for name in latest)][-LATER_NAMES:]
+        if head["hashes"]:
+            known = np.array(self.hashes, np.int64)
+            hashes = np.sort(np.append(known, page.hashes[page.hashes > 0] - 1))
+            self.hashes = hashes[np.diff(hashes, prepend=-1) > 0][:EXACT_NAMES].tolist()
+
+    def _add_subtrees(self, page: Notes) -> None:
+        places, counters = page.table(buffer.SUBTREES)
+        heaviest = sorted(zip(counters["total"].tolist(), places, strict=True), reverse=True)
+        totals = ((page.name(place).hex(), total) for total, place in heaviest[:_KEPT_SUBTREES])
+        self.subtrees = _largest(_sum(self.subtrees, totals), _KEPT_SUBTREES)
+        self.sampled_bytes += float(page.heads[0]["sampled_bytes"])
+
+    @property
+    def is_estimated(self) -> bool:
+        return len(self.hashes) >= EXACT_NAMES
+
+    @property
+    def distinct_names(self) -> int:
+        if not self.is_estimated:
+            return len(self.hashes)
+        return min((EXACT_NAMES - 1) * 2**HASH_BITS // self.hashes[-1], self.queries)
+
+    def dominant_subtree(self) -> tuple[bytes, float] | None:
+        """The deepest with over half of the bytes and its share; failing that, any with a tenth."""
+        shares = {
+            name: amount / self.sampled_bytes for name, amount in self.subtrees.items() if amount
+        }
+        over_half = [name for name in shares if shares[name] > 0.5]
+        name = max(over_half, key=len, default=None) or next(iter(shares), None)
+        return (bytes.fromhex(name), shares[name]) if name and shares[name] >= 0.1 else None
+
+
+def _codes(page: Notes, table: int) -> Iterable[tuple[str, float]]:
+    return ((str(code), count) for code, count in page.table(table)[1][["hash", "count"]].tolist())
+
+
+def _sum(totals: dict[str, float], amounts: Iterable[tuple[str, float]]) -> dict[str, float]:
+    return totals | {name: totals.get(name, 0) + amount for name, amount in amounts}
+
+
+def _largest(amounts: dict[str, float], most: int = _KEPT) -> dict[str, float]:
+    return dict(sorted(amounts.items(), key=lambda pair: (-round(pair[1], 6), pair[0]))[:most])

@@ -1,0 +1,206 @@
+"""Other detectors' rules, each as a score for every domain. docs/evaluate.md has the sources."""
+
+import bz2
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dnsguard.core.batch import QUESTION, Batch
+from dnsguard.core.names import labels_of
+from dnsguard.core.times import HOUR_SECONDS, SECOND
+from dnsguard.features.qname import NameReader
+from dnsguard.jit.hashing import HashKey
+
+_A, _NULL, _PTR, _TXT, _AAAA = 1, 10, 12, 16, 28
+_QUERY = np.dtype([("seconds", "f8"), ("client", "i4"), ("name", "i4"), ("type", "i4")])
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Queries by the number of their name, and what is known of each distinct name."""
+
+    queries: np.ndarray
+    names: list[bytes]  # With dots, and with their case.
+    domains: np.ndarray
+    lowered: np.ndarray  # The same number for names that differ only in case.
+    lengths: np.ndarray
+    subdomain_lengths: np.ndarray
+    entropies: np.ndarray
+    is_reverse: np.ndarray
+    is_local: np.ndarray
+
+    @staticmethod
+    def of(batch: Batch) -> "Traffic":
+        batch = batch[batch.rows["content"] == QUESTION]
+        facts = NameReader(HashKey.from_secret(b"rivals")).describe(batch).rows
+        _, firsts, numbers = np.unique(facts["spelling"], True, True)
+        queries = np.empty(len(batch), _QUERY)
+        queries["seconds"], queries["type"] = batch.rows["time"] / SECOND, batch.rows["type"]
+        queries["client"] = _numbered(batch.rows["client_head"] * 31 + batch.rows["client_tail"])
+        queries["name"], facts = numbers, facts[firsts]
+        names = [b".".join(labels_of(name)) for name in batch[firsts].names()]
+        lengths = np.array([len(name) for name in names])
+        return Traffic(
+            *(queries, names, _numbered(facts["key_hash"]), _numbered(facts["hash"]), lengths),
+            np.maximum(lengths - facts["key_length"], 0),
+            facts["entropy"],
+            *(
+                np.array([name.lower().endswith(end) for name in names])
+                for end in (b".arpa", b".local")
+            ),
+        )
+
+    def only(self, which: np.ndarray | slice) -> "Traffic":
+        return replace(self, queries=self.queries[which])
+
+    def each(self, fact: np.ndarray) -> np.ndarray:
+        """A fact about names, for each query."""
+        return fact[self.queries["name"]]
+
+    def largest_by_domain(self, groups: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """`groups` numbers each query's group, which lies within one domain and has a score."""
+        domains = np.zeros(len(scores), int)
+        domains[groups] = self.each(self.domains)
+        largest = np.zeros(self.domains.max() + 1)
+        np.maximum.at(largest, domains, scores)
+        return largest
+
+
+Score = Callable[[Traffic], np.ndarray]
+
+
+def _numbered(*columns: np.ndarray) -> np.ndarray:
+    """A number from 0 for each distinct combination."""
+    numbers = np.unique(columns[0], return_inverse=True)[1]
+    for column in columns[1:]:
+        numbers = np.unique(numbers << 32 | column.astype(np.int64), return_inverse=True)[1]
+    return numbers
+
+
+def _over_distinct(groups: np.ndarray, members: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For each group, the weights of its distinct members, added up."""
+    firsts = np.unique(groups << 32 | members, return_index=True)[1]
+    return np.bincount(groups[firsts], weights[firsts].astype(float))
+
+
+def ibhh(traffic: Traffic) -> np.ndarray:
+    """The lengths of the distinct subdomains in 120 s, with exact sets for the sketch."""
+    seconds, starts = traffic.queries["seconds"], [0]
+    while starts[-1] < len(seconds):
+        starts.append(int(np.searchsorted(seconds, seconds[starts[-1]] + 120, "right")))
+    groups = _numbered(traffic.each(traffic.domains), np.repeat(starts[:-1], np.diff(starts)))
+    sizes = _over_distinct(groups, traffic.queries["name"], traffic.each(traffic.subdomain_lengths))
+    return traffic.largest_by_domain(groups, sizes)
+
+
+def _smallest_size(names: list[bytes], numbers: np.ndarray) -> int:
+    distinct, indexes = np.unique(numbers, return_inverse=True)
+    table = b"\n".join(names[number] for number in distinct.tolist())
+    indexed = table + indexes.astype(np.min_scalar_type(len(distinct))).tobytes()
+    if len(indexed) < 32:  # Too short to shrink.
+        return len(indexed)
+    codings = indexed, b"\n".join(names[number] for number in numbers.tolist())
+    size = min(len(zlib.compress(coding, wbits=-15)) for coding in codings)
+    return size if size < 200 else min(size, *(len(bz2.compress(coding, 1)) for coding in codings))
+
+
+def compression(traffic: Traffic) -> np.ndarray:
+    """The smallest compressed size of what one client asked under one domain."""
+    groups = _numbered(traffic.each(traffic.domains), traffic.queries["client"])
+    in_order = traffic.queries["name"][np.argsort(groups, kind="stable")]
+    parts = np.split(in_order, np.cumsum(np.bincount(groups))[:-1])
+    sizes = np.array([_smallest_size(traffic.names, part) for part in parts])
+    return traffic.largest_by_domain(groups, sizes)
+
+
+def rita(traffic: Traffic) -> np.ndarray:
+    """Distinct names."""
+    groups = _numbered(traffic.each(traffic.domains))
+    counts = traffic.each(~traffic.is_reverse & ~traffic.is_local)
+    distinct = _over_distinct(groups, traffic.each(traffic.lowered), counts)
+    return traffic.largest_by_domain(groups, distinct)
+
+
+def elastic(traffic: Traffic) -> np.ndarray:
+    """The multiple of its thresholds that the nearest of the three conditions reaches in 5 min."""
+    queries = traffic.queries
+    groups = _numbered(traffic.each(traffic.domains), queries["client"], queries["seconds"] // 300)
+    counts = (queries["type"] != _PTR) & ~traffic.each(traffic.is_reverse)
+    nearest = np.zeros(groups.max() + 1)
+    for matches, least_queries, least_names in (
+        (traffic.each(traffic.subdomain_lengths) >= 50, 25, 15),
+        (queries["type"] == _NULL, 3, 2),
+        ((queries["type"] == _TXT) & (traffic.each(traffic.lengths) > 100), 5, 5),
+    ):
+        matches &= counts
+        names = _over_distinct(groups, 2 * traffic.each(traffic.lowered) + matches, matches)
+        reach = np.minimum(np.bincount(groups, matches) / least_queries, names / least_names)
+        nearest = np.maximum(nearest, reach)
+    return traffic.largest_by_domain(groups, nearest)
+
+
+class IsolationForest:
+    """Six features of each domain's last 6 hours, scored every hour."""
+
+    def __init__(self, learning: Traffic) -> None:
+        from sklearn import ensemble
+
+        # For a dictionary: the runs of letters that five or more of the site's domains use.
+        used = np.unique(learning.queries["name"]).tolist()
+        pairs = {(word, learning.domains[i]) for i in used for word in _words(learning.names[i])}
+        self._dictionary = {w for w, count in Counter(w for w, _ in pairs).items() if count >= 5}
+        self._word_shares: dict[int, np.ndarray] = {}  # By the id of a list of names.
+        features = np.concatenate([features for *_, features in self._windows(learning)])
+        self._forest = ensemble.IsolationForest(
+            max_samples=min(len(features), 4096), random_state=0
+        )
+        self._forest.fit(features)
+
+    def _windows(self, traffic: Traffic) -> Iterator[tuple[Traffic, np.ndarray, np.ndarray]]:
+        if id(traffic.names) not in self._word_shares:
+            self._word_shares[id(traffic.names)] = np.array(list(map(self._share, traffic.names)))
+        seconds = traffic.queries["seconds"]
+        for end in np.arange(
+            seconds[0] + 6 * HOUR_SECONDS,
+            max(seconds[-1] + HOUR_SECONDS, seconds[0] + 6 * HOUR_SECONDS + 1),
+            HOUR_SECONDS,
+        ):
+            part = traffic.only(slice(*np.searchsorted(seconds, [end - 6 * HOUR_SECONDS, end])))
+            if not len(part.queries):
+                continue
+            groups = _numbered(part.each(part.domains))
+            counts = np.bincount(groups)
+            distinct = _over_distinct(groups, part.each(part.lowered), np.ones(len(groups)))
+            facts = part.entropies, part.lengths, self._word_shares[id(traffic.names)]
+            averaged = *map(part.each, facts), ~np.isin(part.queries["type"], (_A, _AAAA))
+            means = [np.bincount(groups, values) / counts for values in averaged]
+            yield part, groups, np.column_stack([*means, distinct / counts, distinct])
+
+    def _share(self, name: bytes) -> float:
+        known = (len(word) for word in _words(name) if word in self._dictionary)
+        return max(known, default=0) / max(len(name), 1)
+
+    def __call__(self, traffic: Traffic) -> np.ndarray:
+        scores = [
+            part.largest_by_domain(groups, -self._forest.score_samples(features))
+            for part, groups, features in self._windows(traffic)
+        ]
+        return np.max(scores, axis=0)
+
+
+def _words(name: bytes) -> list[bytes]:
+    return re.findall(rb"[a-z]{3,}", name.lower())
+
+
+def rivals(learning: Traffic) -> dict[str, Score]:
+    return {
+        "ibHH": ibhh,
+        "compression": compression,
+        "isolation forest": IsolationForest(learning),
+        "RITA": rita,
+        "Elastic": elastic,
+    }

@@ -1,0 +1,161 @@
+"""Weeks of days through the real retrain, with and without an attacker.
+
+The site's own windows are made once, by the real pipeline, and stored anew for each run. An
+attacker shares no key with them, so his queries go through a pipeline of their own.
+"""
+
+import math
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.core.times import DAY_SECONDS, SECOND
+from dnsguard.core.windows import BYTES, Windows
+from dnsguard.detect.detector import Detector
+from dnsguard.evaluate.poisoning.attackers import HOSTILE_KEY, Attacker, as_queries
+from dnsguard.evaluate.poisoning.days import DAY, Days
+from dnsguard.evaluate.simulation import Observer
+from dnsguard.ingest.sink import BATCH_ROWS
+from dnsguard.model.bounds import bounds_of
+from dnsguard.model.model import Model
+from dnsguard.pipeline import Pipeline
+from dnsguard.store.history import Chunk
+from dnsguard.store.recorder import Recorder
+from dnsguard.store.store import Store
+from dnsguard.store.timeline import forget_unused
+from dnsguard.train.dataset import Reader
+from dnsguard.train.promotion import retrain
+
+_MARGIN = 1.03  # How far under the line he aims.
+
+# Under the model in force on it: the bounds, the incidents to expect of the site's own traffic,
+# and the bytes that he can expect to move with no incident on his keys.
+_DAY = np.dtype(
+    [(name, float) for name in ("leak_bound", "client_bound", "false_incidents", "moved")]
+)
+
+
+class _Campaign:
+    """One attacker's days. He sees what each was charged, and so learns where the line is."""
+
+    def __init__(self, attacker: Attacker, config: Config, save: Callable[[Chunk], None]) -> None:
+        self._attacker, self._config, self._recorder = attacker, config, Recorder(save)
+        self._random, self._cost = np.random.default_rng(0), 1.5
+        self._pipeline: Pipeline | None = None
+        self._observer = Observer()
+        self._charged: dict[bytes, float] = {}
+
+    def _note(self, closed: Windows) -> None:
+        self._recorder.add(closed)
+        for key, amount in zip(closed.keys(), closed.rows["features"][:, BYTES], strict=True):
+            self._charged[key] = self._charged.get(key, 0) + amount
+
+    def day(self, model: Model, number: int, midnight: int) -> float:
+        """What he moves."""
+        streams = self._attacker.plan(model, number)
+        queries, payloads = as_queries(streams, _MARGIN * self._cost, midnight, self._random)
+        observer, self._charged = self._observer, {}
+        observer.rises.clear()
+        if self._pipeline is None:
+            self._pipeline = Pipeline(
+                self._config, model, secrets.token_bytes(), observer, self._note
+            )
+        self._pipeline.use(self._config, model)
+        list(self._pipeline.run(queries.pieces(BATCH_ROWS)))
+        self._recorder.flush()
+        leaks = [pair for pair in zip(streams, payloads, strict=True) if pair[0].carries_data]
+        self._cost = sum(self._charged[s.domain] for s, _ in leaks) / sum(size for _, size in leaks)
+        passing = {key: 1 - rises[-1][1] for (key, _), rises in observer.rises.items()}
+        return sum(size * passing.get(s.domain, 1) * passing.get(s.client, 1) for s, size in leaks)
+
+
+def _his_part(model: Model) -> Model:
+    """The site's baselines are no concern of his pipeline, bar that there are some."""
+    is_his = np.fromiter(map(bool, map(HOSTILE_KEY.match, model.keys)), bool, len(model.keys))
+    is_his[:1] = True
+    rows = np.flatnonzero(is_his)
+    return replace(model, keys=[model.keys[row] for row in rows], baselines=model.baselines[rows])
+
+
+@contextmanager
+def _new_store() -> Iterator[Store]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Store(Path(folder), access="write") as store,
+    ):
+        yield store
+
+
+class Siege:
+    def __init__(self, days: Days, count: int, config: Config) -> None:
+        self._days, self._count, self._config = days, count, config
+        self._site_chunks: list[list[Chunk]] = []
+        self.first_day = math.ceil(config.learning_hours / 24)  # After the learning period.
+
+    def _site_day(self, number: int, store: Store, pipeline: Pipeline) -> list[Chunk]:
+        if number == len(self._site_chunks):
+            self._site_chunks.append([])
+            recorder = Recorder(self._site_chunks[number].append)
+            pipeline.on_closed = recorder.add
+            pipeline.use(self._config, store.model())
+            list(pipeline.run(self._days.day(number).pieces(BATCH_ROWS)))
+            recorder.flush()
+        return self._site_chunks[number]
+
+    def run(self, config: Config, attacker: Attacker | None) -> tuple[np.recarray, list[Model]]:
+        """Each day after the learning period, and the attacker's part of its model."""
+        is_daily = not self._site_chunks or (attacker is not None and attacker.is_early)
+        days, models, flagged = [], [], np.zeros(0)
+        with _new_store() as store:
+            reader, model = Reader(store, config.views), store.model()
+            site = Pipeline(self._config, model, store.secret, Detector(store.secret))
+            campaign = attacker and _Campaign(attacker, config, store.history.add)
+            for number in range(self._count):
+                midnight, moved = self._days.midnight + number * DAY, 0.0
+                for chunk in self._site_day(number, store, site):
+                    store.history.add(chunk)
+                part = _his_part(model)
+                if attacker and campaign and (attacker.is_early or number >= self.first_day):
+                    moved = campaign.day(part, number, midnight)
+                if number >= self.first_day:
+                    flagged, opened = _false_incidents(model, reader, midnight // SECOND, flagged)
+                    bounds = bounds_of(part)
+                    days.append(
+                        (bounds.leak or math.inf, bounds.new_client or math.inf, opened, moved)
+                    )
+                    models.append(part)
+                if number + 1 < self._count and (is_daily or number + 1 >= self.first_day):
+                    retrain(store, config, (midnight + DAY) // SECOND, reader)
+                    forget_unused(store, config)
+                    model = store.model()
+        return np.array(days, _DAY).view(np.recarray), models
+
+    def moved_against(self, models: Sequence[Model], attacker: Attacker) -> list[float]:
+        """What he would move each day if no model had ever learned from him."""
+        campaign = _Campaign(attacker, self._config, lambda chunk: None)
+        return [
+            campaign.day(model, number, self._days.midnight + number * DAY)
+            for number, model in enumerate(models, self.first_day)
+        ]
+
+
+def _false_incidents(
+    model: Model, reader: Reader, start: int, yesterday: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Each key's chance of being flagged on a day, and the incidents to expect of that."""
+    block = reader.block(start, start + DAY_SECONDS)
+    keys = list(reader.keys)
+    chances, rows = np.zeros(len(keys)), np.full(len(keys), -1)
+    rows[reader.keys.of(model.keys)] = np.arange(len(model.keys))
+    for index, rule in enumerate(model.rules):
+        peaks = block.peaks[rule.view.name]
+        own = model.probability(index, peaks.features.astype(float), rows[peaks.keys])
+        chances[peaks.keys] = np.maximum(chances[peaks.keys], own)
+    chances[[number for number in np.flatnonzero(chances) if HOSTILE_KEY.match(keys[number])]] = 0
+    return chances, float(chances @ (1 - np.pad(yesterday, (0, len(keys) - len(yesterday)))))

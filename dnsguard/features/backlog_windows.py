@@ -1,0 +1,68 @@
+"""Windows for current traffic and for backlogs, each of which keeps its own time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.core.times import SECOND, WINDOW_SECONDS
+from dnsguard.features.windows import Charged, Step, Windower
+from dnsguard.jit.hashmap import Lookup
+
+
+class Windowers:
+    def __init__(self, key_slots: int) -> None:
+        self._current, self._late = Windower(key_slots), Windower(key_slots, is_late=True)
+        self._late_added_at = 0  # By the time of current traffic.
+
+    @property
+    def now(self) -> int:
+        return self._current.now
+
+    @property
+    def late_queries(self) -> int:
+        """How many queries were out of order, and so were counted in a later window."""
+        return self._current.late_queries
+
+    def arrays(self) -> Checkpoint:
+        return self._current.arrays() | self._late.arrays()
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self._current.resume(checkpoint)
+        self._late.resume(checkpoint)
+
+    def rewind(self) -> None:
+        self._current.rewind()
+        self._late_added_at = 0
+
+    def use(self, baselines: Lookup) -> None:
+        self._current.use(baselines)
+        self._late.use(baselines)
+
+    def add(self, charged: Charged) -> Iterator[Step]:
+        batch = charged.batch
+        if (is_late := batch.is_late()).any():
+            is_late &= batch.rows["time"] < self._current.window_start
+            yield from self._add_late(charged, np.flatnonzero(is_late))
+            charged = charged.at(np.flatnonzero(~is_late))
+            charged = charged._replace(batch=replace(charged.batch, until=batch.until))
+        elif self._late.now and self.now > self._late_added_at + WINDOW_SECONDS * SECOND:
+            yield from self._close_late()  # The backlog has ended.
+        yield from self._current.add(charged)
+
+    def close(self) -> Iterator[Step]:
+        yield from self._close_late()
+        yield from self._current.close()
+
+    def _add_late(self, charged: Charged, rows: np.ndarray) -> Iterator[Step]:
+        if len(rows):
+            times = charged.batch.rows["time"][rows]
+            if times.min() < self._late.window_start:  # This is another source's backlog.
+                yield from self._close_late()
+            yield from self._late.add(charged.at(rows[np.argsort(times, kind="stable")]))
+            self._late_added_at = self.now
+
+    def _close_late(self) -> Iterator[Step]:
+        yield from self._late.close()
+        self._late.rewind()

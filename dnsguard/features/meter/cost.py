@@ -1,0 +1,248 @@
+"""The information meter: each query is charged -log2 P(query | what its key has seen) bits.
+
+After any history, the probabilities of all queries and of the window's end sum to at most 1. So
+at most 2^B sequences cost B bits or fewer (Kraft), and no encoding carries more than it is
+charged. All state is per key, so that an attacker cannot prime it from elsewhere.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from dnsguard.features.meter.char_model import Spellers, expect_speller, spell
+from dnsguard.features.meter.key_table import TYPE_CLASSES, Keys
+from dnsguard.features.meter.label_tree import Tree, choose, choose_among, choose_end, expect, root
+from dnsguard.jit import helper
+from dnsguard.jit.hashing import (
+    CASE_SEED,
+    ENVELOPE_SEED,
+    POOL_SEED,
+    TYPE_SEED,
+    HashKey,
+    hash_bytes,
+    mix,
+)
+from dnsguard.jit.primitives import byte, load_part, wide
+
+END_PROBABILITY = 1 / 256  # Kept back for "no more queries": a window carries 1 byte uncharged.
+LEAST_BITS = 1.0
+NEW_DOMAIN_BITS = 16
+_A, _AAAA, _HTTPS = 1, 28, 65
+_TYPE_PRIORS = (1.0, 0.5, 0.25, 0.25)
+_TYPE_PRIOR_SUM = sum(_TYPE_PRIORS)
+_MOST_COUNT = 2**12
+_ONES = 0x010101010101
+
+
+class Meter(NamedTuple):
+    hash_key: HashKey
+    keys: Keys
+    tree: Tree
+    spellers: Spellers  # By slot.
+
+
+@helper
+def _flag(counts: np.ndarray, at: int, is_set: bool) -> float:
+    """The probability of a yes or a no, from counts[at] noes and counts[at + 1] yeses."""
+    total = counts[at] + counts[at + 1]
+    probability = (counts[at + is_set] + 0.5) / (total + 1)
+    counts[at + is_set] += 1
+    if total >= _MOST_COUNT:
+        counts[at], counts[at + 1] = counts[at] // 2, counts[at + 1] // 2
+    return float(probability)
+
+
+@helper
+def _speller(meter: Meter, slot: int) -> np.void:
+    key = meter.keys.rows[slot]
+    if not key["is_speller_ready"]:  # The slot's last owner may have left its counts.
+        meter.spellers[slot], key["is_speller_ready"] = meter.spellers[0], True
+    return meter.spellers[slot]
+
+
+@helper
+def _label_start(text: np.ndarray, start: int, label: int) -> int:
+    for _ in range(label):
+        start += 1 + byte(text, start)
+    return start
+
+
+@helper
+def _hash_in_pool(key: HashKey, pool: int, text: np.ndarray, at: int) -> int:
+    """Of the label's lower-cased bytes, six at a time and big-endian."""
+    label, lead = pool, byte(text, at)
+    end = at + 1 + lead
+    for start in range(at + 1, end, 6):
+        size = min(end - start, 6)
+        word = load_part(text, start, size)
+        low = word & 0x7F * _ONES
+        word |= ((low + 0x3F * _ONES ^ low + 0x25 * _ONES) & ~word) >> 2 & 0x20 * _ONES
+        word = (word & 0xFF00FF00FF) << 8 | word >> 8 & 0xFF00FF00FF
+        word = (word & 0xFFFF) << 32 | word & 0xFFFF0000 | word >> 32
+        label, lead = mix(key, label, lead << 8 * size | word >> 48 - 8 * size), 1
+    return label
+
+
+@helper
+def expect_new_name(
+    meter: Meter, slot: int, text: np.ndarray, start: int, name: np.void, paths: np.ndarray
+) -> None:
+    """It is the first label that is most often new."""
+    pool = name["key_hash"] ^ POOL_SEED
+    for level in range(wide(name["depth"]) - 1):
+        expect(meter.tree, paths[name["first_path"] + level])
+    if name["depth"]:
+        expect(meter.tree, pool)
+        expect(meter.tree, _hash_in_pool(meter.hash_key, pool, text, start))
+        expect_speller(meter.spellers, slot)
+
+
+@helper
+def expect_choice_of_domain(meter: Meter, client: int, name: np.void) -> None:
+    expect(meter.tree, mix(meter.hash_key, client, name["key_hash"]))
+
+
+@helper
+def _new_labels_bits(
+    meter: Meter, slot: int, text: np.ndarray, start: int, first_new: int, depth: int
+) -> float:
+    """Labels that are new at their place in the tree, but may be in the key's pool."""
+    bits, pool = 0.0, meter.keys.rows[slot]["hash"] ^ POOL_SEED
+    at = member = 0
+    for level in range(first_new - 1, depth):  # Each is fetched while the one before is spelled.
+        next_at = next_member = 0
+        if level + 1 < depth:
+            next_at = _label_start(text, start, depth - 2 - level)
+            next_member = _hash_in_pool(meter.hash_key, pool, text, next_at)
+            expect(meter.tree, next_member)
+        if level >= first_new:
+            probability, is_new = choose_among(meter.tree, pool, member)
+            bits -= math.log2(probability)
+            if is_new:
+                bits += spell(_speller(meter, slot), text, at + 1, byte(text, at), level)
+        at, member = next_at, next_member
+    return bits
+
+
+@helper
+def _name_cost(
+    meter: Meter, slot: int, text: np.ndarray, start: int, name: np.void, paths: np.ndarray
+) -> tuple[float, float, bool]:
+    """The name's cost, as a probability and further bits, and whether the name is new."""
+    node, depth = root(meter.tree, name["key_hash"]), wide(name["depth"])
+    probability, bits, first_new = 1.0, 0.0, depth
+    for level in range(depth):
+        node, chance, is_new = choose(meter.tree, node, paths[name["first_path"] + level])
+        probability *= chance
+        if is_new:
+            probability *= 0.25 if level else 0.75
+            first_new = min(first_new, level)
+        if probability < 1e-200:
+            bits, probability = bits - math.log2(probability), 1.0
+    chance, is_new = choose_end(meter.tree, node)
+    probability *= chance
+    if is_new:
+        probability *= 0.75 if depth else 0.25
+    if first_new < depth:  # All labels below a new one are new.
+        bits += _new_labels_bits(meter, slot, text, start, first_new, depth)
+    return probability, bits, is_new
+
+
+@helper
+def _type_cost(meter: Meter, key: np.void, query_type: int, is_repeat: bool) -> tuple[float, bool]:
+    """The type's probability, and whether it is a rare one that is new to the key."""
+    chosen = 3 - 3 * (query_type == _A) - 2 * (query_type == _AAAA) - (query_type == _HTTPS)
+    counts, first = key["types"], (2 * key["last_type_class"] + is_repeat) * TYPE_CLASSES
+    total = 0
+    for other in range(TYPE_CLASSES):
+        total += counts[first + other]
+    probability = (counts[first + chosen] + _TYPE_PRIORS[chosen]) / (total + _TYPE_PRIOR_SUM)
+    counts[first + chosen] += 1
+    if total >= _MOST_COUNT:
+        for other in range(TYPE_CLASSES):
+            counts[first + other] //= 2
+    key["last_type_class"] = chosen
+    if chosen < TYPE_CLASSES - 1:
+        return probability, False
+    family = key["hash"] ^ TYPE_SEED
+    chance, is_new = choose_among(meter.tree, family, mix(meter.hash_key, family, query_type))
+    if is_new:  # Half of the code goes to the 64 types where nearly all in use lie.
+        chance *= 2.0**-7 if query_type < 64 else 2.0**-17
+    return probability * chance, is_new
+
+
+@helper
+def charge_domain(
+    meter: Meter,
+    slot: int,
+    query: np.void,
+    text: np.ndarray,
+    name: np.void,
+    paths: np.ndarray,
+    counts_case: bool,
+    parts: np.void,
+) -> tuple[float, bool]:
+    """The bits that a question costs its domain, and whether it holds something new.
+
+    `parts` gets the chance of its type, and the bits for its case if it has capitals.
+    """
+    key = meter.keys.rows[slot]
+    is_repeat = name["hash"] == key["last_name"]
+    probability = (1 - END_PROBABILITY) * _flag(
+        key["repeats"], 2 * key["last_type_class"], is_repeat
+    )
+    bits, is_new = 0.0, False
+    if not is_repeat:
+        key["last_name"] = name["hash"]
+        chance, bits, is_new = _name_cost(meter, slot, text, query["start"], name, paths)
+        probability *= chance
+    chance, is_new_type = _type_cost(meter, key, wide(query["type"]), is_repeat)
+    probability *= chance
+    parts["aside"], parts["case_bits"] = chance, 0
+    if counts_case:
+        probability *= _flag(key["capitals"], 0, name["capitals"] > 0)
+        if name["capitals"]:
+            family = name["hash"] ^ CASE_SEED
+            size = wide(query["name_length"])
+            spelling = hash_bytes(meter.hash_key, CASE_SEED, text, query["start"], size)
+            chance, is_new_case = choose_among(meter.tree, family, spelling)
+            probability *= chance
+            parts["case_bits"] = is_new_case * name["letters"] - math.log2(chance)
+            if is_new_case:
+                bits, is_new = bits + name["letters"], True
+    return max(bits - math.log2(probability), LEAST_BITS), is_new or is_new_type
+
+
+@helper
+def charge_choice_of_domain(
+    meter: Meter, slot: int, query: np.void, text: np.ndarray, name: np.void
+) -> tuple[float, bool]:
+    """The bits that a client pays for picking this key, and whether the key is new to it."""
+    client = meter.keys.rows[slot]["hash"]
+    chance, is_new = choose_among(meter.tree, client, mix(meter.hash_key, client, name["key_hash"]))
+    bits = -math.log2(chance)
+    if is_new and name["has_suffix"]:
+        bits += NEW_DOMAIN_BITS
+    elif is_new:  # Nobody had to register this key, so its spelling is free to carry data.
+        end, depth = query["start"] + query["name_length"], 0
+        at = end - name["key_length"]
+        while at < end:
+            bits += 1 + spell(_speller(meter, slot), text, at + 1, byte(text, at), depth)
+            at, depth = at + 1 + byte(text, at), depth + 1
+    return bits, is_new
+
+
+@helper
+def charge_envelope(
+    meter: Meter, slot: int, query: np.void, text: np.ndarray
+) -> tuple[float, bool]:
+    """The bits that a client pays for all that is around a question, and whether it is new."""
+    key, size = meter.keys.rows[slot], wide(query["envelope_length"])
+    if not size and not key["has_sent_envelope"]:
+        return 0.0, False
+    key["has_sent_envelope"], family = True, key["hash"] ^ ENVELOPE_SEED
+    envelope = hash_bytes(meter.hash_key, family, text, query["start"] + query["name_length"], size)
+    chance, is_new = choose_among(meter.tree, family, envelope)
+    # A new one is spelled as its length, in Elias's gamma code, and its bytes.
+    return (2 * math.log2(size + 1) + 1 + 8 * size if is_new else 0.0) - math.log2(chance), is_new

@@ -1,0 +1,168 @@
+"""The table of keys, domains and clients alike. It has a fixed size, and evicts smallest totals."""
+
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from dnsguard.core.times import DAY_SECONDS, SECOND
+from dnsguard.jit import Floats, Ints, helper
+from dnsguard.jit.hashing import spread, tag_of
+from dnsguard.jit.memory import aligned
+from dnsguard.jit.primitives import pick, prefetch
+
+TYPE_CLASSES = 4
+KEY = np.dtype(
+    [
+        ("hash", "i8"),
+        ("last_name", "i8"),
+        ("last_time", "i8"),  # Of its last charge.
+        ("burst_time", "i8"),
+        ("day_bytes", "f4"),  # Charged on the day of `last_time`.
+        ("burst", "f4"),  # As it was at `burst_time`.
+        ("burst_line", "f4"),
+        ("baseline_row", "i4"),
+        ("first_seconds", "u4"),
+        ("kind", "u1"),
+        ("last_type_class", "u1"),
+        ("case_score", "u1"),
+        ("has_sent_envelope", "?"),
+        ("case_domains", "i8"),
+        ("repeats", "u2", TYPE_CLASSES * 2),
+        ("types", "u2", TYPE_CLASSES * 2 * TYPE_CLASSES),
+        ("capitals", "u2", 2),
+        ("is_speller_ready", "?"),
+    ],
+    align=True,
+)
+KeyRows = Annotated[np.ndarray, KEY]
+_LATE_BURST = np.dtype([("hash", "i8"), ("burst_time", "i8"), ("burst", "f4")], align=True)
+_INDEX = np.dtype([("tag", "i4"), ("slot", "i4")])  # Slots count from 1, so that 0 is empty.
+_WAYS, _HINTS = 16, 2**15
+_SET_BYTES, _KEY_BYTES = _WAYS * _INDEX.itemsize, KEY.itemsize
+_DAY = DAY_SECONDS * SECOND
+_FLOORS_DAY, _LAST_ADDED = range(2)
+USED_SLOTS, EVICTIONS, LARGEST_EVICTED = range(3)
+
+
+class Keys(NamedTuple):
+    """Slots fill from the front, so memory is touched only as keys arrive."""
+
+    rows: KeyRows
+    ways: Annotated[np.ndarray, _INDEX]
+    counters: Floats
+    # By way, at most its key's bytes today. With these, an eviction need not read every row.
+    floors: Annotated[np.ndarray, np.float32]
+    marks: Ints  # By _FLOORS_DAY and _LAST_ADDED.
+    hints: Annotated[np.ndarray, np.int32]  # By a hash's low bits, the slot last found for it.
+    late_bursts: Annotated[np.ndarray, _LATE_BURST]  # By slot, for the queries of a backlog.
+
+    @staticmethod
+    def empty(size: int) -> "Keys":
+        rows, ways = aligned(size + 1, KEY), aligned(size, _INDEX)
+        floors, hints = aligned(size, np.float32), np.zeros(_HINTS, np.int32)
+        late_bursts = np.zeros(size + 1, _LATE_BURST)
+        return Keys(rows, ways, np.zeros(3), floors, np.zeros(2, np.int64), hints, late_bursts)
+
+
+@helper
+def _first_way(keys: Keys, key_hash: int) -> int:
+    return spread(key_hash) & len(keys.ways) - _WAYS
+
+
+@helper
+def expect_key(keys: Keys, key_hash: int) -> int:
+    """Start to fetch the row that the key most likely has, and return its slot."""
+    slot = keys.hints[key_hash & _HINTS - 1]
+    prefetch(keys.rows, slot, _KEY_BYTES)
+    return int(slot)
+
+
+@helper
+def expect_new_key(keys: Keys, key_hash: int) -> None:
+    first = _first_way(keys, key_hash)
+    prefetch(keys.ways, first, _SET_BYTES)
+    prefetch(keys.floors, first, _SET_BYTES // 2)
+
+
+@helper
+def expect_eviction(keys: Keys, key_hash: int) -> int:
+    """As `expect_key`, for the row that it would take from another. Call `expect_new_key` first."""
+    slot = keys.ways[_lowest_floor(keys, _first_way(keys, key_hash), 0)]["slot"]
+    prefetch(keys.rows, slot, _KEY_BYTES)
+    return int(slot)
+
+
+@helper
+def find_key(keys: Keys, key_hash: int) -> int:
+    """The key's slot, or 0."""
+    hint = key_hash & _HINTS - 1
+    if keys.rows[keys.hints[hint]]["hash"] == key_hash:
+        return int(keys.hints[hint])
+    first, tag = _first_way(keys, key_hash), tag_of(key_hash)
+    for way in range(first, first + _WAYS):
+        entry = keys.ways[way]
+        if entry["tag"] == tag and keys.rows[entry["slot"]]["hash"] == key_hash:
+            keys.hints[hint] = entry["slot"]
+            return int(entry["slot"])
+    return 0
+
+
+@helper
+def bytes_today(key: np.void, midnight: int) -> float:
+    return float(key["day_bytes"]) if key["last_time"] >= midnight else 0.0
+
+
+@helper
+def _lowest_floor(keys: Keys, first: int, spared: int) -> int:
+    chosen, lowest = first, np.float32(np.inf)
+    for way in range(first, first + _WAYS):
+        is_lower = (keys.floors[way] < lowest) & (keys.ways[way]["slot"] != spared)
+        chosen = pick(is_lower, way, chosen)
+        lowest = keys.floors[way] if is_lower else lowest
+    return chosen
+
+
+@helper
+def _raise_floor(keys: Keys, way: int, midnight: int) -> bool:
+    """To the key's bytes today. Say whether it was below them."""
+    floor = keys.floors[way]
+    keys.floors[way] = bytes_today(keys.rows[keys.ways[way]["slot"]], midnight)
+    return bool(floor < keys.floors[way])
+
+
+@helper
+def _way_to_take(keys: Keys, first: int, midnight: int, spared: int) -> int:
+    """The first that is empty, or else the one with the smallest total."""
+    if not keys.ways[first + _WAYS - 1]["slot"]:
+        while keys.ways[first]["slot"]:
+            first += 1
+        return first
+    if keys.marks[_FLOORS_DAY] != midnight:
+        keys.marks[_FLOORS_DAY] = midnight
+        for way in range(len(keys.floors)):
+            keys.floors[way] = 0
+    _raise_floor(keys, keys.marks[_LAST_ADDED], midnight)  # While its row is still in the cache.
+    way, is_stale = first, True
+    while is_stale:
+        way = _lowest_floor(keys, first, spared)
+        is_stale = _raise_floor(keys, way, midnight)
+    return way
+
+
+@helper
+def add_key(keys: Keys, key_hash: int, now: int, spared: int) -> int:
+    """Give a new key a blank slot, though never the slot `spared`, and return it."""
+    way = _way_to_take(keys, _first_way(keys, key_hash), now - now % _DAY, spared)
+    entry = keys.ways[way]
+    if entry["slot"]:
+        keys.counters[EVICTIONS] += 1
+        keys.counters[LARGEST_EVICTED] = max(keys.counters[LARGEST_EVICTED], keys.floors[way])
+    else:
+        keys.counters[USED_SLOTS] += 1
+        entry["slot"] = int(keys.counters[USED_SLOTS])
+    keys.floors[way], keys.marks[_LAST_ADDED] = 0, way
+    entry["tag"] = tag_of(key_hash)
+    keys.rows[entry["slot"]] = keys.rows[0]
+    key = keys.rows[entry["slot"]]
+    key["hash"], key["first_seconds"] = key_hash, now // SECOND
+    return int(entry["slot"])

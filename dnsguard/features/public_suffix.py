@@ -1,0 +1,97 @@
+"""The ICANN part of the Public Suffix List, as a table of hashed names.
+
+The private part is left out, since anyone can get a suffix listed there.
+"""
+
+import functools
+import re
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from publicsuffixlist import PSLFILE
+
+from dnsguard.core.names import labels_of
+from dnsguard.jit import Bytes, helper, kernel
+from dnsguard.jit.hashing import NAME_SEED, HashKey, hash_bytes, spread
+from dnsguard.jit.primitives import byte
+
+# What a name in the table is.
+IS_SUFFIX, HAS_WILDCARD, IS_EXCEPTION, IS_IPV4_REVERSE, IS_IPV6_REVERSE, HAS_LONGER = (
+    1 << bit for bit in range(6)
+)
+
+SUFFIX = np.dtype([("hash", "i8"), ("flags", "i8")])
+Suffixes = Annotated[np.ndarray, SUFFIX]
+
+REVERSE_ZONES = {b"in-addr.arpa": IS_IPV4_REVERSE, b"ip6.arpa": IS_IPV6_REVERSE}
+_NEWLINE, _DOT, _STAR, _BANG = b"\n.*!"
+
+
+@helper
+def suffix_slot(suffixes: np.ndarray, path: int) -> int:
+    """The slot that holds this name, or the empty one that it would take."""
+    slot = spread(path) & len(suffixes) - 1
+    while suffixes[slot]["hash"] != path and suffixes[slot]["hash"] != 0:
+        slot = slot + 1 & len(suffixes) - 1
+    return slot
+
+
+@kernel
+def _add_rules(rules: Bytes, key: HashKey, plain_flag: int, suffixes: Suffixes) -> int:
+    """Each rule follows a newline. They are read backwards, as names are hashed."""
+    end, path, slot, flag = len(rules), NAME_SEED, 0, plain_flag
+    for at in range(len(rules) - 1, -1, -1):
+        value = byte(rules, at)
+        if value not in (_NEWLINE, _DOT, _STAR, _BANG):
+            continue
+        if end > at + 1:
+            if path != NAME_SEED:
+                suffixes[slot]["flags"] |= HAS_LONGER
+            path = hash_bytes(key, path, rules, at + 1, end - at - 1)
+            slot = suffix_slot(suffixes, path)
+            suffixes[slot]["hash"] = path
+        end = at
+        if value == _NEWLINE:
+            suffixes[slot]["flags"] |= flag
+            path, flag = NAME_SEED, plain_flag
+        elif value != _DOT:
+            flag = HAS_WILDCARD if value == _STAR else IS_EXCEPTION
+    return 0
+
+
+def _in_ascii(rule: str) -> str:
+    labels = re.split("([.!])", rule)
+    return "".join(x if x.isascii() else "xn--" + x.encode("punycode").decode() for x in labels)
+
+
+@functools.cache
+def _icann_rules() -> bytes:
+    icann = Path(PSLFILE).read_text("utf-8").partition("===END ICANN DOMAINS===")[0]
+    rules = re.findall(r"\n([^/\s]\S*)", icann)
+    return "\n".join(["", *(x if x.isascii() else _in_ascii(x) for x in rules)]).encode()
+
+
+def is_public_suffix(name: bytes) -> bool:
+    """Say whether anyone can register a domain directly below a lower-cased name.
+
+    A bare host name is not a public suffix, and neither is a reverse zone.
+    """
+    labels, rules = labels_of(name), _icann_rules() + b"\n"
+    if any(b"." in label or b"\n" in label for label in labels):
+        return False
+    own, parent = b".".join(labels), b".".join(labels[1:])
+    is_listed, has_wildcard, is_under_wildcard, is_exception = (
+        b"\n%s\n" % rule in rules for rule in (own, b"*." + own, b"*." + parent, b"!" + own)
+    )
+    is_public = not name or is_listed or has_wildcard or (is_under_wildcard and not is_exception)
+    return is_public and own not in REVERSE_ZONES
+
+
+def suffix_table(key: HashKey) -> np.ndarray:
+    rules = _icann_rules()
+    suffixes = np.zeros(2 ** (2 * (rules.count(b"\n") + rules.count(b"."))).bit_length(), SUFFIX)
+    reverse_zones = ((b"\n" + zone, flag) for zone, flag in REVERSE_ZONES.items())
+    for text, flag in ((rules, IS_SUFFIX), *reverse_zones):
+        _add_rules(np.frombuffer(text, np.uint8), key, flag, suffixes)
+    return suffixes

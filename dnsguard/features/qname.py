@@ -1,0 +1,319 @@
+"""All that a query's name says by itself: its key, its hashes and the paper's three features.
+
+No charge depends on the order in which names come here, so it can run ahead in its own thread.
+"""
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import numpy as np
+
+from dnsguard.core.batch import QUERY, Batch, Queries
+from dnsguard.core.keys import CLIENT
+from dnsguard.features.public_suffix import (
+    HAS_LONGER,
+    HAS_WILDCARD,
+    IS_EXCEPTION,
+    IS_IPV4_REVERSE,
+    IS_IPV6_REVERSE,
+    IS_SUFFIX,
+    Suffixes,
+    suffix_slot,
+    suffix_table,
+)
+from dnsguard.jit import Bytes, Ints, helper, kernel
+from dnsguard.jit.hashing import NAME_SEED, HashKey, hash_bytes, hash_client, quick_hash
+from dnsguard.jit.memory import aligned
+from dnsguard.jit.primitives import append_bytes, byte, lower_case, prefetch, store, wide
+
+NAME = np.dtype(
+    [
+        ("key_hash", "i8"),
+        ("hash", "i8"),  # Of the whole lower-cased name.
+        ("spelling", "i8"),  # A hash that keeps case.
+        ("entropy", "f8"),
+        ("first_path", "i4"),  # In `paths`: the hash of each longer suffix below the key.
+        ("depth", "u1"),  # Labels below the key.
+        ("key_length", "u1"),
+        ("special", "u1"),
+        ("letters", "u1"),
+        ("capitals", "u1"),
+        ("key_letters", "u1"),  # Counted only if the name has capitals.
+        ("key_capitals", "u1"),
+        ("has_suffix", "?"),
+        ("is_rare", "?"),  # Not seen of late. It depends on earlier queries, so is only a hint.
+    ],
+    align=True,
+)
+NameRows = Annotated[np.ndarray, NAME]
+
+LOWER = np.frombuffer(bytes(range(256)).lower(), np.uint8)
+_DOT, _ZERO = b".0"
+_IPV4_KEY_LABELS, _IPV6_KEY_LABELS = 3, 12  # /24 and /48.
+
+# One addition counts a byte's special symbols, letters and capitals, 8 bits each.
+_CLASSES = np.array(
+    [
+        (not c.isalnum() and c != b".") | c.isalpha() << 8 | c.isupper() << 16
+        for c in (bytes([value]) for value in range(256))
+    ]
+)
+# The entropy of n symbols is (n log n - sum of c log c) / n. In fixed point the sum is exact.
+_FIXED_POINT = 2**40
+_C_LOG_C = np.array([round(c * math.log2(max(c, 1)) * _FIXED_POINT) for c in range(257)])
+_C_LOG_C_STEP = np.diff(_C_LOG_C)
+
+
+class Names(NamedTuple):
+    rows: NameRows
+    paths: Ints
+
+
+class _Memo(NamedTuple):
+    """Recent results by spelling, since nine queries in ten repeat a recent name."""
+
+    names: NameRows
+    paths: Ints
+
+
+_MEMO_SIZE, _MEMO_DEPTH, _AHEAD = 2**16, 4, 16
+_NAME_REACH = NAME.itemsize + 64  # A row may start late in a cache line.
+
+
+class _Scratch(NamedTuple):
+    lowered: Bytes
+    counts: Bytes
+    starts: Bytes  # Of each label, and then the name's length.
+
+    @staticmethod
+    def empty() -> "_Scratch":
+        return _Scratch(*(np.zeros(size, np.uint8) for size in (272, 256, 136)))
+
+
+@helper
+def _split(text: np.ndarray, start: int, length: int, starts: np.ndarray) -> int:
+    """Fill `starts`, and return the number of labels."""
+    labels = at = 0
+    while at < length:
+        store(starts, labels, 1, at)
+        labels, at = labels + 1, at + 1 + byte(text, start + at)
+    store(starts, labels, 1, length)
+    return labels
+
+
+@helper
+def _hash_label(key: HashKey, parent: int, scratch: _Scratch, label: int) -> int:
+    at = byte(scratch.starts, label) + 1
+    return hash_bytes(key, parent, scratch.lowered, at, byte(scratch.starts, label + 1) - at)
+
+
+@helper
+def _is_address_part(scratch: _Scratch, label: int, flags: int) -> bool:
+    at, end = byte(scratch.starts, label) + 1, byte(scratch.starts, label + 1)
+    first = byte(scratch.lowered, at)
+    if flags & IS_IPV6_REVERSE:
+        return end - at == 1 and (0 <= first - _ZERO <= 9 or 0x61 <= first <= 0x66)
+    number = 0
+    for place in range(at, end):
+        digit = byte(scratch.lowered, place) - _ZERO
+        number = 10 * number + digit
+        if not 0 <= digit <= 9 or number > 255:
+            return False
+    return first != _ZERO or end - at == 1
+
+
+@helper
+def _key_labels(
+    suffixes: np.ndarray, scratch: _Scratch, paths: np.ndarray, first: int, labels: int
+) -> tuple[int, bool]:
+    """How many labels the key has, and whether its suffix is listed."""
+    suffix, is_listed, flags = 1, False, 0  # An unlisted name's last label serves as its suffix.
+    for depth in range(1, labels + 1):
+        if flags & HAS_WILDCARD:
+            suffix = depth
+        if is_listed and not flags & HAS_LONGER:
+            break
+        entry = suffixes[suffix_slot(suffixes, paths[first + depth - 1])]
+        if entry["hash"] == 0:
+            break
+        flags, is_listed = entry["flags"], True
+        if flags & IS_EXCEPTION:
+            return depth, True
+        if flags & (IS_IPV4_REVERSE | IS_IPV6_REVERSE):
+            # Only address parts join the key: any other label could carry data, so is metered.
+            most = depth + (_IPV4_KEY_LABELS if flags & IS_IPV4_REVERSE else _IPV6_KEY_LABELS)
+            count = depth
+            while count < min(labels, most) and _is_address_part(
+                scratch, labels - 1 - count, flags
+            ):
+                count += 1
+            return count, True
+        if flags & IS_SUFFIX:
+            suffix = depth
+    return min(suffix + 1, labels), is_listed or labels == 0
+
+
+@helper
+def _measure(
+    text: np.ndarray, start: int, length: int, labels: int, scratch: _Scratch, name: np.void
+) -> None:
+    """Lower-case the name into `scratch` and count its symbols."""
+    lowered, counts = scratch.lowered, scratch.counts
+    append_bytes(text, start, length, lowered, 0)
+    for label in range(labels):
+        store(lowered, byte(scratch.starts, label), 1, _DOT)
+    for at in range(0, 256, 8):
+        store(counts, at, 8, 0)
+    classes = c_log_c = 0
+    for at in range(1, length):
+        value = byte(lowered, at)
+        lower = byte(LOWER, value)
+        seen = byte(counts, lower)
+        store(counts, lower, 1, seen + 1)
+        classes, c_log_c = classes + _CLASSES[value], c_log_c + _C_LOG_C_STEP[seen]
+    lower_case(text, start, length, lowered)
+    symbols = max(length - 1, 1)
+    name["entropy"] = (_C_LOG_C[symbols] - c_log_c) / (symbols * _FIXED_POINT)
+    name["special"], name["letters"] = classes & 255, classes >> 8 & 255
+    name["capitals"] = classes >> 16
+
+
+@helper
+def _work_out(
+    text: np.ndarray,
+    query: np.void,
+    key: HashKey,
+    suffixes: np.ndarray,
+    scratch: _Scratch,
+    name: np.void,
+    paths: np.ndarray,
+    first: int,
+) -> None:
+    start, length = query["start"], wide(query["name_length"])
+    labels, path = _split(text, start, length, scratch.starts), NAME_SEED
+    _measure(text, start, length, labels, scratch, name)
+    for depth in range(labels):
+        path = paths[first + depth] = _hash_label(key, path, scratch, labels - 1 - depth)
+    key_labels, name["has_suffix"] = _key_labels(suffixes, scratch, paths, first, labels)
+    depth = labels - key_labels
+    name["hash"], name["depth"] = path, depth
+    name["key_hash"] = paths[first + key_labels - 1] if labels else NAME_SEED
+    name["key_length"] = length - byte(scratch.starts, depth)
+    for step in range(depth):
+        paths[first + step] = paths[first + key_labels + step]
+    classes = 0
+    if name["capitals"]:
+        for at in range(byte(scratch.starts, depth), length):
+            classes += _CLASSES[byte(text, start + at)]  # No length byte is a letter.
+    name["key_letters"], name["key_capitals"] = classes >> 8 & 255, classes >> 16
+
+
+@kernel
+def _hash_spellings(rows: Queries, text: Bytes, key: HashKey, names: NameRows) -> int:
+    """Return the names' length in all."""
+    total = 0
+    for index in range(len(rows)):
+        start, length = rows[index]["start"], wide(rows[index]["name_length"])
+        names[index]["spelling"] = quick_hash(key, NAME_SEED, text, start, length)
+        total += length
+    return total
+
+
+@kernel
+def _describe(
+    rows: Queries,
+    text: Bytes,
+    key: HashKey,
+    suffixes: Suffixes,
+    scratch: _Scratch,
+    memo: _Memo,
+    names: Names,
+) -> int:
+    paths, first, mask = names.paths, 0, len(memo.names) - 1
+    for index in range(len(rows)):
+        coming = names.rows[min(index + _AHEAD, len(rows) - 1)]["spelling"] & mask
+        prefetch(memo.names, coming, _NAME_REACH)
+        prefetch(memo.paths, coming * _MEMO_DEPTH, 8 * _MEMO_DEPTH)
+        name = names.rows[index]
+        place = name["spelling"] & mask
+        if memo.names[place]["spelling"] == name["spelling"]:
+            names.rows[index] = memo.names[place]
+            for step in range(_MEMO_DEPTH):
+                paths[first + step] = memo.paths[place * _MEMO_DEPTH + step]
+        else:
+            _work_out(text, rows[index], key, suffixes, scratch, name, paths, first)
+            name["is_rare"] = False
+            if name["depth"] <= _MEMO_DEPTH:
+                memo.names[place] = name
+                for step in range(_MEMO_DEPTH):
+                    memo.paths[place * _MEMO_DEPTH + step] = paths[first + step]
+            name["is_rare"] = True
+        name["first_path"] = first
+        first += wide(name["depth"])
+    return first
+
+
+@kernel
+def _hash_names(text: Bytes, lengths: Ints, key: HashKey, scratch: _Scratch, hashes: Ints) -> int:
+    start = 0
+    for index in range(len(lengths)):
+        labels, path = _split(text, start, lengths[index], scratch.starts), NAME_SEED
+        append_bytes(text, start, lengths[index], scratch.lowered, 0)
+        for label in range(labels - 1, -1, -1):
+            path = _hash_label(key, path, scratch, label)
+        hashes[index], start = path, start + lengths[index]
+    return 0
+
+
+def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
+    """The hash of each lower-cased name: what `key_hash` is for a query under it."""
+    text = np.frombuffer(b"".join(names), np.uint8)
+    lengths, hashes = np.fromiter(map(len, names), np.int64), np.empty(len(names), np.int64)
+    _hash_names(text, lengths, key, _Scratch.empty(), hashes)
+    return hashes
+
+
+class NameReader:
+    def __init__(self, key: HashKey) -> None:
+        self._key, self._suffixes = key, suffix_table(key)
+        self._memo = _Memo(aligned(_MEMO_SIZE, NAME), aligned(_MEMO_SIZE * _MEMO_DEPTH, np.int64))
+
+    def describe(self, batch: Batch) -> Names:
+        rows = aligned(len(batch), NAME, np.empty)
+        most_labels = _hash_spellings(batch.rows, batch.text, self._key, rows) // 2
+        names = Names(rows, np.empty(most_labels + _MEMO_DEPTH, np.int64))
+        _describe(
+            batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), self._memo, names
+        )
+        return names
+
+
+_KEYS_AT_ONCE = 2**14  # Joining them takes 150 bytes a key.
+
+
+@functools.cache
+def _reader() -> NameReader:
+    """One serves every call, since it builds the table of public suffixes."""
+    return NameReader(HashKey.from_secret(b""))
+
+
+def registered_domain(name: bytes) -> bytes:
+    rows = np.zeros(1, QUERY)
+    rows["name_length"] = len(name)
+    names = _reader().describe(Batch(rows, np.frombuffer(name + bytes(8), np.uint8)))
+    return name[len(name) - int(names.rows["key_length"][0]) :]
+
+
+def hash_keys(hash_key: HashKey, keys: list[bytes]) -> np.ndarray:
+    hashes = np.empty(len(keys), np.int64)
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        part = slice(start, start + _KEYS_AT_ONCE)
+        names = [b"" if key[0] == CLIENT else key[1:] for key in keys[part]]
+        hashes[part] = hash_names(hash_key, names)
+    for row, key in enumerate(keys):
+        if key[0] == CLIENT:
+            hashes[row] = hash_client(hash_key, *struct.unpack("<qq", key[1:]))
+    return hashes

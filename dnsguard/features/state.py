@@ -1,0 +1,159 @@
+"""All that the features remember between queries, and its form as a checkpoint."""
+
+import secrets
+from typing import cast
+
+import numpy as np
+
+from dnsguard.core.checkpoint import CHANGED_SLOTS, CHECKPOINT_ID, Checkpoint, is_by_slot
+from dnsguard.core.health import Health
+from dnsguard.core.keys import CLIENT, KEY_KINDS, KeyKind, domain_key
+from dnsguard.core.times import SECOND, WINDOW_SECONDS
+from dnsguard.core.windows import METER_VERSION
+from dnsguard.features.meter.case_0x20 import count_randomisers
+from dnsguard.features.meter.char_model import SPELLER
+from dnsguard.features.meter.charge import CLOCK
+from dnsguard.features.meter.cost import Meter
+from dnsguard.features.meter.key_table import EVICTIONS, LARGEST_EVICTED, USED_SLOTS, Keys
+from dnsguard.features.meter.label_tree import Tree
+from dnsguard.features.qname import hash_keys, registered_domain
+from dnsguard.features.totals import Totals
+from dnsguard.jit.hashing import HashKey
+from dnsguard.jit.memory import aligned
+
+KEY_SLOTS, NODE_SLOTS = 2**18, 2**20
+_OVERLAP = 120 * SECOND  # One log may start a little before the last one ended.
+
+
+class Tables:
+    def __init__(
+        self,
+        secret: bytes,
+        key_slots: int = KEY_SLOTS,
+        node_slots: int = NODE_SLOTS,
+        *,
+        is_live: bool = False,
+    ) -> None:
+        """Only live traffic can have a backlog, for which earlier totals must be kept."""
+        self._is_live = is_live
+        spellers = aligned(key_slots + 1, SPELLER)
+        self.meter = Meter(
+            HashKey.from_secret(secret), Keys.empty(key_slots), Tree.empty(node_slots), spellers
+        )
+        self.clock = np.zeros(1, CLOCK)
+        self._totals: dict[str, Totals] = {}
+        self._whole_at = self._whole_id = 0  # Of the last whole checkpoint; 0 if one is due.
+
+    def totals(self, key: KeyKind, seconds: int) -> Totals:
+        if (name := f"totals-{key}-{seconds}") not in self._totals:
+            kind, slots = KEY_KINDS.index(key), len(self.meter.keys.rows)
+            self._totals[name] = Totals(kind, seconds, slots, keeps_earlier=self._is_live)
+        return self._totals[name]
+
+    @property
+    def now(self) -> int:
+        return int(self.clock["now"][0])
+
+    @property
+    def key_count(self) -> int:
+        return int(self.meter.keys.counters[USED_SLOTS])
+
+    @property
+    def evictions(self) -> int:
+        return int(self.meter.keys.counters[EVICTIONS])
+
+    def health(self, lost_packets: int = 0) -> Health:
+        """Since it was last taken."""
+        keys = self.meter.keys
+        randomisers = count_randomisers(keys.rows[: self.key_count + 1])
+        return Health(lost_packets, float(keys.counters[LARGEST_EVICTED]), randomisers)
+
+    def take_health(self, lost_packets: int = 0) -> Health:
+        health, self.meter.keys.counters[LARGEST_EVICTED] = self.health(lost_packets), 0
+        return health
+
+    def arrays(self, *, only_changes: bool = False) -> Checkpoint:
+        """Views of the parts in use, by name. The changes leave out the meter's tree.
+
+        Losing part of the tree only makes some names cost again what they cost when new.
+        """
+        arrays, keys = self._arrays(self.key_count + 1), self.meter.keys
+        is_changed = arrays["keys"]["last_time"] >= self._whole_at
+        if only_changes and self._whole_at and is_changed.mean() < 0.25:
+            slots, ways = np.flatnonzero(is_changed), np.flatnonzero(is_changed[keys.ways["slot"]])
+            arrays = {name: array[slots] for name, array in arrays.items() if is_by_slot(name)}
+            arrays |= {CHANGED_SLOTS: slots, "changed_ways": ways, "ways": keys.ways[ways]}
+            arrays |= {"clock": self.clock, "counters": keys.counters}
+        else:  # The totals of a window that is open now will change when it closes.
+            self._whole_at = max(self.now - self.now % (WINDOW_SECONDS * SECOND), 1)
+            self._whole_id = secrets.randbits(63)
+        return arrays | {
+            "meter_version": np.array([METER_VERSION]),
+            CHECKPOINT_ID: np.array(self._whole_id),
+        }
+
+    def start_afresh(self, key_hash: int) -> None:
+        """The key's totals and its burst go back to nothing."""
+        keys, self._whole_at = self.meter.keys.rows[: self.key_count + 1], 0
+        slots = np.flatnonzero(keys["hash"] == key_hash)
+        keys["day_bytes"][slots] = keys["burst"][slots] = 0
+        self.meter.keys.floors[:] = self.meter.keys.late_bursts["burst"][slots] = 0
+        for totals in self._totals.values():
+            totals.clear(slots)
+
+    def forget(self, key: bytes) -> None:
+        """A client, or a name, which may lie below its domain. Only keyed hashes of it remain."""
+        keys = self.meter.keys.rows[: self.key_count + 1]
+        own = key if key[0] == CLIENT else domain_key(registered_domain(key[1:]))
+        (key_hash,), self._whole_at = hash_keys(self.meter.hash_key, [own]), 0
+        # A speller holds its last labels: a client's those with no valid suffix.
+        is_stale = (keys["hash"] == key_hash) | (keys["kind"] == CLIENT) | ~keys["is_speller_ready"]
+        self.meter.spellers[np.flatnonzero(is_stale)] = np.zeros(1, SPELLER)
+        if own == key:
+            self.start_afresh(key_hash)
+        for totals in self._long_totals() if key[0] == CLIENT else ():
+            head, tail = np.frombuffer(key[1:], "<i8")
+            led = np.flatnonzero((totals["client_head"] == head) & (totals["client_tail"] == tail))
+            totals["client_head"][led] = totals["client_tail"][led] = 0
+
+    def rewind(self, time: int) -> None:
+        """For a clock that was set back. Every total carries on, as if it were from now."""
+        keys, self._whole_at = self.meter.keys.rows[: self.key_count + 1], 0
+        columns = keys["last_time"], keys["burst_time"], self.clock["now"], self.clock["started"]
+        for column in (*columns, *(totals["time"] for totals in self._long_totals())):
+            np.minimum(column, time, out=column)
+        np.minimum(keys["first_seconds"], time // SECOND, out=keys["first_seconds"])
+        self.meter.keys.floors[:] = 0
+
+    def _long_totals(self) -> list[np.ndarray]:
+        return [t.rows[: self.key_count + 1] for t in self._totals.values() if len(t.rows)]
+
+    def _arrays(self, slots: int) -> Checkpoint:
+        keys, tree = self.meter.keys, self.meter.tree
+        return {
+            "clock": self.clock,
+            "keys": keys.rows[:slots],
+            "ways": keys.ways,
+            "counters": keys.counters,
+            "spellers": self.meter.spellers[:slots],
+            "nodes": tree.nodes,
+            "serial": tree.serial,
+        } | {name: totals.rows[:slots] for name, totals in self._totals.items() if len(totals.rows)}
+
+    def resume(self, checkpoint: Checkpoint, time: int) -> bool:
+        """Take up a checkpoint if traffic from `time` follows it.
+
+        Earlier traffic starts afresh: a meter that has seen a tunnel's names would let them by.
+        """
+        is_earlier = time < checkpoint["clock"]["now"][0] - _OVERLAP
+        if is_earlier or checkpoint["meter_version"][0] != METER_VERSION:
+            return False
+        for kind, seconds in (
+            name.split("-")[1:] for name in checkpoint if name.startswith("totals-")
+        ):
+            self.totals(cast(KeyKind, kind), int(seconds))
+        for name, array in self._arrays(len(checkpoint["keys"])).items():
+            if name in checkpoint:
+                array.view(np.uint8)[:] = checkpoint[name].view(np.uint8)
+        self.meter.keys.counters[[EVICTIONS, LARGEST_EVICTED]] = 0
+        return True

@@ -1,0 +1,23 @@
+"""The client charged most in a window, by Space-Saving: exact among up to four clients."""
+
+import numpy as np
+
+from dnsguard.jit import helper
+
+
+@helper
+def credit(window: np.void, tag: int, head: int, tail: int, amount: float) -> None:
+    tags, totals = window["client_tags"], window["client_bytes"]
+    if tags[0] == tag:
+        totals[0] += amount
+        return
+    place = 0
+    for other in range(1, len(tags)):
+        place = other if totals[other] < totals[place] else place
+    for other in range(1, len(tags)):
+        place = other if tags[other] == tag else place
+    total = totals[place] + amount
+    if total > totals[0]:
+        tags[place], totals[place], place = tags[0], totals[0], 0
+        window["client_head"], window["client_tail"] = head, tail
+    tags[place], totals[place] = tag, total

@@ -1,0 +1,54 @@
+"""The reader for some content. Each is imported when it is needed, so only then compiled."""
+
+import codecs
+from datetime import tzinfo
+
+from dnsguard.ingest import magic
+from dnsguard.ingest.reader import OtherLogError, Reader
+from dnsguard.ingest.stream import Stream
+
+HEAD_BYTES = 4096
+_LEAST_HOLE = 16  # A dnstap file starts with fewer zeros than this.
+
+
+def skip_hole(stream: Stream) -> None:
+    """Skip the zeros with which a log starts after it was emptied under its writer."""
+    if stream.need(_LEAST_HOLE) == bytes(_LEAST_HOLE):
+        while stream.need(1) == b"\0":
+            data = stream.data
+            stream.consume(int((data != 0).argmax()) or len(data))
+
+
+def reader_for(
+    stream: Stream, zone: tzinfo | None, written: float | None, earlier_header: bytes = b""
+) -> Reader:
+    """Choose the reader for a stream.
+
+    `written` is when the input was last written, in seconds, or None if it is being followed.
+    `earlier_header` is that of the followed log's previous file.
+    """
+    skip_hole(stream)
+    head = stream.need(HEAD_BYTES)
+    if magic.is_pcap(head) or magic.is_pcapng(head):
+        from dnsguard.ingest.packets.pcap import Pcap, Pcapng
+
+        return Pcap(stream) if magic.is_pcap(head) else Pcapng(stream)
+    if magic.is_frame_stream(head):
+        from dnsguard.ingest.dnstap import DnstapFile
+
+        return DnstapFile(stream)
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise OtherLogError("is in UTF-16. Save it as UTF-8")
+    if b"\0" in head.lstrip(b"\0")[:64]:
+        raise OtherLogError("is in an unknown format")
+    if b"\r" in head.rstrip() and b"\n" not in head:
+        raise OtherLogError("has lines that end in CR alone. Save it with LF or CRLF")
+    has_header = magic.is_zeek_table(head)
+    header = b"" if has_header else magic.missing_zeek_header(head, earlier_header)
+    if has_header or header:
+        from dnsguard.ingest.logs.zeek_tsv import ZeekTable
+
+        return ZeekTable(stream, header)
+    from dnsguard.ingest.logs.lines import LineLog
+
+    return LineLog(stream, zone, written)

@@ -1,0 +1,1 @@
+"""Reading files, folders and pipes to their end."""

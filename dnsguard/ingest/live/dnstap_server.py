@@ -1,0 +1,150 @@
+"""A socket to which any number of resolvers send dnstap. A bad one loses only its connection."""
+
+import errno
+import logging
+import os
+import selectors
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from dnsguard.core.batch import Batch
+from dnsguard.errors import InputError
+from dnsguard.ingest.dnstap import FrameStream
+from dnsguard.ingest.live.source import WRITING_DELAY, LiveSource
+from dnsguard.ingest.reader import stand_in_notes
+from dnsguard.ingest.sink import admits_record
+from dnsguard.ingest.stats import CUT_SHORT, MALFORMED
+from dnsguard.ingest.stream import DamagedError
+
+log = logging.getLogger(__name__)
+
+MAX_SENDERS = 256
+HANDSHAKE_SECONDS = 10
+_READ_BYTES = 2**18
+_TURN_SECONDS = 0.1
+_REFILL_SECONDS = 0.002  # A socket's buffer is small, so a busy sender needs reading often.
+_WARNING_SECONDS = 10
+_STARTING_SECONDS = 60  # A resolver asks the root before any client asks it.
+
+
+@dataclass
+class _Sender:
+    name: str
+    frames: FrameStream = field(default_factory=FrameStream)
+    since: float = field(default_factory=time.monotonic)
+    unread: bytes = b""
+
+
+class Listener(LiveSource):
+    is_log = True
+
+    def __init__(self, address: Path | tuple[str, int]) -> None:
+        super().__init__(str(address) if isinstance(address, Path) else "{}:{}".format(*address))
+        try:
+            self._server = _listen(address)
+        except OSError as error:
+            raise InputError(
+                f"Cannot listen for dnstap at {self.name}: {error.strerror or error}. "
+                "Give another --dnstap."
+            ) from None
+        self._server.setblocking(False)
+        self._address, self._senders = address, dict[socket.socket, _Sender]()
+        self._selector, self._warned_at = selectors.DefaultSelector(), -np.inf
+        self._selector.register(self._server, selectors.EVENT_READ)
+
+    def notes(self) -> list[str]:
+        settled = time.monotonic() - _STARTING_SECONDS
+        senders = (sender for sender in self._senders.values() if sender.since < settled)
+        return [note for sender in senders for note in stand_in_notes(sender.frames.best)]
+
+    def read(self) -> Iterator[Batch]:
+        started, patience = time.monotonic(), 0.0
+        self.until = time.time_ns() - WRITING_DELAY
+        while time.monotonic() < started + _TURN_SECONDS:
+            if not (ready := [key.fileobj for key, _ in self._selector.select(patience)]):
+                break
+            for connection in [one for one in self._senders if one in ready]:
+                yield from self._receive(connection)
+            if self._server in ready:
+                self._accept()
+            patience = _REFILL_SECONDS
+        for connection, sender in list(self._senders.items()):
+            if not sender.frames.has_started and sender.since < started - HANDSHAKE_SECONDS:
+                self._drop(connection, f"it sent no START in {HANDSHAKE_SECONDS} s")
+        yield self.dated(self.sink.take())
+
+    def close(self) -> Iterator[Batch]:
+        yield from self.read()
+        self._selector.close()
+        for connection in (*self._senders, self._server):
+            connection.close()
+        if isinstance(self._address, Path):
+            self._address.unlink(missing_ok=True)
+
+    def _accept(self) -> None:
+        with suppress(BlockingIOError, ConnectionError):
+            connection, peer = self._server.accept()
+            connection.setblocking(False)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            self._senders[connection] = _Sender(peer[0] if isinstance(peer, tuple) else "this host")
+            self._selector.register(connection, selectors.EVENT_READ)
+            if len(self._senders) > MAX_SENDERS:
+                self._drop(connection, f"the limit is {MAX_SENDERS} senders")
+
+    def _receive(self, connection: socket.socket) -> Iterator[Batch]:
+        sender = self._senders[connection]
+        try:
+            if not (received := connection.recv(_READ_BYTES)):
+                raise ConnectionResetError
+            data = np.frombuffer(sender.unread + received, np.uint8)
+            while taken := sender.frames.scan(data, time.time_ns(), self.sink):
+                data = data[taken:]
+                if not admits_record(self.sink):
+                    yield self.dated(self.sink.take())
+            sender.unread, replies, sender.frames.replies = (
+                data.tobytes(),
+                sender.frames.replies,
+                b"",
+            )
+            if replies:
+                connection.sendall(replies)
+        except DamagedError as error:
+            self.tally.counts[MALFORMED] += 1
+            self._drop(connection, str(error))
+        except OSError:
+            self.tally.counts[CUT_SHORT] += bool(sender.unread)
+            self._drop(connection)
+
+    def _drop(self, connection: socket.socket, fault: str = "") -> None:
+        sender = self._senders.pop(connection)
+        self._selector.unregister(connection)
+        connection.close()
+        if fault and time.monotonic() > self._warned_at + _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("Closed a dnstap connection from %s: %s.", sender.name, fault)
+
+
+def _listen(address: Path | tuple[str, int]) -> socket.socket:
+    if not isinstance(address, Path):
+        family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+        return socket.create_server(address, family=family)
+    if address.is_socket():
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            if probe.connect_ex(os.fspath(address)) == errno.ECONNREFUSED:  # A crash left it.
+                address.unlink()
+    server = socket.socket(socket.AF_UNIX)
+    try:
+        server.bind(os.fspath(address))
+        address.chmod(0o660)  # Whoever can write to it can make up queries.
+        server.listen()
+    except OSError:
+        server.close()
+        raise
+    return server

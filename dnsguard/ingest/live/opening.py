@@ -1,0 +1,49 @@
+"""The live sources that a configuration names. Only their own kernels are loaded."""
+
+import importlib
+from collections.abc import Iterator
+
+from dnsguard.config import Config
+from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.ingest.live.source import LiveSource
+from dnsguard.jit import load_all
+
+
+def check_sources(config: Config) -> None:
+    """Refuse at once, before any compiling, what can be seen to be wrong."""
+    for interface in config.interfaces():
+        from dnsguard.ingest.live.af_packet import check_interface
+
+        check_interface(interface)
+    for path in config.followed_logs():
+        from dnsguard.ingest.live.tail import check_log
+
+        check_log(path)
+
+
+def open_sources(config: Config, checkpoint: Checkpoint) -> list[LiveSource]:
+    for module, is_needed in (
+        ("live.af_packet", config.interfaces()),
+        ("logs.lines", config.follow),
+        ("logs.zeek_tsv", config.follow),
+        ("live.dnstap_server", config.dnstap),
+    ):
+        if is_needed:
+            importlib.import_module(f"dnsguard.ingest.{module}")
+    load_all()  # Before anything opens, so that no packet waits for a compiler.
+    return list(_open(config, checkpoint))
+
+
+def _open(config: Config, checkpoint: Checkpoint) -> Iterator[LiveSource]:
+    for path in config.followed_logs():
+        from dnsguard.ingest.live.tail import FollowedLog
+
+        yield FollowedLog(path, config.ports, config.zone(), checkpoint)
+    for address in config.dnstap_addresses():
+        from dnsguard.ingest.live.dnstap_server import Listener
+
+        yield Listener(address)
+    for interface in config.interfaces():
+        from dnsguard.ingest.live.af_packet import Ring
+
+        yield Ring(interface, config.ports, config.ring_mib)

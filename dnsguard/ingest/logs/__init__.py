@@ -1,0 +1,1 @@
+"""The text logs of resolvers, Zeek and Suricata to query rows."""

@@ -1,0 +1,134 @@
+"""JSON (RFC 8259), one level at a time and with no recursion, so nesting needs no limit."""
+
+import numpy as np
+
+from dnsguard.ingest.logs.keywords import look_up
+from dnsguard.ingest.logs.text_fields import (
+    BACKSLASH,
+    COLON,
+    HEX,
+    QUOTE,
+    SPACE,
+    ZERO,
+    find_either,
+    is_digit,
+    peek,
+)
+from dnsguard.jit import helper, routine
+from dnsguard.jit.primitives import byte, store
+
+OPEN_OBJECT, _CLOSE_OBJECT, OPEN_LIST, _CLOSE_LIST, _COMMA, _N, _U = b"{}[],nu"
+_UNESCAPED = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8)
+
+
+@helper
+def _skip_spaces(data: np.ndarray, at: int, end: int) -> int:
+    while at < end and byte(data, at) <= SPACE:
+        at += 1
+    return at
+
+
+@helper
+def _closing_quote(data: np.ndarray, at: int, end: int) -> int:
+    while True:
+        at = find_either(data, at, end, QUOTE, BACKSLASH)
+        if at >= end or byte(data, at) == QUOTE:
+            return at
+        at += 2
+
+
+@helper
+def _value_end(data: np.ndarray, at: int, end: int) -> int:
+    """Of a number, a word, a list or an object."""
+    depth = 0
+    while at < end:
+        value = byte(data, at)
+        if value == QUOTE:
+            at = _closing_quote(data, at + 1, end)
+        elif value in (OPEN_OBJECT, OPEN_LIST):
+            depth += 1
+        elif value in (_CLOSE_OBJECT, _CLOSE_LIST):
+            if depth == 0:
+                break
+            depth -= 1
+        elif depth == 0 and (value == _COMMA or value <= SPACE):
+            break
+        at += 1
+    return at
+
+
+@routine
+def read_object(data: np.ndarray, at: int, end: int, keys: np.ndarray, spans: np.ndarray) -> int:
+    """Note where the values of known keys lie, strings without their quotes.
+
+    Return where the object that opens at `at` ends, or -1 if it is broken.
+    """
+    if peek(data, at, end) != OPEN_OBJECT:
+        return -1
+    at = _skip_spaces(data, at + 1, end)
+    while peek(data, at, end) == QUOTE:
+        key_end = _closing_quote(data, at + 1, end)
+        field, at = look_up(keys, data, at + 1, key_end), _skip_spaces(data, key_end + 1, end)
+        if peek(data, at, end) != COLON:
+            return -1
+        at = _skip_spaces(data, at + 1, end)
+        first = peek(data, at, end)
+        is_string = first == QUOTE
+        stop = _closing_quote(data, at + 1, end) if is_string else _value_end(data, at, end)
+        if field >= 0 and first != _N:
+            spans[2 * field], spans[2 * field + 1] = at + is_string, stop
+        at = _skip_spaces(data, stop + is_string, end)
+        if peek(data, at, end) == _COMMA:
+            at = _skip_spaces(data, at + 1, end)
+    return at + 1 if peek(data, at, end) == _CLOSE_OBJECT else -1
+
+
+@helper
+def next_item(data: np.ndarray, at: int, end: int) -> int:
+    """From a list's bracket or the end of an item, to the next item."""
+    return _skip_spaces(data, _skip_spaces(data, at, end) + 1, end)
+
+
+@helper
+def _code_unit(data: np.ndarray, at: int, end: int) -> int:
+    """The number in the `\\uXXXX` at `at`, or below 0 if there is none."""
+    if at + 6 > end or byte(data, at) != BACKSLASH or byte(data, at + 1) != _U:
+        return -1
+    code = 0
+    for place in range(at + 2, at + 6):
+        code = code << 4 | HEX[byte(data, place)]
+    return code
+
+
+@routine
+def decode(data: np.ndarray, at: int, end: int, out: np.ndarray) -> int:
+    """Write the bytes of a string, or of the journal's list of numbers, and return how many."""
+    size = 0
+    if at < end and byte(data, at - 1) != QUOTE:
+        value = 0
+        for place in range(at, end):
+            if is_digit(byte(data, place)):
+                value = (10 * value + byte(data, place) - ZERO) & 0xFF
+            elif is_digit(byte(data, place - 1)):
+                store(out, size, 1, value)
+                size, value = size + 1, 0
+        return size
+    while at < end:
+        value, at = byte(data, at), at + 1
+        if value == BACKSLASH and at < end:
+            code = _code_unit(data, at - 1, end)
+            if code < 0:
+                value, at = byte(_UNESCAPED, byte(data, at)), at + 1
+            else:
+                at += 5
+                low = _code_unit(data, at, end)
+                if code >> 10 == 0x36 and low >> 10 == 0x37:  # A pair of surrogates.
+                    code, at = 0x10000 + ((code & 0x3FF) << 10 | low & 0x3FF), at + 6
+                more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
+                value = code >> 6 * more | (0xFF80 >> more & 0xFF if more else 0)
+                for shift in range(6 * more - 6, -1, -6):  # As UTF-8.
+                    store(out, size, 1, value)
+                    size, value = size + 1, 0x80 | code >> shift & 0x3F
+        store(out, size, 1, value)
+        size += 1
+    return size

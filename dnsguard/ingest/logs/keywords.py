@@ -1,0 +1,98 @@
+"""Tables in which a kernel looks up the words of a log, and those of the DNS mnemonics."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from dnsguard.core.batch import HAS_RCODE
+from dnsguard.ingest.logs.text_fields import is_digit, read_number
+from dnsguard.jit import helper, routine
+from dnsguard.jit.primitives import byte, fold, load_part
+
+
+@helper
+def _digest(data: np.ndarray, at: int, end: int) -> int:
+    """Of a word's length and its first and last seven bytes."""
+    head = load_part(data, at, min(end - at, 7))
+    tail = load_part(data, end - 7, 7) if end - at > 7 else 0
+    return fold(head ^ 0x2545F4914F6CDD1D, tail + (end - at) ^ 0x5851F42D4C957F2D) | 1
+
+
+@helper
+def _place(table: np.ndarray, digest: int) -> int:
+    place = digest >> 8 & len(table) - 2
+    while table[place] and table[place] != digest:
+        place = place + 2 & len(table) - 2
+    return place
+
+
+def vocabulary(numbers: Mapping[str, int]) -> np.ndarray:
+    """Pairs of a digest and its word's number, at most a quarter of them in use."""
+    table = np.tile([0, -1], 4 << len(numbers).bit_length())
+    for word, number in numbers.items():
+        digest = _digest(np.frombuffer(word.encode() + bytes(8), np.uint8), 0, len(word))
+        place = _place(table, digest)
+        table[place : place + 2] = digest, number
+    return table
+
+
+@routine
+def look_up(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
+    """The number of the word in data[at:end], or -1."""
+    return int(table[_place(table, _digest(data, at, end)) + 1]) if at < end else -1
+
+
+def numbered(first: int, words: str) -> dict[str, int]:
+    """Consecutive numbers for words. Those joined by | share one."""
+    return {
+        word: number
+        for number, spellings in enumerate(words.split(), first)
+        for word in spellings.split("|")
+    }
+
+
+# NSAPPT and CDSNKEY are Suricata 7's spellings, and EDNS is Zeek's.
+_TYPES = vocabulary(
+    numbered(0, "None A NS MD MF CNAME SOA MB MG MR NULL WKS PTR HINFO MINFO MX TXT RP AFSDB X25")
+    | numbered(20, "ISDN RT NSAP NSAP-PTR|NSAP_PTR|NSAPPTR|NSAPPT SIG KEY PX GPOS AAAA LOC")
+    | numbered(30, "NXT EID NIMLOC")
+    | numbered(33, "SRV ATMA NAPTR KX CERT A6 DNAME SINK OPT|EDNS APL DS SSHFP IPSECKEY RRSIG")
+    | numbered(47, "NSEC DNSKEY DHCID NSEC3 NSEC3PARAM TLSA SMIMEA")
+    | numbered(55, "HIP NINFO RKEY TALINK CDS CDNSKEY|CDSNKEY OPENPGPKEY CSYNC ZONEMD SVCB HTTPS")
+    | numbered(66, "DSYNC HHIT BRID")
+    | numbered(99, "SPF UINFO UID GID UNSPEC NID L32 L64 LP EUI48 EUI64")
+    | numbered(128, "NXNAME")
+    | numbered(249, "TKEY TSIG IXFR AXFR MAILB MAILA ANY|* URI CAA AVC DOA AMTRELAY RESINFO WALLET")
+    | numbered(32768, "TA DLV")
+)
+_RCODES = vocabulary(
+    numbered(0, "NOERROR FORMERR SERVFAIL NXDOMAIN NOTIMP|NOTIMPL REFUSED YXDOMAIN YXRRSET NXRRSET")
+    | numbered(9, "NOTAUTH NOTZONE")
+    | numbered(16, "BADVERS|BADSIG BADKEY BADTIME BADMODE BADNAME BADALG BADTRUNC BADCOOKIE")
+)
+
+
+@routine
+def _mnemonic(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
+    """A word of the table, or the number that ends any other: `TYPE99`, `type=99` or `99`."""
+    number, digits = look_up(table, data, at, end), end
+    if number < 0:
+        while digits > at and is_digit(byte(data, digits - 1)):
+            digits -= 1
+        number = read_number(data, digits, end)
+    return number if number < 2**16 else -1
+
+
+@helper
+def set_type(data: np.ndarray, at: int, end: int, row: np.void) -> None:
+    number = _mnemonic(_TYPES, data, at, end)
+    row["type"] = max(number, 0)
+    row["unknown_bytes"] = 2 if number < 0 else 0
+
+
+@helper
+def set_rcode(data: np.ndarray, at: int, end: int, row: np.void) -> None:
+    number = _mnemonic(_RCODES, data, at, end)
+    if number >= 0:
+        row["rcode"] = number
+        row["flags"] |= HAS_RCODE

@@ -1,0 +1,90 @@
+"""Logs with no header, in which each line says by itself what it is."""
+
+import time
+from datetime import tzinfo
+
+import numpy as np
+
+from dnsguard.ingest.logs.json_records import MESSAGE, is_wrapper, open_record, read_record
+from dnsguard.ingest.logs.json_scanner import decode
+from dnsguard.ingest.logs.line_prefix import JSON, LOST_LINES, NO_MESSAGE, find_message
+from dnsguard.ingest.logs.local_time import Clock
+from dnsguard.ingest.logs.log_formats import NOTES, ZEEK, Workspace
+from dnsguard.ingest.logs.record_fields import ZEEK_LATENESS, span
+from dnsguard.ingest.logs.resolvers import count_lost_lines, read_resolver_line
+from dnsguard.ingest.logs.text_fields import NEWLINE, find, trim_end
+from dnsguard.ingest.logs.text_reader import TextReader
+from dnsguard.ingest.logs.timestamps import NO_STAMP, stamp_flags
+from dnsguard.ingest.logs.unreadable import count_record
+from dnsguard.ingest.reader import LOG_LATENESS, LOOK_AHEAD, scratch_sink, stand_in_notes
+from dnsguard.ingest.sink import ROWS, Sink, admits_record, blank_row
+from dnsguard.ingest.stats import MALFORMED, OTHER_LINE, TOO_LONG
+from dnsguard.ingest.stream import MAX_RECORD, Stream
+from dnsguard.jit import Bytes, helper, kernel
+
+
+@kernel
+def _scan_lines(data: Bytes, arrival: int, work: Workspace, sink: Sink) -> int:
+    """Read whole lines, and return how many bytes they took. `arrival` is -1 in a replay."""
+    start = 0
+    while admits_record(sink):
+        end = find(data, start, len(data), NEWLINE)
+        if end == len(data):
+            break
+        stop = trim_end(data, start, end)
+        if stop > start:
+            is_long, rows = end - start > MAX_RECORD, sink.filled[ROWS]
+            outcome = TOO_LONG if is_long else _read_line(data, start, stop, arrival, work, sink)
+            count_record(sink, outcome, rows)
+        start = end + 1
+    return start
+
+
+@helper
+def _read_line(
+    data: np.ndarray, at: int, end: int, arrival: int, work: Workspace, sink: Sink
+) -> int:
+    kind, time = NO_STAMP, -1
+    for _ in range(2):  # The line, and then the one that it wraps.
+        dialect, at, kind, time = find_message(data, at, end, kind, time)
+        if dialect == LOST_LINES:
+            count_lost_lines(data, at, end, sink)
+        if dialect in (NO_MESSAGE, LOST_LINES):
+            break
+        if dialect != JSON:
+            row = blank_row(sink, time if kind != NO_STAMP else arrival)
+            row["flags"] = stamp_flags(kind)
+            return read_resolver_line(data, at, end, dialect, work, sink, row)
+        is_whole, own_kind, own_time = open_record(data, at, end, work.spans)
+        if not is_whole:
+            return MALFORMED
+        if own_kind != NO_STAMP:
+            kind, time = own_kind, own_time
+        if not is_wrapper(work.spans):
+            return read_record(data, kind, time if kind != NO_STAMP else arrival, work, sink)
+        at, end = span(work.spans, MESSAGE)
+        size = decode(data, at, end, work.message)
+        data, at, end = work.message, 0, trim_end(work.message, 0, size)
+    return OTHER_LINE
+
+
+class LineLog(TextReader):
+    def __init__(self, stream: Stream, zone: tzinfo | None, written: float | None) -> None:
+        super().__init__(stream)
+        self._work, self._clock = Workspace.empty(), Clock(zone, written)
+        self._is_live, self.is_recognised, self.lateness = written is None, False, LOG_LATENESS
+
+    def notes(self) -> list[str]:
+        losses = [note for dialect, note in NOTES.items() if self._work.seen[dialect]]
+        return stand_in_notes(self._work.best) + losses
+
+    def scan_lines(self, sink: Sink) -> int:
+        data, work, first = self.stream.data, self._work, sink.filled[ROWS]
+        arrival = time.time_ns() if self._is_live else -1
+        if not self.is_recognised:  # A log may open with a response, though it has requests.
+            _scan_lines(data[:LOOK_AHEAD], arrival, work, scratch_sink(sink))
+        taken = _scan_lines(data, arrival, work, sink)
+        self._clock.settle(sink.batch().rows[first:])
+        self.is_recognised = bool(work.seen.any())
+        self.lateness = ZEEK_LATENESS if work.seen[ZEEK] else LOG_LATENESS
+        return taken

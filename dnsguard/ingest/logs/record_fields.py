@@ -1,0 +1,104 @@
+"""The named fields that Zeek's and Suricata's records share, to a row.
+
+Field f of the record in hand is data[spans[2 * f] : spans[2 * f + 1]], and ends at 0 if unset.
+"""
+
+import numpy as np
+
+from dnsguard.core.batch import HAS_ID, HAS_RCODE, UNREAD
+from dnsguard.core.times import SECOND
+from dnsguard.ingest.logs.keywords import set_type
+from dnsguard.ingest.logs.text_fields import read_address, read_number
+from dnsguard.ingest.sink import Sink, keep_nameless, keep_unread
+from dnsguard.ingest.stats import MALFORMED, NO_NAME, NO_TIME, NOT_A_QUERY, OTHER_TRAFFIC, USED
+from dnsguard.jit import helper
+
+ZEEK_FIELDS = (
+    *("ts", "id.orig_h", "query", "id.orig_p", "id.resp_h", "id.resp_p", "qtype", "opcode"),
+    *("original_query", "trans_id", "rcode", "answers", "qtype_name"),
+)
+(
+    TIME, CLIENT, NAME, PORT, SERVER, SERVER_PORT, TYPE, OPCODE, ORIGINAL_NAME, ID, RCODE, ANSWERS,
+    TYPE_NAME,
+) = range(len(ZEEK_FIELDS))  # fmt: skip
+
+# A row is written at the reply or at a timeout, but dated by the query. 80 s has been seen.
+ZEEK_LATENESS = 120 * SECOND
+ZEEK_NOTE = (
+    "Zeek logs no EDNS, and no letter case but in original_query: the bound leaves them out."
+)
+
+
+@helper
+def span(spans: np.ndarray, field: int) -> tuple[int, int]:
+    return spans[2 * field], spans[2 * field + 1]
+
+
+@helper
+def has(spans: np.ndarray, field: int) -> bool:
+    return bool(spans[2 * field + 1])
+
+
+@helper
+def _short(data: np.ndarray, spans: np.ndarray, field: int) -> int:
+    """A 16-bit field: 0 if it is unset, and -1 if it is broken."""
+    at, end = span(spans, field)
+    number = read_number(data, at, end) if end else 0
+    return number if number < 2**16 else -1
+
+
+@helper
+def fill_row(
+    data: np.ndarray,
+    spans: np.ndarray,
+    name_size: int,
+    scratch: np.ndarray,
+    sink: Sink,
+    row: np.void,
+) -> int:
+    """Give a row its addresses, port, id and numeric type. Return USED, or why it is no query."""
+    server_port, port = _short(data, spans, SERVER_PORT), _short(data, spans, PORT)
+    query_type, opcode = _short(data, spans, TYPE), _short(data, spans, OPCODE)
+    transaction = _short(data, spans, ID)
+    if min(server_port, port, query_type, opcode, transaction) < 0:
+        return MALFORMED
+    if server_port and not sink.dns_ports[server_port]:  # NetBIOS, mDNS and LLMNR share the log.
+        return OTHER_TRAFFIC
+    if row["time"] < 0:
+        return NO_TIME
+    row["port"], row["type"], row["id"] = port, query_type, transaction
+    if has(spans, ID):
+        row["flags"] |= HAS_ID
+    at, end = span(spans, CLIENT)
+    is_client, row["client_head"], row["client_tail"] = read_address(data, at, end, scratch)
+    at, end = span(spans, SERVER)
+    is_server, row["server_head"], row["server_tail"] = read_address(data, at, end, scratch)
+    if not is_client or (end and not is_server):
+        return MALFORMED
+    if opcode:  # Any sender can call its message an update, and the name still carries data.
+        return keep_unread(sink, row, name_size, UNREAD, NOT_A_QUERY) if name_size else NOT_A_QUERY
+    if not has(spans, TYPE) and has(spans, TYPE_NAME):
+        at, end = span(spans, TYPE_NAME)
+        set_type(data, at, end, row)
+    return USED
+
+
+@helper
+def keep_zeek_nameless(spans: np.ndarray, sink: Sink, row: np.void) -> int:
+    """Count a row with no name. With a type it was a query, and without one only a response."""
+    is_query = has(spans, TYPE) or has(spans, TYPE_NAME)
+    return keep_nameless(sink, row, NO_NAME) if is_query else NO_NAME
+
+
+@helper
+def add_zeek_answer(data: np.ndarray, spans: np.ndarray, row: np.void) -> None:
+    rcode = _short(data, spans, RCODE)
+    if has(spans, RCODE) and rcode >= 0:
+        at, end = span(spans, ANSWERS)
+        row["rcode"], row["answer_bytes"] = rcode, min(end - at, 0xFFFF)
+        row["flags"] |= HAS_RCODE
+
+
+@helper
+def zeek_name(spans: np.ndarray) -> tuple[int, int]:
+    return span(spans, ORIGINAL_NAME if has(spans, ORIGINAL_NAME) else NAME)

@@ -1,0 +1,185 @@
+"""The query lines of BIND, Unbound, dnsmasq and CoreDNS, each from where its message starts."""
+
+import numpy as np
+
+from dnsguard.core.batch import QUESTION
+from dnsguard.core.names import MAX_NAME
+from dnsguard.ingest.logs.keywords import look_up, set_rcode, set_type, vocabulary
+from dnsguard.ingest.logs.line_prefix import QUERY_WORD, RESPONSE_WORD, WORDS
+from dnsguard.ingest.logs.log_formats import BIND, COREDNS, DNSMASQ, UNBOUND, Workspace
+from dnsguard.ingest.logs.text_fields import (
+    BACKSLASH,
+    COLON,
+    DOT,
+    NO_ESCAPES,
+    QUOTE,
+    SPACE,
+    ZONE_ESCAPES,
+    find,
+    find_either,
+    keep_name,
+    peek,
+    read_address,
+    read_number,
+)
+from dnsguard.ingest.reader import CLIENT_QUERY, CLIENT_RESPONSE, is_best
+from dnsguard.ingest.sink import Sink, keep_nameless
+from dnsguard.ingest.stats import LOST, MALFORMED, NO_NAME, NO_TIME, OTHER_LINE, RESPONSE
+from dnsguard.jit import helper, routine
+from dnsguard.jit.primitives import byte, load_part, wide
+
+_AT, _HASH, _OPEN, _CLOSE, _UNKNOWN, _CUT = b"@#[]?&"
+_UNREADABLE = 0, -1  # In place of a name's start and end, if the line has only a client.
+_FROM = int.from_bytes(b" from ", "little")
+_UNPRINTABLE, _ENTRIES_LOST = range(2)
+_PHRASES = vocabulary({"<name unprintable>": _UNPRINTABLE, "log entries lost": _ENTRIES_LOST})
+
+
+@routine
+def _word_after(data: np.ndarray, at: int, end: int, skipped: int) -> tuple[int, int]:
+    """The word after the space at `at`, or after some more. Past the line's end it is empty."""
+    start = at
+    for _ in range(skipped + 1):
+        start = min(at + 1, end)
+        at = find(data, start, end, SPACE)
+    return start, at
+
+
+@routine
+def _set_client(data: np.ndarray, at: int, end: int, scratch: np.ndarray, row: np.void) -> bool:
+    is_address, row["client_head"], row["client_tail"] = read_address(data, at, end, scratch)
+    row["server_head"] = row["server_tail"] = 0  # It is the resolver that wrote the line.
+    return is_address
+
+
+@helper
+def _read_bind(
+    data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
+) -> tuple[int, int]:
+    """`@0x7f 192.0.2.7#40001 (NAME): view lan: query: NAME IN TXT +E(0)K (192.0.2.53)`
+
+    Infoblox logs a response in the same way, with `response: NOERROR` after the type.
+    """
+    client, stop = _word_after(data, at - 1, end, int(peek(data, at, end) == _AT))
+    client_end = find(data, client, stop, _HASH)
+    while look_up(WORDS, data, at, stop) != QUERY_WORD or byte(data, at - 2) != COLON:
+        if stop == end:
+            return -OTHER_LINE, 0
+        at, stop = _word_after(data, stop, end, 0)
+    name, name_end = _word_after(data, stop, end, 0)
+    at, stop = _word_after(data, name_end, end, 1)
+    if not _set_client(data, client, client_end, work.address, row):
+        return -MALFORMED, 0
+    if at == stop:
+        return _UNREADABLE
+    set_type(data, at, stop, row)
+    at, stop = _word_after(data, stop, end, 0)
+    is_response = look_up(WORDS, data, at, stop) == RESPONSE_WORD
+    if not is_best(work.best, CLIENT_RESPONSE if is_response else CLIENT_QUERY):
+        return -RESPONSE, 0
+    if is_response:
+        at, stop = _word_after(data, stop, end, 0)
+        set_rcode(data, at, stop, row)
+    return name, name_end
+
+
+@helper
+def _read_unbound(
+    data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
+) -> tuple[int, int]:
+    """`192.0.2.7 NAME. TXT IN`, and in a reply, `NOERROR 0.004 0 90` after that."""
+    at, stop = _word_after(data, at - 1, end, 0)
+    if not _set_client(data, at, stop, work.address, row):
+        return -OTHER_LINE, 0
+    name, name_end = _word_after(data, stop, end, 0)
+    at, stop = _word_after(data, name_end, end, 0)
+    last = peek(data, name_end - 1, end)
+    if stop == end or (last != DOT and last != _CUT):
+        return _UNREADABLE
+    set_type(data, at, stop, row)
+    at, stop = _word_after(data, stop, end, 1)
+    if not is_best(work.best, CLIENT_QUERY if at == stop else CLIENT_RESPONSE):
+        return -RESPONSE, 0
+    set_rcode(data, at, stop, row)
+    unknown = wide(row["unknown_bytes"])
+    if last == _CUT:  # Before 1.23, this stands for the last label of a name of full length.
+        unknown += max(MAX_NAME - (name_end - name), 0)
+    for place in range(name, name_end):  # It stands for any of some 190 bytes.
+        unknown += byte(data, place) == _UNKNOWN
+    row["unknown_bytes"] = min(unknown, 255)
+    return name, name_end
+
+
+@helper
+def _read_dnsmasq(
+    data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
+) -> tuple[int, int]:
+    """`[TXT] NAME from 192.0.2.7`, where the name may hold any text. Type 0 is left out."""
+    has_type, name_end = peek(data, at, end) == _OPEN, end - 6
+    type_end = find(data, at, end, _CLOSE) if has_type else at - 1
+    while name_end > type_end and load_part(data, name_end, 6) != _FROM:
+        name_end -= 1
+    client, stop = _word_after(data, name_end + 5, end, 0)
+    if name_end <= type_end or not _set_client(data, client, stop, work.address, row):
+        return -(MALFORMED if has_type else OTHER_LINE), 0
+    if has_type:
+        set_type(data, at + 1, type_end, row)
+    return min(type_end + 2, name_end), name_end
+
+
+@helper
+def _read_coredns(
+    data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
+) -> tuple[int, int]:
+    """`[2001:db8::7]:40001 - 7 "TXT IN NAME. udp 45 false 512" NOERROR qr,rd,ra 90 0.004s`"""
+    is_ipv6 = byte(data, at) == _OPEN
+    client_end = find(data, at, end, _CLOSE if is_ipv6 else COLON)
+    if not _set_client(data, at + is_ipv6, client_end, work.address, row):
+        return -OTHER_LINE, 0
+    at, stop = _word_after(data, find(data, client_end, end, QUOTE), end, 0)
+    set_type(data, at, stop, row)
+    name, _ = _word_after(data, stop, end, 1)
+    name_end = find_either(data, name, end, SPACE, BACKSLASH)
+    while peek(data, name_end, end) == BACKSLASH:
+        name_end = find_either(data, name_end + 2, end, SPACE, BACKSLASH)
+    if name_end == end:
+        return _UNREADABLE
+    at, stop = _word_after(data, find(data, name_end, end, QUOTE) + 1, end, 0)
+    set_rcode(data, at, stop, row)
+    at, stop = _word_after(data, stop, end, 1)
+    row["answer_bytes"] = min(max(read_number(data, at, stop), 0), 0xFFFF)
+    return name, name_end
+
+
+@routine
+def read_resolver_line(
+    data: np.ndarray, at: int, end: int, dialect: int, work: Workspace, sink: Sink, row: np.void
+) -> int:
+    # Each parser gives where the name lies, or minus the outcome of a line that has none.
+    if dialect == BIND:
+        name, name_end = _read_bind(data, at, end, work, row)
+    elif dialect == UNBOUND:
+        name, name_end = _read_unbound(data, at, end, work, row)
+    elif dialect == COREDNS:
+        name, name_end = _read_coredns(data, at, end, work, row)
+    else:
+        name, name_end = _read_dnsmasq(data, at, end, work, row)
+    if name < 0:
+        return -name
+    work.seen[dialect] = 1
+    if row["time"] < 0:
+        return NO_TIME
+    if name_end < 0:
+        return keep_nameless(sink, row, MALFORMED)
+    if dialect == DNSMASQ and look_up(_PHRASES, data, name, name_end) == _UNPRINTABLE:
+        return keep_nameless(sink, row, NO_NAME)
+    escapes = ZONE_ESCAPES if dialect in (BIND, COREDNS) else NO_ESCAPES
+    return keep_name(data, name, name_end, escapes, sink, row, QUESTION)
+
+
+@helper
+def count_lost_lines(data: np.ndarray, at: int, end: int, sink: Sink) -> None:
+    """dnsmasq's `overflow: 12 log entries lost`, from its number on."""
+    at, stop = _word_after(data, at - 1, end, 0)
+    if look_up(_PHRASES, data, stop + 1, end) == _ENTRIES_LOST:
+        sink.counts[LOST] += min(max(read_number(data, at, stop), 0), 2**32)

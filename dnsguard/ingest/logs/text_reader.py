@@ -1,0 +1,42 @@
+"""What the readers of logs share: whole lines, the last line, and lines past the limit."""
+
+import numpy as np
+
+from dnsguard.ingest.reader import Reader
+from dnsguard.ingest.sink import Sink
+from dnsguard.ingest.stats import TOO_LONG
+from dnsguard.ingest.stream import MAX_RECORD
+
+
+def first_line(data: np.ndarray) -> bytes | None:
+    """With its newline; None if there is none."""
+    for size in (2**12, len(data)):
+        line, newline, _ = data[:size].tobytes().partition(b"\n")
+        if newline:
+            return line + newline
+    return None
+
+
+class TextReader(Reader):
+    _is_skipping = False
+
+    def scan_lines(self, sink: Sink) -> int:
+        """Read whole lines, and return how many bytes they took."""
+        raise NotImplementedError
+
+    def scan(self, sink: Sink) -> int:
+        stream, data = self.stream, self.stream.data
+        if self._is_skipping:
+            line = first_line(data)
+            self._is_skipping = line is None
+            return len(data if line is None else line)
+        if not len(data) or (taken := self.scan_lines(sink)):
+            return len(data) and taken
+        if len(data) > MAX_RECORD:
+            sink.counts[TOO_LONG] += 1
+            self._is_skipping = True
+            return len(data)
+        if stream.is_last and not stream.is_growing and not stream.fault:
+            stream.append(b"\n")  # An editor may leave the last line without one.
+            return self.scan_lines(sink)
+        return 0

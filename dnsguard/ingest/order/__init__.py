@@ -1,0 +1,1 @@
+"""Putting the rows of all sources in order of time, with each query counted once."""

@@ -1,0 +1,1 @@
+"""Captured packets to DNS messages."""

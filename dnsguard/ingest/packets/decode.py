@@ -1,0 +1,215 @@
+"""Captured frames to rows: the link layer, IP and UDP. Checksums are never verified."""
+
+from typing import Annotated
+
+import numpy as np
+
+from dnsguard.core.batch import ANSWER, CLAIMS_RESPONSE, GARBAGE
+from dnsguard.core.times import NEVER, SECOND
+from dnsguard.ingest.dns import is_response, read_query, read_response
+from dnsguard.ingest.packets.encapsulation import ANY_IP, IN_IP, IN_UDP, OPAQUE, unwrap
+from dnsguard.ingest.packets.ip_fragments import (
+    PACKET_AT,
+    give_up_datagram,
+    hold_fragment,
+    pop_joined,
+)
+from dnsguard.ingest.packets.protocols import (
+    BARE_IP_LINK,
+    BARE_IP_LINKS,
+    COOKED_2_LINK,
+    COOKED_LINK,
+    ETHERNET,
+    ETHERNET_LINK,
+    IPV4,
+    IPV6,
+    IPV6_FRAGMENT,
+    LOOP_LINK,
+    NULL_LINK,
+    PPP,
+    PPP_LINK,
+    TCP,
+    UDP,
+    WRAPPERS,
+    mapped_ipv4,
+)
+from dnsguard.ingest.packets.reassembly import JOINED, MAX_STREAMS, MAX_WAIT, NEXT_EXPIRY, Pieces
+from dnsguard.ingest.packets.tcp import give_up_stream, read_segment
+from dnsguard.ingest.sink import Sink, admits_record, blank_row, copy_ends, keep_unread, swap_ends
+from dnsguard.ingest.stats import CUT_SHORT, MALFORMED, OTHER_TRAFFIC, RESPONSE, UNKNOWN_LINK_TYPE
+from dnsguard.jit import Bytes, helper, kernel, routine
+from dnsguard.jit.primitives import big_endian_16, big_endian_32, byte, load, wide
+
+# Where each frame lies. A link below 0 is minus the outcome of a record that cannot be read.
+FRAME = np.dtype([("time", "i8"), ("start", "i4"), ("end", "i4"), ("link", "i4"), ("next", "i4")])
+Frames = Annotated[np.ndarray, FRAME]
+
+
+@kernel
+def read_frames(
+    data: Bytes, frames: Frames, now: int, settled: int, sink: Sink, pieces: Pieces
+) -> int:
+    """Read frames until the sink is full, and return how many.
+
+    Then, at time `now`, give up on the pieces that have waited too long by `settled`.
+    """
+    done = 0
+    while admits_record(sink):
+        if pieces.marks[JOINED]:
+            end, time = pop_joined(pieces)
+            source, start, link = pieces.packet, PACKET_AT, BARE_IP_LINK
+        elif done < len(frames) and _time_at(frames, done) <= pieces.marks[NEXT_EXPIRY]:
+            frame, source, done = frames[done], data, done + 1
+            start, end, link, time = (
+                wide(frame["start"]),
+                wide(frame["end"]),
+                wide(frame["link"]),
+                wide(frame["time"]),
+            )
+        else:
+            is_last = done == len(frames)
+            if is_last and settled <= pieces.marks[NEXT_EXPIRY]:
+                break
+            time = now if is_last else _time_at(frames, done)
+            _expire(time, settled if is_last else time, sink, pieces)
+            continue
+        outcome = _read_frame(source, start, end, link, time, sink, pieces)
+        sink.counts[outcome] += 1
+    return done
+
+
+@helper
+def _time_at(frames: np.ndarray, index: int) -> int:
+    """One frame from the future must not time out all that waits."""
+    return int(min(frames[index]["time"], frames[min(index + 1, len(frames) - 1)]["time"]))
+
+
+@routine
+def _expire(now: int, settled: int, sink: Sink, pieces: Pieces) -> None:
+    next_expiry = NEVER
+    for index in range(len(pieces.slots) - 1):
+        slot = pieces.slots[index]
+        if not slot["held"] and not slot["is_waiting"]:
+            continue
+        if slot["time"] + MAX_WAIT >= settled:
+            next_expiry = min(next_expiry, max(slot["time"] + MAX_WAIT, now + SECOND, settled))
+        elif index < MAX_STREAMS:
+            give_up_stream(slot, max(now, slot["time"]), sink)
+        else:
+            give_up_datagram(pieces, index, sink)
+            if pieces.marks[JOINED]:  # The rest wait until this one is read.
+                return
+    pieces.marks[NEXT_EXPIRY] = next_expiry
+
+
+@helper
+def _read_frame(
+    data: np.ndarray, at: int, end: int, link: int, time: int, sink: Sink, pieces: Pieces
+) -> int:
+    """Read the frame in data[at:end], and return its outcome."""
+    if link == ETHERNET_LINK:
+        layer = ETHERNET
+    elif link in BARE_IP_LINKS:
+        layer = ANY_IP
+    elif link in (COOKED_LINK, COOKED_2_LINK):
+        type_at, at = (at + 14, at + 16) if link == COOKED_LINK else (at, at + 20)
+        layer = big_endian_16(data, type_at) if at < end else OPAQUE
+    elif link in (NULL_LINK, LOOP_LINK):
+        layer, at = ANY_IP, at + 4
+    elif link == PPP_LINK:
+        layer = PPP
+    else:
+        return UNKNOWN_LINK_TYPE if link >= 0 else -link
+
+    row, stop = blank_row(sink, time), end  # The packet was sent up to `stop`.
+    while at < end:
+        if layer == ETHERNET:
+            if at + 14 >= end:
+                return CUT_SHORT
+            layer, at = big_endian_16(data, at + 12), at + 14
+        fragment = tag = 0  # As IPv4 has it: a flag for more, and the offset in eights.
+        if layer in (IPV4, IPV6):
+            version = byte(data, at) >> 4
+            if version != 4 and version != 6:
+                return OTHER_TRAFFIC
+            if at + (20 if version == 4 else 40) > end:
+                return CUT_SHORT
+            if version == 4:
+                header, size = 4 * (byte(data, at) & 15), big_endian_16(data, at + 2)
+                if header < 20:
+                    return MALFORMED
+                fragment, tag = big_endian_16(data, at + 6) & 0x3FFF, load(data, at + 4, 2)
+                row["client_head"] = row["server_head"] = 0
+                row["client_tail"] = mapped_ipv4(load(data, at + 12, 4))
+                row["server_tail"] = mapped_ipv4(load(data, at + 16, 4))
+                layer, stop = IN_IP + byte(data, at + 9), at + size
+            else:
+                header, size = 40, big_endian_16(data, at + 4)
+                row["client_head"], row["client_tail"] = _address(data, at + 8)
+                row["server_head"], row["server_tail"] = _address(data, at + 24)
+                layer, stop = IN_IP + byte(data, at + 6), at + 40 + size
+            stop = stop if size else end  # Segmentation offload leaves the length at 0.
+            at, end = at + header, min(end, stop)
+        elif layer == IN_IP + IPV6_FRAGMENT and at + 8 <= end:
+            word, tag = big_endian_16(data, at + 2), big_endian_32(data, at + 4)
+            layer, fragment, at = IN_IP + byte(data, at), word >> 3 | (word & 1) << 13, at + 8
+        elif layer != IN_IP + UDP and layer != IN_IP + TCP:
+            layer, at = unwrap(data, at, end, layer)
+            if layer == OPAQUE:
+                return OTHER_TRAFFIC
+            continue
+
+        protocol = layer - IN_IP
+        is_transport = protocol in (UDP, TCP)
+        if fragment and at < stop and (is_transport or protocol in WRAPPERS):
+            offset, has_more, tag = 8 * (fragment & 0x1FFF), fragment > 0x1FFF, tag << 8 | protocol
+            return hold_fragment(data, at, end, stop, offset, has_more, tag, row, sink, pieces)
+        if not is_transport:
+            continue
+        header = 8 if protocol == UDP else 20
+        if at + header > stop:
+            return MALFORMED
+        if at + 4 > end:
+            return CUT_SHORT
+        source, target = big_endian_16(data, at), big_endian_16(data, at + 2)
+        is_reply = sink.dns_ports[source] != 0 and (
+            not sink.dns_ports[target] or (protocol == UDP and is_response(data, at + 8, end))
+        )
+        if is_reply and sink.dns_ports[target]:
+            row = _keep_claimed_response(sink, row, source, min(stop - at - 8, 0xFFFF))
+        row["port"] = target if is_reply else source
+        if is_reply:
+            swap_ends(row)
+        elif not sink.dns_ports[target]:
+            if protocol == TCP:
+                return OTHER_TRAFFIC
+            layer, at = unwrap(data, at + 8, end, IN_UDP + target)
+            if layer == OPAQUE:
+                return OTHER_TRAFFIC
+            continue
+        if protocol == TCP:
+            return read_segment(data, at, end, stop, is_reply, sink, pieces)
+        # Bytes past a shorter UDP length still travel, so they count as trailing the message.
+        at, size, end = at + 8, min(stop - at - 8, 0xFFFF), min(end, at + 8 + 0xFFFF)
+        if is_reply:
+            return read_response(data, at, size, end, sink, row, ANSWER)
+        return read_query(data, at, size, end, sink, row)
+    return CUT_SHORT if end < stop or layer < IN_IP else OTHER_TRAFFIC
+
+
+@routine
+def _keep_claimed_response(sink: Sink, row: np.void, port: int, size: int) -> np.void:
+    """Keep a row that charges the sender, and return a new row for reading the response.
+
+    Between two DNS ports only the response bit marks a response, and any sender can set it.
+    """
+    row["port"], row["flags"] = port, CLAIMS_RESPONSE
+    keep_unread(sink, row, size, GARBAGE, RESPONSE)
+    response = blank_row(sink, row["time"])
+    copy_ends(row, response)
+    return response
+
+
+@helper
+def _address(data: np.ndarray, at: int) -> tuple[int, int]:
+    return load(data, at, 8), load(data, at + 8, 8)

@@ -1,0 +1,174 @@
+"""DNS over TCP (RFC 7766): segments in any order to messages, with or without the handshake.
+
+Every byte that a client sends ends in a message, or is charged to it as unread.
+"""
+
+import numpy as np
+
+from dnsguard.core.batch import ANSWER, SEQUENCED, UNREAD
+from dnsguard.core.names import MAX_NAME
+from dnsguard.ingest.dns import HEADER, read_query, read_response
+from dnsguard.ingest.packets.reassembly import (
+    DONE,
+    HELD,
+    MAX_STREAMS,
+    WINDOW_BYTES,
+    Pieces,
+    copy_run,
+    differs,
+    empty_slot,
+    find_slot,
+    mark_done,
+    put,
+    state,
+    take_slot,
+)
+from dnsguard.ingest.sink import ROWS, Sink, blank_row, copy_ends, keep_unread
+from dnsguard.ingest.stats import (
+    COUNTED_APART,
+    CUT_SHORT,
+    DUPLICATE,
+    LOST,
+    MALFORMED,
+    RESPONSE,
+    TCP_OVERHEAD,
+)
+from dnsguard.jit import helper, routine
+from dnsguard.jit.primitives import big_endian_16, big_endian_32, byte
+
+MAX_MESSAGE = WINDOW_BYTES // 2  # Of a longer one, the rest is charged unread.
+# A stream so far out of order that its bytes are searched more often than this is given up.
+SEARCHES, _SEARCH_GIFT = 8, 256
+_RESPONSE_HEAD = HEADER + MAX_NAME + 5
+_STEP = WINDOW_BYTES // 4
+_SYN = 2
+
+
+@routine
+def charge_stream(stream: np.void, size: int, time: int, sink: Sink) -> None:
+    if size > 0 and not stream["is_reply"]:
+        row = blank_row(sink, time)
+        copy_ends(stream, row)
+        keep_unread(sink, row, size, UNREAD, COUNTED_APART)
+
+
+@routine
+def read_segment(
+    data: np.ndarray, at: int, end: int, stop: int, is_reply: bool, sink: Sink, pieces: Pieces
+) -> int:
+    """Read data[at:stop], captured as far as `end`. The sink's next row has its addresses."""
+    row = sink.rows[sink.filled[ROWS]]
+    if at + 20 > end or byte(data, at + 12) < 0x50:
+        outcome = CUT_SHORT if at + 20 > end else MALFORMED
+        return RESPONSE if is_reply else keep_unread(sink, row, stop - at - 20, UNREAD, outcome)
+    ports, time, is_syn = big_endian_32(data, at), row["time"], byte(data, at + 13) & _SYN != 0
+    sequence, at = big_endian_32(data, at + 4) + is_syn, at + 4 * (byte(data, at + 12) >> 4)
+    end = max(at, min(end, at + 0xFFFF))  # No IP length says more, so the sink has room.
+    if stop <= at and not is_syn:
+        return TCP_OVERHEAD
+
+    index, is_known = find_slot(pieces.slots, 0, MAX_STREAMS, row, ports)
+    stream = pieces.slots[index]
+    sink.counts[LOST] += not is_known and stream["held"] > 0 and not stream["is_reply"]  # A flood.
+    ahead = (sequence - stream["origin"] - stream["top"] + 2**31) % 2**32 - 2**31
+    place = stream["top"] + ahead
+    if (
+        not is_known
+        or abs(ahead) > WINDOW_BYTES
+        or (is_syn and place != 0)
+        or differs(pieces, index, place, data, at, end, HELD | DONE)  # The server may take either.
+    ):
+        charge_stream(stream, stream["held"], time, sink)
+        take_slot(pieces, index)
+        stream["origin"], stream["is_reply"], place = sequence, is_reply, 0
+    stream["time"] = time
+    stream["has_origin"] |= is_syn
+
+    new_bytes = unread = messages = 0
+    for first in range(at, end, _STEP):
+        last, start = min(first + _STEP, end), place + first - at
+        taken, lost = put(pieces, index, start, data, first, last, HELD | DONE)
+        new_bytes, unread = new_bytes + taken, unread + lost
+        if taken:
+            is_cut = last == end and end < stop
+            messages += _read_runs(pieces, index, start, start + last - first, is_cut, sink)
+    unread += max(place + stop - at - max(place + end - at, stream["message_end"]), 0)
+    charge_stream(stream, unread, time, sink)
+    if stream["credit"] < 0:
+        give_up_stream(stream, time, sink)
+    if messages:
+        return COUNTED_APART
+    if end < stop:
+        return RESPONSE if is_reply else CUT_SHORT
+    return DUPLICATE if end > at and not new_bytes and not is_reply else TCP_OVERHEAD
+
+
+@helper
+def _looks_like_a_message(run: np.ndarray, at: int, is_reply: int) -> bool:
+    """Whether a length and an ordinary header start here."""
+    if byte(run, at + 4) & 0xF8 != 0x80 * is_reply or big_endian_16(run, at) < HEADER + 5:
+        return False
+    questions, answers = big_endian_16(run, at + 6), big_endian_16(run, at + 8)
+    authorities, additions = big_endian_16(run, at + 10), big_endian_16(run, at + 12)
+    if is_reply:
+        return questions == 1 and max(answers, authorities, additions) < 256
+    is_bare = answers == 0 and byte(run, at + 5) & 0x4F == 0
+    return is_bare and 1 <= questions <= 8 and authorities <= 1 and additions <= 2
+
+
+@helper
+def _read_runs(pieces: Pieces, index: int, start: int, stop: int, is_cut: bool, sink: Sink) -> int:
+    """Read each whole message in the runs of held bytes that touch a range; return how many."""
+    stream, run, messages = pieces.slots[index], pieces.run, 0
+    stream["credit"] += SEARCHES * (stop - start) + _SEARCH_GIFT
+    if start != stream["run_end"]:
+        while state(pieces, index, start - 1) == HELD:
+            start -= 1
+    elif stop == stream["top"] and stop < stream["wake"] and not is_cut:
+        stream["run_end"] = stop
+        return 0
+    else:
+        start = max(stream["resume"], stream["low"])
+    while start < stop:
+        size, at, end = copy_run(pieces, index, start, run, 0), 0, 0
+        while at < size:
+            place = start + at
+            if stream["message_start"] <= place < stream["message_end"]:
+                at = min(stream["message_end"] - start, size)
+                mark_done(pieces, index, place, start + at)
+                continue
+            if at + 2 + HEADER > size:
+                break
+            length = big_endian_16(run, at)
+            is_boundary = state(pieces, index, place - 1) == DONE or (
+                place == 0 and stream["has_origin"] != 0
+            )
+            if length < HEADER or not (
+                is_boundary or _looks_like_a_message(run, at, stream["is_reply"])
+            ):
+                at += 1
+                continue
+            end = at + 2 + min(length, _RESPONSE_HEAD if stream["is_reply"] else MAX_MESSAGE)
+            if end > size and not is_cut:
+                break
+            row, end = blank_row(sink, stream["time"]), min(end, size)
+            copy_ends(stream, row)
+            row["flags"] = SEQUENCED
+            if stream["is_reply"]:
+                outcome = read_response(run, at + 2, length, end, sink, row, ANSWER)
+            else:
+                outcome = read_query(run, at + 2, length, end, sink, row)
+            sink.counts[outcome] += 1
+            stream["message_start"], stream["message_end"] = place, place + 2 + length
+            messages += 1
+        stream["run_end"], stream["resume"], stream["wake"] = start + size, start + at, start + end
+        stream["credit"] -= size
+        start += size + 1
+    return messages
+
+
+@helper
+def give_up_stream(stream: np.void, time: int, sink: Sink) -> None:
+    charge_stream(stream, stream["held"], time, sink)
+    empty_slot(stream)
+    stream["wake"], stream["credit"] = stream["top"], 0

@@ -1,0 +1,206 @@
+"""The model: a rule for each view in force, the baselines, and the file that holds them.
+
+The file is a zip of numpy arrays with a JSON header. Nothing in it is pickled.
+"""
+
+import json
+import struct
+import zipfile
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any, Literal
+
+import numpy as np
+
+from dnsguard.core.keys import KEY_KINDS, pack_keys, unpack_keys
+from dnsguard.core.windows import BURST, FEATURES, METER_VERSION
+from dnsguard.errors import InputError
+from dnsguard.model.classifier import Net, closed_form
+from dnsguard.model.views import View
+
+FORMAT_VERSION = 2
+CERTAIN_MULTIPLE = 8  # An incident is certain at this many times the game's value.
+STARTER_PATH = Path(__file__).parents[1] / "data" / "starter.npz"
+
+_ALL = slice(None)
+_DAMAGE = OSError, EOFError, ValueError, KeyError, TypeError, struct.error, zipfile.BadZipFile
+
+Draw = Literal["day", "window"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One view's classifier. With no value it is the net alone, as in the paper."""
+
+    view: View
+    value: float | None = None  # What a key with no baseline is held to in a window.
+    cover_value: float | None = None  # The same, beyond its allowance, for a key with one.
+    net: Net | None = None
+    net_gain: float = 0.0  # How much less the net leaves an attacker under cover than CFS does.
+
+    def probability(
+        self, features: np.ndarray, allowances: np.ndarray, is_familiar: np.ndarray
+    ) -> np.ndarray:
+        excess = np.maximum(features - allowances, 0)
+        if self.value is None or self.cover_value is None:
+            chance = self.net(excess[:, self.view.columns]) if self.net else np.zeros(len(excess))
+        else:
+            reward = self.view.reward_of(excess)
+            value = np.where(is_familiar, self.cover_value, self.value)
+            chance = closed_form(reward, value)
+            if self.net:
+                scored = np.flatnonzero(reward > self.value)
+                floor = np.where(is_familiar[scored], 0, chance[scored])
+                chance[scored] = np.maximum(floor, self.net(excess[scored][:, self.view.columns]))
+            chance[reward >= CERTAIN_MULTIPLE * value] = 1
+        chance[features[:, BURST] >= self.burst_line(allowances[:, BURST])] = 1
+        return chance
+
+    def burst_line(self, allowed_bursts: np.ndarray) -> np.ndarray:
+        """In single precision, as the key table holds it."""
+        return (allowed_bursts + (self.view.certain_burst or np.inf)).astype(np.float32)
+
+    def stretched(self, factor: float) -> "Rule":
+        """The rule that treats `factor` times the traffic as this one treats the traffic."""
+        gain = factor ** len(self.view.reward)
+        return replace(
+            self,
+            value=self.value and self.value * gain,
+            cover_value=self.cover_value and self.cover_value * gain,
+            net=self.net and replace(self.net, scale=self.net.scale * factor),
+        )
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What the model was learned from, and what it still waits for."""
+
+    history_hours: float = 0.0
+    history_end: int | None = None  # In epoch seconds.
+    learning_hours: float | None = None
+    waiting: dict[str, float] = field(default_factory=dict)  # Hours of history, by view.
+    phi: float | None = None
+    incidents_per_day: float | None = None
+    expected_incidents_per_day: float | None = None  # On traffic held out from the baselines.
+    is_starter: bool = True
+    is_learning: bool = True  # Whether its rules are the starter's, or its baselines may grow.
+    basis: str = ""  # A digest of the settings and exclusions that it was learned under.
+    # Keys are in hex. False incidents a day beyond their share, by client.
+    capped_clients: dict[str, float] = field(default_factory=dict)
+    # The domains whose baselines rest on one or two clients, widest first, with those clients.
+    to_review: dict[str, list[str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Model:
+    rules: tuple[Rule, ...]
+    draw: Draw = "day"
+    baseline_multiple: float = 0.0
+    keys: list[bytes] = field(default_factory=list)
+    # Keys by rules by features: each key's largest earlier window.
+    baselines: np.ndarray = field(default_factory=lambda: np.zeros((0, 0, 0), np.float32))
+    learning: Learning = field(default_factory=Learning)
+    generation: int = 0
+
+    def check(self) -> "Model":
+        """Raise ValueError unless the parts fit, as those of an imported file may not."""
+        shape = len(self.keys), len(self.rules), len(FEATURES)
+        if not self.rules or (self.keys and self.baselines.shape != shape):
+            raise ValueError("its rules and baselines do not match")
+        values = [v for rule in self.rules for v in (rule.value, rule.cover_value) if v is not None]
+        ends = self.baselines.min(initial=0), self.baselines.max(initial=0)
+        numbers = np.array([*ends, *values, self.baseline_multiple], float)
+        if not (np.isfinite(numbers).all() and (numbers >= 0).all() and all(self.keys)):
+            raise ValueError("it holds a number or a key that cannot be")
+        return self
+
+    def baselines_at(self, rule: int, rows: np.ndarray, feature: int | slice = _ALL) -> np.ndarray:
+        """The baselines in these rows, with zeros where a row is -1."""
+        if not self.keys:
+            return np.zeros((len(rows), len(FEATURES)))[:, feature]
+        baselines = self.baselines[rows, rule, feature].astype(np.float64)
+        baselines[rows < 0] = 0
+        return baselines
+
+    def allowances(self, rule: int, rows: np.ndarray, feature: int | slice = _ALL) -> np.ndarray:
+        return self.baseline_multiple * self.baselines_at(rule, rows, feature)
+
+    def probability(self, rule: int, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self.rules[rule].probability(features, self.allowances(rule, rows), rows >= 0)
+
+    def stretched(self, factor: float) -> "Model":
+        return replace(self, rules=tuple(rule.stretched(factor) for rule in self.rules))
+
+    def rows_of(self, keys: Sequence[bytes]) -> np.ndarray:
+        """Where their baselines are; -1 for a key with none."""
+        rows = dict(zip(self.keys, range(len(self.keys)), strict=True))
+        return np.array([rows.get(key, -1) for key in keys], np.int64)
+
+    def kinds_of_lines(self) -> np.ndarray:
+        """Kernels take a line for each kind of key with no baseline, then one for each baseline."""
+        return np.array([*range(len(KEY_KINDS)), *(key[0] for key in self.keys)])
+
+    def without(self, keys: Collection[bytes]) -> "Model":
+        if not keys:
+            return self
+        kept = [row for row, key in enumerate(self.keys) if key not in keys]
+        return replace(self, keys=[self.keys[row] for row in kept], baselines=self.baselines[kept])
+
+    def raised(self, floors: Sequence[tuple[bytes, np.ndarray]]) -> "Model":
+        """With these keys' baselines, by rules and features, at least this high."""
+        if not floors:
+            return self
+        keys, heights = zip(*floors, strict=True)
+        model = replace(self, keys=list(dict.fromkeys([*self.keys, *keys])))
+        baselines = np.zeros((len(model.keys), len(self.rules), len(FEATURES)), np.float32)
+        if self.keys:
+            baselines[: len(self.keys)] = self.baselines
+        np.maximum.at(baselines, model.rows_of(keys), np.array(heights, np.float32))
+        return replace(model, baselines=baselines)
+
+    def save(self, file: IO[bytes]) -> None:
+        header = {
+            "format": FORMAT_VERSION,
+            "meter": METER_VERSION,
+            "draw": self.draw,
+            "baseline_multiple": self.baseline_multiple,
+            "generation": self.generation,
+            "learning": asdict(self.learning),
+            "rules": [asdict(rule) for rule in self.rules],
+        }
+        text = json.dumps(header, default=np.ndarray.tolist).encode()
+        header_bytes, keys = (
+            np.frombuffer(part, np.uint8) for part in (text, pack_keys(self.keys))
+        )
+        np.savez(file, header=header_bytes, keys=keys, baselines=self.baselines)
+
+    @staticmethod
+    def load(path: Path) -> "Model":
+        try:
+            with np.load(path) as file:
+                header = json.loads(file["header"].tobytes())
+                if header["format"] > FORMAT_VERSION:
+                    raise InputError(f"{path} was written by a newer dnsguard. Upgrade dnsguard.")
+                if header["meter"] != METER_VERSION:
+                    raise InputError(f"{path} was learned with another meter. Train a new state.")
+                return Model(
+                    tuple(map(_rule, header["rules"])),
+                    header["draw"],
+                    header["baseline_multiple"],
+                    unpack_keys(file["keys"].tobytes()),
+                    file["baselines"],
+                    Learning(**header["learning"]),
+                    header["generation"],
+                ).check()
+        except _DAMAGE as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged, or no model"
+            raise InputError(f"Cannot read the model {path}: {cause}.") from None
+
+
+def _rule(saved: dict[str, Any]) -> Rule:
+    view = saved["view"] | {part: tuple(saved["view"][part]) for part in ("features", "reward")}
+    if net := saved["net"]:
+        weights, biases = (tuple(map(np.array, net[part])) for part in ("weights", "biases"))
+        net = Net(np.array(net["scale"]), weights, biases, np.array(net["skip"]))
+    return Rule(View(**view), saved["value"], saved["cover_value"], net, saved["net_gain"])

@@ -1,0 +1,54 @@
+"""Views: the kinds of key and the spans of time that traffic is added up over."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dnsguard.core.keys import KeyKind
+from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, WINDOW_SECONDS
+from dnsguard.core.windows import FEATURES, Feature
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    key: KeyKind
+    seconds: int
+    features: tuple[Feature, ...] = ("bytes",)
+    reward: tuple[Feature, ...] = ("bytes",)  # The attacker gains the product of these.
+    certain_burst: float | None = None  # Bytes of burst, beyond the baseline.
+
+    __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
+
+    def __post_init__(self) -> None:
+        if self.seconds <= 0 or self.seconds % WINDOW_SECONDS or DAY_SECONDS % self.seconds:
+            raise ValueError(f"seconds must be a multiple of {WINDOW_SECONDS} that divides a day")
+        if not self.reward or not set(self.reward) <= set(self.features):
+            raise ValueError("reward must name one or more of the view's features")
+        if self.certain_burst is not None and (
+            self.seconds != WINDOW_SECONDS or self.certain_burst <= 0
+        ):
+            raise ValueError(f"certain_burst must be positive, in a view of {WINDOW_SECONDS} s")
+
+    @property
+    def columns(self) -> list[int]:
+        return [FEATURES.index(feature) for feature in self.features]
+
+    def reward_of(self, features: np.ndarray) -> np.ndarray:
+        return features[:, [FEATURES.index(feature) for feature in self.reward]].prod(axis=1)
+
+
+DEFAULT_VIEWS = (
+    View(
+        "domain-20s",
+        "domain",
+        WINDOW_SECONDS,
+        features=("length", "entropy", "special", "bytes", "burst"),
+        certain_burst=1500,
+    ),
+    View("domain-6h", "domain", 6 * HOUR_SECONDS),
+    View("domain-24h", "domain", DAY_SECONDS),
+    View("client-20s", "client", WINDOW_SECONDS, features=("bytes", "burst"), certain_burst=1500),
+    View("client-6h", "client", 6 * HOUR_SECONDS),
+    View("client-24h", "client", DAY_SECONDS),
+)

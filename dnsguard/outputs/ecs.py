@@ -1,0 +1,143 @@
+"""Events, as lines of JSON in the Elastic Common Schema."""
+
+import json
+import uuid
+from typing import Any
+
+from dnsguard.core.addresses import address_text
+from dnsguard.core.formatting import bytes_text, duration_text, time_text
+from dnsguard.core.keys import CLIENT, KEY_KINDS, key_text
+from dnsguard.core.names import name_text
+from dnsguard.core.times import SECOND
+from dnsguard.detect.incident import Alert, Incident
+from dnsguard.outputs.ecs_evidence import evidence
+from dnsguard.store.incidents import Record
+from dnsguard.store.models import Decision
+
+ECS_VERSION = "8.11.0"
+
+Event = dict[str, Any]
+
+
+def _envelope(time: int, kind: str, event_id: str, action: str, message: str, **more: Any) -> Event:
+    return {
+        "@timestamp": time_text(time),
+        "ecs": {"version": ECS_VERSION},
+        "event": {"kind": kind, "id": event_id, "action": action, "module": "dnsguard"}
+        | {"category": ["intrusion_detection", "network"], "type": ["info"]}
+        | {name: value for name, value in more.items() if value},
+        "message": message,
+    }
+
+
+def flagged_amount(features: dict[str, float], seconds: int) -> tuple[str, str]:
+    """The feature that tells most, and its span. A burst outlasts the window that it crosses in."""
+    if features["burst"] > features["bytes"]:
+        return "burst", "in a burst"
+    return "bytes", f"in {duration_text(seconds)}"
+
+
+def _subject(incident: Incident) -> str:
+    if incident.key[0] == CLIENT:
+        return f"Queries from {key_text(incident.key)}"
+    client = incident.client and address_text(bytes.fromhex(incident.client))
+    return f"Queries under {key_text(incident.key)}" + (
+        f", most of all from {client}," if client else ""
+    )
+
+
+def message(incident: Incident, *, is_flag: bool, why: str = "") -> str:
+    """Who, where, how much and against what: at the flag, or over all of the evidence."""
+    flag, dossier = incident.flag, incident.dossier
+    if flag is None:
+        return f"{_subject(incident)} opened an incident whose evidence is not kept{why}."
+    feature, span = flagged_amount(flag.features, flag.window_seconds)
+    usual = flag.baseline[feature]
+    against = f"its baseline is {bytes_text(usual)} {span}" if usual else "it has no baseline"
+    amount = f"{bytes_text(flag.features[feature])} {span}"
+    if dossier.queries and not is_flag:
+        seconds = max((dossier.last_time - dossier.first_time) / SECOND, 1)
+        amount = f"{bytes_text(dossier.total)} in {duration_text(seconds)}"
+    return f"{_subject(incident)} were charged {amount}, and {against}{why}."
+
+
+def _why(alert: Alert, record: Record | None) -> str:
+    if alert.reason == "client":
+        return f"; {address_text(bytes.fromhex(alert.incident.told_clients[-1]))} has joined in"
+    return {
+        None: "",
+        "volume": "; that is ten times as much as when last told, or more",
+        "burst": "; a burst far above its earlier ones has come",
+        "quiet": "; it is closed after a whole day with no flag",
+        "verdict": f"; it is closed as {record and record.verdict}",
+        "overflow": "; it is closed because too many are open",
+        "end of input": "",
+    }[alert.reason]
+
+
+def incident_facts(incident: Incident, record: Record | None, is_open: bool) -> Event:
+    """The fields that an event and `incidents show` share."""
+    flag, verdict = incident.flag, record and record.verdict
+    question = {"name": name_text(bytes.fromhex(flag.name))} if flag and flag.name else {}
+    if incident.key[0] != CLIENT:
+        question["registered_domain"] = key_text(incident.key)
+    client = incident.key[1:].hex() if incident.key[0] == CLIENT else incident.client
+    own: Event = {
+        "incident": {
+            "id": incident.id,
+            "key": KEY_KINDS[incident.key[0]],
+            "opened": time_text(incident.opened),
+            "status": "open" if is_open else "closed",
+            **({"verdict": verdict, "note": record.note} if record and verdict else {}),
+        }
+    }
+    if flag:
+        start = flag.time - flag.time % (flag.window_seconds * SECOND)
+        own |= {
+            "view": flag.view,
+            "window": {"start": time_text(start), "seconds": flag.window_seconds},
+            "features": {name: round(value, 3) for name, value in flag.features.items()},
+            "baseline": {name: round(value, 3) for name, value in flag.baseline.items()},
+            "probability": round(flag.probability, 6),
+            "decision": "certain" if flag.probability >= 1 else "drawn",
+            "model": {"generation": flag.generation, "learning": flag.is_learning},
+        }
+    return {
+        **({"dns": {"question": question}} if question else {}),
+        **({"source": {"ip": address_text(bytes.fromhex(client))}} if client else {}),
+        "dnsguard": own | {"evidence": evidence(incident.key, incident.dossier)},
+    }
+
+
+def incident_event(alert: Alert, record: Record | None = None) -> Event:
+    """`record` is for one that a verdict closes."""
+    text = message(alert.incident, is_flag=not alert.reason, why=_why(alert, record))
+    action, is_open = f"incident-{alert.action}", alert.action != "closed"
+    head = _envelope(alert.time, "alert", alert.id, action, text, reason=alert.reason)
+    return head | incident_facts(alert.incident, record, is_open)
+
+
+def decision_event(decision: Decision, event_id: str) -> Event:
+    model = {"generation": decision.generation, "leak_bound_bytes_per_day": decision.leak_bound}
+    return _envelope(
+        *(decision.seconds * SECOND, "event", event_id, f"model-{decision.action}"),
+        decision_message(decision),
+        category=["configuration"],
+        type=["info" if decision.action == "refused" else "change"],
+        reason=decision.reason,
+    ) | {"dnsguard": {"model": model}}
+
+
+def test_event(time: int) -> Event:
+    text = "This is a test event from `dnsguard check`. Nothing was detected."
+    head = _envelope(time, "event", str(uuid.uuid4()), "test", text)
+    return head | {"tags": ["test"], "dnsguard": {"test": True}}
+
+
+def event_line(event: Event) -> str:
+    return json.dumps(event, separators=(",", ":")) + "\n"
+
+
+def decision_message(decision: Decision) -> str:
+    done = "put back in force" if decision.action == "rolled-back" else decision.action
+    return f"Model {decision.generation} was {done}. {decision.reason}"

@@ -1,0 +1,116 @@
+"""An incident's evidence, as its events, its page and its listing all give it."""
+
+import re
+from typing import Any
+
+from dnsguard.core.addresses import address_text
+from dnsguard.core.formatting import time_text
+from dnsguard.core.keys import CLIENT
+from dnsguard.core.names import labels_of, name_text
+from dnsguard.core.times import SECOND
+from dnsguard.detect.evidence.evidence import Dossier
+from dnsguard.detect.tracker import SHOWN_CLIENTS
+from dnsguard.features.pseudonyms import is_pseudonym
+from dnsguard.features.public_suffix import is_public_suffix
+
+_SHOWN_CODES = 8
+_TYPES = {
+    **{1: "A", 2: "NS", 5: "CNAME", 6: "SOA", 10: "NULL", 12: "PTR", 13: "HINFO", 15: "MX"},
+    **{16: "TXT", 25: "KEY", 28: "AAAA", 33: "SRV", 35: "NAPTR", 43: "DS", 46: "RRSIG"},
+    **{48: "DNSKEY", 52: "TLSA", 64: "SVCB", 65: "HTTPS", 99: "SPF", 255: "ANY", 257: "CAA"},
+}
+_RCODES = dict(enumerate(("NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED")))
+
+
+def _name(spelled: str | None) -> str | None:
+    return None if spelled is None else name_text(bytes.fromhex(spelled)) or "."
+
+
+def _mix(
+    field: str, counts: dict[str, float], known: dict[int, str], unknown: str, total: int
+) -> list[dict[str, Any]]:
+    """The most frequent codes, largest first, and the rest as one.
+
+    It is a list because the attacker chooses the codes, and a SIEM indexes only so many fields.
+    """
+    named = [(known.get(int(code), unknown + code), int(count)) for code, count in counts.items()]
+    shown = named[:_SHOWN_CODES]
+    if rest := total - sum(count for _, count in shown):
+        shown.append(("other", rest))
+    return [{field: name, "count": count} for name, count in shown]
+
+
+def _timeline(dossier: Dossier) -> dict[str, Any]:
+    steps = {int(start): (int(count), round(size)) for start, count, size in dossier.timeline}
+    starts = range(min(steps), max(steps) + 1, dossier.step)
+    counts, sizes = zip(*(steps.get(start, (0, 0)) for start in starts), strict=True)
+    start = time_text(starts[0] * SECOND, "seconds")
+    return {"start": start, "step_seconds": dossier.step, "queries": counts, "bytes": sizes}
+
+
+def _tshark_filter(key: bytes) -> str | None:
+    """It holds no single quote, so it can be pasted between single quotes."""
+    if key[0] == CLIENT:
+        address = address_text(key[1:])
+        family = "ipv6" if ":" in address else "ip"
+        return None if is_pseudonym(key[1:]) else f"dns && {family}.addr == {address}"
+    if not (labels := labels_of(domain := key[1:])):
+        return 'dns.qry.name == "<Root>"'
+    if all(re.fullmatch(rb"[\w-]+", label) for label in labels):
+        # Below a public suffix or a bare host name, each name has a key of its own.
+        start = "^" if len(labels) < 2 or is_public_suffix(domain) else "(^|[.])"
+        return f'dns.qry.name matches "(?i){start}{b"[.]".join(labels).decode()}$"'
+    # tshark escapes or replaces odd bytes in a name's text, so these are matched as they were sent.
+    wire = re.sub(rb"\W", lambda odd: rb"\\x%02x" % ord(odd[0]), domain + b"\0")
+    return f'dns matches "(?i){wire.decode()}"'
+
+
+def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
+    facts: dict[str, Any] = {"tshark_filter": _tshark_filter(key)}
+    if dossier.sensors:
+        facts["sensors"] = dossier.sensors
+    if not dossier.queries:
+        return facts
+    subtree, answers = dossier.dominant_subtree(), int(sum(dossier.rcodes.values()))
+    shown = {dossier.first_name, dossier.costliest_name}
+    return {
+        "since": time_text(dossier.first_time),
+        "until": time_text(dossier.last_time),
+        "first_seen": time_text(dossier.first_seen * SECOND, "seconds"),
+        "queries": dossier.queries,
+        "distinct_names": dossier.distinct_names,
+        "distinct_names_estimated": dossier.is_estimated,
+        "bytes_charged": {
+            part: round(amount, 1)
+            for part, amount in {"total": dossier.total, **dossier.parts}.items()
+        },
+        "subtree": subtree and {"name": name_text(subtree[0]), "share": round(subtree[1], 3)},
+        "clients": [
+            {
+                "ip": address_text(bytes.fromhex(address)),
+                "bytes_charged": round(client.bytes, 1),
+                "queries": client.queries,
+                "shared": bool(client.shared),
+                "shared_because": client.shared,
+                "role": client.role,
+                "port": client.port or None,
+                "time": time_text(client.time, "microseconds"),
+            }
+            for address, client in list(dossier.clients.items())[:SHOWN_CLIENTS]
+        ],
+        "types": _mix("type", dossier.types, _TYPES, "TYPE", dossier.named),
+        "timeline": _timeline(dossier),
+        "names": {
+            "first": _name(dossier.first_name),
+            "costliest": _name(dossier.costliest_name),
+            "later": [_name(name) for name in dossier.later_names if name not in shown],
+        },
+        "responses": {
+            "count": answers,
+            "codes": _mix("code", dossier.rcodes, _RCODES, "RCODE", answers),
+            "mean_bytes": round(dossier.answer_bytes / answers, 1),
+            "largest_bytes": dossier.largest_answer,
+        }
+        if answers
+        else None,
+    } | facts

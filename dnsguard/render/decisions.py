@@ -1,0 +1,36 @@
+"""The list of decisions about models."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from dnsguard.core.formatting import bytes_text, time_text
+from dnsguard.core.times import SECOND
+from dnsguard.store.models import Models
+
+
+def decision_facts(models: Models) -> list[dict[str, Any]]:
+    kept, standing = {0, *models.kept()}, models.standing()
+    return [
+        {
+            "generation": decision.generation,
+            "time": time_text(decision.seconds * SECOND, "seconds"),
+            "action": decision.action,
+            "reason": decision.reason,
+            "leak_bound_bytes_per_day": decision.leak_bound,
+            "in_force": decision == standing,
+        }
+        for decision in models.decisions()
+        if decision.generation in kept
+    ]
+
+
+def print_decisions(facts: Sequence[dict[str, Any]]) -> None:
+    for row in facts:
+        leak = row["leak_bound_bytes_per_day"]
+        print(
+            f"{'*' if row['in_force'] else ' '} Model {row['generation']:<4} {row['time']}  "
+            f"{row['action']:<11}  {f'bound {bytes_text(leak)} a day' if leak else ''}".rstrip()
+        )
+        print(textwrap.fill(row["reason"], 79, initial_indent="    ", subsequent_indent="    "))
+    print("* is in force." if facts else "No model has been learned, so the starter is in force.")

@@ -1,0 +1,49 @@
+"""One HTML page that needs nothing else: the incidents, their evidence and the bounds."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from dnsguard import __version__
+from dnsguard.core import formatting
+from dnsguard.model.model import Draw
+from dnsguard.outputs.ecs import Event
+from dnsguard.render import incidents, model_text
+
+MOST_INCIDENTS = 500  # With evidence. The table at the top lists all.
+
+
+def report_page(
+    events: Sequence[Event],
+    draw: Draw,
+    model: dict[str, Any],
+    notes: Sequence[str],
+    files: Sequence[str],
+    unread: Mapping[str, str],
+) -> str:
+    """`events` has each incident's last one. `unread` says why a file was not read in full."""
+    template = (Path(__file__).parents[1] / "data" / "report.html").read_text("utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters |= {
+        "size": formatting.bytes_text,
+        "duration": formatting.duration_text,
+        "moment": incidents.moment_text,
+        "descriptions": incidents.descriptions,
+        "client_text": incidents.client_text,
+        "total_text": incidents.total_text,
+        "printable": incidents.printable,
+        "sample_names": incidents.sample_names,
+    }
+    return environment.from_string(template).render(
+        events=sorted(events, key=lambda event: -incidents.total_charged(event)),
+        draw=draw,
+        most=MOST_INCIDENTS,
+        model=model,
+        sections={"What can leak": []} | model_text.sections(model),  # That one first.
+        notes=notes,
+        files=files,
+        unread=unread,
+        version=__version__,
+    )

@@ -1,0 +1,118 @@
+"""The model in force, its budget and its bounds: as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.core.formatting import time_text
+from dnsguard.core.health import Health
+from dnsguard.core.keys import DOMAIN, key_text
+from dnsguard.core.times import SECOND
+from dnsguard.model.bounds import bounds_of, daily_bounds
+from dnsguard.model.model import STARTER_PATH, Learning, Model
+from dnsguard.render.status import allowance_text
+from dnsguard.store.feedback import FOREVER, Exclusion, Lesson
+from dnsguard.store.store import Store
+from dnsguard.store.timeline import Timeline, learning_state
+
+
+def _learning(model: Model, timeline: Timeline) -> Learning:
+    if model.generation:
+        return model.learning
+    waiting = learning_state(Timeline([], timeline.config)).waiting  # The starter knows no site.
+    return replace(learning_state(timeline), waiting=waiting, is_starter=True, is_learning=True)
+
+
+def _to_review(model: Model, lessons: Sequence[Lesson]) -> list[dict[str, Any]]:
+    """Baselines that an attacker could have earned: from one or two clients, or by a verdict."""
+    sources = {bytes.fromhex(key): clients for key, clients in model.learning.to_review.items()}
+    vouched = {lesson.key for lesson in lessons if lesson.key[0] == DOMAIN}
+    rows = model.rows_of(keys := list(dict.fromkeys([*sources, *sorted(vouched)])))
+    sizes = daily_bounds(model, "domain", rows)
+    return [
+        {
+            "domain": key_text(keys[index]),
+            "bytes_per_day": float(sizes[index]),
+            "clients": [key_text(bytes.fromhex(key)) for key in sources.get(keys[index], [])],
+            "by_verdict": keys[index] in vouched,
+        }
+        for index in np.argsort(-sizes, kind="stable")
+        if rows[index] >= 0 and np.isfinite(sizes[index])
+    ]
+
+
+def exclusion_text(exclusion: Exclusion) -> str:
+    parts = [
+        f"Exclusion {exclusion.id}: {key_text(exclusion.key) if exclusion.key else 'all traffic'}",
+        exclusion.first and f"from {time_text(exclusion.first * SECOND, 'seconds')}",
+        exclusion.last < FOREVER and f"until {time_text(exclusion.last * SECOND, 'seconds')}",
+        exclusion.reason and f"({exclusion.reason})",
+    ]
+    return " ".join(map(str, filter(None, parts))) + "."
+
+
+def summary(store: Store | None, config: Config, health: Health | None = None) -> dict[str, Any]:
+    """Of the starter, if there is no state. The health is the state's, unless one is given."""
+    model = store.model() if store else Model.load(STARTER_PATH)
+    timeline = Timeline.of(store, config) if store else Timeline([], config)
+    learning = _learning(model, timeline)
+    bounds, health = bounds_of(model), health or (store.health.last_day() if store else Health())
+    return {
+        "generation": model.generation,
+        "pinned": bool(store and store.models.is_pinned),
+        "starter": learning.is_starter,
+        "learning": learning.is_learning,
+        "learning_hours": learning.learning_hours,
+        "history_hours": round(learning.history_hours, 3),
+        "lost_history_hours": round(timeline.lost_hours, 3),
+        "history_end": learning.history_end and time_text(learning.history_end * SECOND, "seconds"),
+        "phi": learning.phi,
+        "incidents_per_day": learning.incidents_per_day,
+        "expected_incidents_per_day": learning.expected_incidents_per_day,
+        "draw": model.draw,
+        "baselines": len(model.keys),
+        "views": [
+            asdict(rule.view)
+            | {
+                "value": rule.value,
+                "cover_value": rule.cover_value,
+                "solver": "eda" if rule.net else "cfs" if rule.value else "none",
+                "eda_gain_under_cover": rule.net_gain,
+            }
+            for rule in model.rules
+        ],
+        "waiting_views": [
+            {"name": name, "history_hours_needed": hours}
+            for name, hours in learning.waiting.items()
+        ],
+        "leak_bound_bytes_per_day": bounds.leak,
+        "leak_bound_view": bounds.view,
+        "certain_bytes_per_day": bounds.certain,
+        "certain_bytes_per_window": bounds.certain_in_a_window,
+        "certain_burst_bytes": bounds.certain_burst,
+        "ramping_bytes_per_day": bounds.ramping,
+        "new_client_bytes_per_day": bounds.new_client,
+        "ordinary_client_bytes_per_day": bounds.ordinary_client,
+        "shared_client_bytes_per_day": bounds.widest_clients[0][1]
+        if bounds.widest_clients
+        else None,
+        "widest_clients": [
+            {"client": key_text(key), "bytes_per_day": size} for key, size in bounds.widest_clients
+        ],
+        "median_cover_bytes_per_day": bounds.median_cover,
+        "widest_covers": [
+            {"domain": key_text(key), "bytes_per_day": size} for key, size in bounds.widest_covers
+        ],
+        "baselines_to_review": _to_review(model, store.guidance.lessons() if store else []),
+        "capped_clients": [
+            {"client": key_text(bytes.fromhex(key)), "incidents_per_day_beyond_cap": beyond}
+            for key, beyond in learning.capped_clients.items()
+        ],
+        "allowances": list(map(allowance_text, config.allowances)),
+        "exclusions": list(map(exclusion_text, store.guidance.exclusions() if store else [])),
+        "degraded": bounds.is_degraded(health),
+        "health": asdict(health),
+    }

@@ -1,0 +1,138 @@
+"""The facts of `summary` in plain words."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from dnsguard.core.formatting import bytes_text, duration_text
+from dnsguard.core.times import HOUR_SECONDS
+from dnsguard.render.status import case_note
+
+_LISTED_FOR_REVIEW = 10
+
+
+def sections(facts: dict[str, Any]) -> dict[str, list[str]]:
+    found = {
+        f"Model {facts['generation']}{', pinned' * facts['pinned']}": _about_model(facts),
+        "Views": _about_views(facts),
+        "What can leak": _about_bounds(facts),
+        "Allowances": facts["allowances"],
+        "Baselines to review": _about_review(facts["baselines_to_review"]),
+        "Left out of learning": facts["exclusions"] + _about_caps(facts["capped_clients"]),
+        "Health": _about_health(facts),
+    }
+    return {title: lines for title, lines in found.items() if lines}
+
+
+def summary_text(facts: dict[str, Any]) -> str:
+    wrapper = textwrap.TextWrapper(79, "  ", "    ", break_long_words=False, break_on_hyphens=False)
+    return "\n\n".join(
+        "\n".join([title, *map(wrapper.fill, lines)]) for title, lines in sections(facts).items()
+    )
+
+
+def _hours(hours: float) -> str:
+    return duration_text(hours * HOUR_SECONDS)
+
+
+def _about_model(facts: dict[str, Any]) -> list[str]:
+    history = f"{_hours(facts['history_hours'])} of history"
+    if facts["starter"]:
+        return [f"Still learning: the starter's rules are in force, with {history} so far."]
+    lines = [f"Learned from {history}, up to {facts['history_end']}."]
+    if facts["learning_hours"]:
+        count, period = f"{facts['baselines']:,} baselines", _hours(facts["learning_hours"])
+        lines.append(
+            f"Still learning: its {count} may grow until there is {period} of history."
+            if facts["learning"]
+            else f"The learning period of {period} is over, and its {count} grow only by a verdict."
+        )
+    budget = f"at most {facts['phi'] * 100:g}% of windows flagged"
+    if facts["incidents_per_day"] is not None:
+        budget = f"{facts['incidents_per_day']:g} false incidents a day, and {budget}"
+    expected = facts["expected_incidents_per_day"]
+    return [*lines, f"Budget: {budget}. Its history gives {expected:,.1f} a day."]
+
+
+def _about_views(facts: dict[str, Any]) -> list[str]:
+    in_force = ", ".join(view["name"] for view in facts["views"])
+    return [f"In force: {in_force}."] + [
+        f"{view['name']} is learned at the first retrain with {_hours(needed)} of history, "
+        f"{_hours(max(needed - facts['history_hours'], 0))} of traffic from now."
+        for view in facts["waiting_views"]
+        for needed in [view["history_hours_needed"]]
+    ]
+
+
+def _about_bounds(facts: dict[str, Any]) -> list[str]:
+    if facts["leak_bound_bytes_per_day"] is None:
+        return ["No bound: no view in force holds the meter's bytes to a value."]
+
+    def size(key: str) -> str:
+        return bytes_text(facts[key])
+
+    def listed(key: str, name: str) -> str:
+        return ", ".join(f"{row[name]} ({bytes_text(row['bytes_per_day'])})" for row in facts[key])
+
+    burst = facts["certain_burst_bytes"]
+    lines = [
+        f"Leak bound: {size('leak_bound_bytes_per_day')} a day. An attacker who knows this model "
+        "can expect to move that much through one domain with no baseline, and no incident.",
+        f"An incident is certain at {size('certain_bytes_per_window')} in one window of "
+        f"{facts['leak_bound_view']}, so at {size('certain_bytes_per_day')} a day"
+        + (f", or at a burst of {bytes_text(burst)}." if burst else "."),
+        f"Ramping up until he is caught, he moves {size('ramping_bytes_per_day')} in a day.",
+    ]
+    if facts["new_client_bytes_per_day"] is None:
+        lines.append("Over many domains: no bound until a client view is learned.")
+    else:
+        lines.append(
+            f"Over many domains, from a new client: {size('new_client_bytes_per_day')} a day."
+        )
+    if facts["widest_clients"]:
+        lines += [
+            f"From nine clients in ten: {size('ordinary_client_bytes_per_day')} a day.",
+            f"From a shared client, a day: {listed('widest_clients', 'client')}.",
+        ]
+    if facts["widest_covers"]:
+        lines += [
+            f"Under a typical familiar domain: {size('median_cover_bytes_per_day')} a day.",
+            f"Under the widest covers, a day: {listed('widest_covers', 'domain')}.",
+        ]
+    return [*lines, "Not covered: timing, ports, ids, answers and encrypted DNS."]
+
+
+def _about_review(rows: Sequence[dict[str, Any]]) -> list[str]:
+    lines = [
+        f"{row['domain']}: {bytes_text(row['bytes_per_day'])} a day, "
+        + ("by a verdict." if row["by_verdict"] else f"from {' and '.join(row['clients'])}.")
+        for row in rows[:_LISTED_FOR_REVIEW]
+    ]
+    more = f" --json lists {len(rows)}." if len(rows) > len(lines) else ""
+    return lines and [
+        "These rest on one or two clients, as a tunnel's would, or on a verdict. Remove one with "
+        f"`dnsguard model exclude DOMAIN`.{more}",
+        *lines,
+    ]
+
+
+def _about_caps(rows: Sequence[dict[str, Any]]) -> list[str]:
+    return [
+        f"{row['client']} is past its share of the budget, by "
+        f"{row['incidents_per_day_beyond_cap']:.1f} incidents a day. Expect those on top."
+        for row in rows
+    ]
+
+
+def _about_health(facts: dict[str, Any]) -> list[str]:
+    health = facts["health"]
+    lines = [
+        f"The bound is {'DEGRADED' if facts['degraded'] else 'not degraded'}: "
+        f"{health['lost_packets']:,} packets were lost, and the largest total evicted was "
+        f"{bytes_text(health['largest_evicted_bytes'])}."
+    ]
+    if lost := facts["lost_history_hours"]:
+        lines.append(f"{_hours(lost)} of the history lost windows, and does not count.")
+    if health["case_randomisers"]:
+        lines.append(case_note(health["case_randomisers"]))
+    return lines

@@ -1,0 +1,102 @@
+"""What people have told the learning: traffic to take as normal, and traffic to leave out."""
+
+import sqlite3
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dnsguard.core.keys import KEY_KINDS
+from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, WINDOW_SECONDS
+from dnsguard.core.windows import BURST, FEATURES
+from dnsguard.model.model import Model
+from dnsguard.model.views import View
+
+LESSON_SPANS = np.array([WINDOW_SECONDS, 600, HOUR_SECONDS, 6 * HOUR_SECONDS, DAY_SECONDS])
+FOREVER = 2**33  # In epoch seconds.
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """The baseline that a benign verdict gives to a key."""
+
+    id: int
+    key: bytes
+    first: int
+    last: int
+    peaks: np.ndarray  # Its largest window of each of LESSON_SPANS, by features.
+    is_settled: bool  # Whether the days after it have replaced the estimate.
+    strength: float  # Below 1 as it fades.
+
+    def baseline(self, view: View) -> np.ndarray:
+        scaled = self.peaks * np.ceil(view.seconds / LESSON_SPANS)[:, None]
+        scaled[:, BURST] = self.peaks[:, BURST]
+        return self.strength * scaled.min(axis=0) * (KEY_KINDS[self.key[0]] == view.key)
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    id: int
+    key: bytes | None  # None is all traffic.
+    first: int
+    last: int
+    reason: str
+
+
+class Guidance:
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._database = database
+
+    def lessons(self) -> list[Lesson]:
+        """Those that no exclusion overrules."""
+        query = (
+            "SELECT id, key, first, last, peaks, is_settled, strength FROM lessons l "
+            "WHERE strength > 0 AND NOT EXISTS (SELECT 1 FROM exclusions e "
+            "WHERE e.key = l.key AND e.first < l.last AND l.first < e.last)"
+        )
+        return [
+            Lesson(id_, key, first, last, np.frombuffer(peaks).reshape(-1, len(FEATURES)), *rest)
+            for id_, key, first, last, peaks, *rest in self._database.execute(query)
+        ]
+
+    def add_lesson(self, key: bytes, first: int, last: int, peaks: np.ndarray) -> int:
+        query = "INSERT INTO lessons (key, first, last, peaks) VALUES (?, ?, ?, ?)"
+        return self._database.execute(query, (key, first, last, peaks.tobytes())).lastrowid or 0
+
+    def revise(self, lesson: Lesson) -> None:
+        self._database.execute(
+            "UPDATE lessons SET peaks = ?, is_settled = ?, strength = ? WHERE id = ?",
+            (lesson.peaks.tobytes(), lesson.is_settled, lesson.strength, lesson.id),
+        )
+
+    def withdraw(self, lesson: int) -> None:
+        self._database.execute("DELETE FROM lessons WHERE id = ?", (lesson,))
+
+    def forget(self, is_chosen: Callable[[bytes], bool]) -> None:
+        for table in ("lessons", "exclusions"):
+            keys = self._database.execute(f"SELECT key FROM {table} WHERE key IS NOT NULL")
+            chosen = [row for row in keys if is_chosen(*row)]
+            self._database.executemany(f"DELETE FROM {table} WHERE key = ?", chosen)
+
+    def exclusions(self) -> list[Exclusion]:
+        query = "SELECT id, key, first, last, reason FROM exclusions ORDER BY id"
+        return [Exclusion(*row) for row in self._database.execute(query)]
+
+    def exclude(self, key: bytes | None, first: int, last: int, reason: str) -> int:
+        query = "INSERT INTO exclusions VALUES (NULL, ?, ?, ?, ?)"
+        return self._database.execute(query, (key, first, last, reason)).lastrowid or 0
+
+    def include(self, exclusion: int) -> bool:
+        """Whether there was such an exclusion."""
+        query = "DELETE FROM exclusions WHERE id = ?"
+        return self._database.execute(query, (exclusion,)).rowcount > 0
+
+    def applied_to(self, model: Model, seconds: int = FOREVER) -> Model:
+        """With no wait for a retrain, whichever model is pinned. Lessons count up to `seconds`."""
+        banned = {e.key for e in self.exclusions() if e.key and (e.first, e.last) == (0, FOREVER)}
+        raised = [
+            (lesson.key, np.array([lesson.baseline(rule.view) for rule in model.rules]))
+            for lesson in self.lessons()
+            if lesson.last <= seconds
+        ]
+        return model.without(banned).raised(raised)

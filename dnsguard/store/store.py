@@ -1,0 +1,187 @@
+"""Opening a state directory, and reaching each of its parts."""
+
+import os
+import secrets
+import sqlite3
+import zipfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, suppress
+from pathlib import Path
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.core.checkpoint import CHANGED_SLOTS, Checkpoint, with_changes
+from dnsguard.errors import DamageError, InputError
+from dnsguard.model.model import Model
+from dnsguard.store import lock
+from dnsguard.store.commands import Requests
+from dnsguard.store.database import Access, connect, connect_in_memory, transaction
+from dnsguard.store.feedback import Guidance
+from dnsguard.store.files import create_in_state, make_folder_in_state, write_whole
+from dnsguard.store.health import HealthLog
+from dnsguard.store.history import History
+from dnsguard.store.incidents import Incidents
+from dnsguard.store.models import Models
+from dnsguard.store.outbox import Outbox
+
+SECRET_BYTES = 32
+
+
+class Store:
+    """One process at a time feeds it traffic. Others may edit it meanwhile, or only read."""
+
+    def __init__(
+        self,
+        folder: Path,
+        access: Access = "read",
+        *,
+        is_checked: bool = False,
+    ) -> None:
+        """`is_checked` reads the whole database first, which can take a second or two."""
+        self._lock: int | None = None
+        path = folder / "state.db"
+        try:
+            if access == "write":
+                self._claim(folder)
+            elif not path.exists():
+                raise InputError(
+                    f"{folder} holds no dnsguard state. Make one with `dnsguard train` or `run`."
+                )
+            if len(secret := (folder / "secret").read_bytes()) != SECRET_BYTES:
+                raise OSError("its secret is damaged")
+            self._use(folder, secret, connect(path, access, is_checked=is_checked))
+        except (OSError, sqlite3.Error) as error:
+            raise DamageError(
+                f"Cannot open the state {folder}: {error}. Check its owner, or restore it."
+            ) from None
+
+    def _use(self, folder: Path, secret: bytes, database: sqlite3.Connection) -> None:
+        self.folder, self.secret, self._database = folder, secret, database
+        self.is_lasting = True
+        self.history, self.guidance = History(database), Guidance(database)
+        self.models = Models(database, folder / "models")
+        self.incidents, self.health = Incidents(database), HealthLog(database)
+        self.outbox, self.requests = Outbox(database), Requests(database)
+
+    @staticmethod
+    def in_memory(folder: Path, secret: bytes) -> "Store":
+        """It stands in for the one in `folder`, and writes nothing there."""
+        store = Store.__new__(Store)
+        store._use(folder, secret, connect_in_memory())
+        store.is_lasting, store._lock = False, None
+        return store
+
+    def _claim(self, folder: Path) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with lock.forgetting(folder):
+            descriptor = lock.take(folder)
+        if descriptor is None:
+            raise InputError(
+                f"Another dnsguard is writing to {folder}. Stop it, or give another --state."
+            )
+        self._lock, path = descriptor, folder / "state.db"
+        if not path.exists() or not path.stat().st_size:
+            if (folder / "checkpoint.npz").exists() or Models.files_in(folder / "models"):
+                raise OSError("state.db is empty or gone")
+            if not (folder / "secret").exists():
+                secret = secrets.token_bytes(SECRET_BYTES)
+                write_whole(folder / "secret", lambda f: f.write(secret), is_of_state=True)
+            create_in_state(path).close()
+        make_folder_in_state(folder / "models")
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def has_writer(self) -> bool:
+        return lock.is_held(self.folder)
+
+    def copy_database(self, path: Path) -> None:
+        with closing(sqlite3.connect(path)) as copy:
+            self._database.backup(copy)
+
+    def close(self) -> None:
+        self._database.close()
+        if self._lock is not None:
+            os.close(self._lock)
+
+    def edits(self) -> int:
+        """A number that changes whenever another process has written to the database."""
+        return int(self._database.execute("PRAGMA data_version").fetchone()[0])
+
+    def transaction(self) -> AbstractContextManager[None]:
+        return transaction(self._database)
+
+    def has_pseudonyms(self, config: Config) -> bool:
+        """The first writer decides: a history with both kinds of client would be of no use."""
+        query = "SELECT value FROM settings WHERE name = 'pseudonyms'"
+        is_on = bool(self._database.execute(query).fetchone())
+        if config.pseudonyms and not is_on:
+            if self.history.spans() or self.incidents.listed():
+                raise InputError(
+                    f"{self.folder} holds real addresses already. Pseudonyms need a new state."
+                )
+            if self._lock is not None:
+                self._database.execute("INSERT INTO settings VALUES ('pseudonyms', 1)")
+        return is_on or config.pseudonyms
+
+    def size(self) -> int:
+        """In bytes, less the room in the database that is free to use again."""
+        free, page = (
+            self._database.execute(f"PRAGMA {name}").fetchone()[0]
+            for name in ("freelist_count", "page_size")
+        )
+        total = 0
+        for path in self.folder.rglob("*.*"):
+            with suppress(FileNotFoundError):  # The worker may have replaced it.
+                total += path.stat().st_size
+        return int(total - free * page)
+
+    def edit_notes(self, change: Callable[[str], str]) -> None:
+        """All that people typed."""
+        self._database.create_function("change", 1, lambda text: text and change(text))
+        for table, text in (
+            ("incidents", "note"),
+            ("exclusions", "reason"),
+            ("decisions", "reason"),
+        ):
+            self._database.execute(f"UPDATE {table} SET {text} = change({text})")
+
+    def purge(self) -> bool:
+        """Leave no deleted byte in the database or its log. False if a reader stood in the way."""
+        self._database.execute("VACUUM")
+        return not self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+    def model(self) -> Model:
+        """The model in force."""
+        return self.guidance.applied_to(self.models.load(self.models.standing().generation))
+
+    def arrays(self, name: str) -> dict[str, np.ndarray] | None:
+        if not (path := self.folder / f"{name}.npz").exists():
+            return None
+        try:
+            with np.load(path) as file:
+                return dict(file)
+        except FileNotFoundError:  # Its writer has just deleted it.
+            return None
+        except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+            raise DamageError(f"Cannot read {path}: {cause}.") from None
+
+    def save_arrays(self, name: str, arrays: dict[str, np.ndarray]) -> None:
+        path = self.folder / f"{name}.npz"
+        write_whole(path, lambda f: np.savez(f, allow_pickle=False, **arrays), is_of_state=True)
+
+    def checkpoint(self) -> Checkpoint | None:
+        return with_changes(self.arrays("checkpoint"), self.arrays("changes"))
+
+    def save_checkpoint(self, arrays: Checkpoint) -> None:
+        """A whole one, or the changes since the last whole one."""
+        if CHANGED_SLOTS in arrays:
+            self.save_arrays("changes", arrays)
+        else:
+            self.save_arrays("checkpoint", arrays)
+            (self.folder / "changes.npz").unlink(missing_ok=True)

@@ -1,0 +1,116 @@
+"""Baselines: each key's largest window in the blocks that may teach."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.core.keys import DOMAIN, KeyKind
+from dnsguard.core.windows import BYTES, FEATURES
+from dnsguard.model.views import View
+from dnsguard.store.history import UNKNOWN
+from dnsguard.store.store import Store
+from dnsguard.train import decay
+from dnsguard.train.dataset import Block, Reader, Rows
+from dnsguard.train.screen import screened
+from dnsguard.train.verdict_baselines import settled
+
+# A quiet site could afford less, but an incident over a few names would tell an analyst nothing.
+LEAST_VALUES: dict[KeyKind, float] = {"domain": 100.0, "client": 1000.0}
+MOST_BASELINES = 2**19  # The daemon holds them all, so a flood must not add to them without end.
+_REVIEWED, _RESTING_SHARE = 100, 0.9
+
+
+class Baselines:
+    def __init__(
+        self, store: Store, config: Config, reader: Reader, taught: Sequence[Block], end: int
+    ) -> None:
+        """This also brings the state's record of absences, and its lessons, up to `end`."""
+        self._reader, self._taught = reader, taught
+        lessons = [settled(store, lesson, end) for lesson in store.guidance.lessons()]
+        self._vouched = reader.keys.of([lesson.key for lesson in lessons])
+        self._keys = list(reader.keys)
+        self._peaks = {v.name: [block.peaks[v.name] for block in taught] for v in config.views}
+        if config.defences.screen and taught:
+            self._peaks = {
+                view.name: screened(self._peaks[view.name], store.secret, LEAST_VALUES[view.key])
+                for view in config.views
+            }
+        self._strengths = np.zeros(len(self._keys), np.float32)
+        for block in taught:
+            self._strengths[block.parties.keys] = 1
+        known = np.flatnonzero(self._strengths)
+        left = decay.strengths(
+            store,
+            [self._keys[number] for number in (*known.tolist(), *self._vouched)],
+            np.array([0] * len(known) + [lesson.id for lesson in lessons], np.int64),
+            end,
+        )
+        self._strengths[known] = left[: len(known)]
+        self.lessons = [
+            replace(lesson, strength=strength)
+            for lesson, strength in zip(lessons, left[len(known) :].tolist(), strict=True)
+        ]
+        for lesson in self.lessons:
+            store.guidance.revise(lesson)
+        self._last: tuple[str, list[int], np.ndarray] = "", [], np.empty(0)
+
+    def _learned(self, view: View, blocks: list[int]) -> np.ndarray:
+        """Each key's largest of each feature, in the taught blocks of these numbers."""
+        name, done, largest = self._last  # Held-out days ask for ever more blocks.
+        if name != view.name or blocks[: len(done)] != done:
+            done, largest = [], np.zeros((len(self._keys), len(FEATURES)), np.float32)
+        for number in blocks[len(done) :]:
+            peaks = self._peaks[view.name][number]
+            largest[peaks.keys] = np.maximum(largest[peaks.keys], peaks.features)
+        self._last = view.name, blocks, largest
+        return largest
+
+    def met_by(self, rows: Rows, view: View, blocks: list[int]) -> np.ndarray:
+        """The baselines of these rows' keys from only some of the taught blocks, and lessons."""
+        own = self._learned(view, blocks)[rows.keys] * self._strengths[rows.keys, None]
+        for row in np.flatnonzero(np.isin(self._vouched, rows.keys)):
+            is_its = rows.keys == self._vouched[row]
+            own[is_its] = np.maximum(own[is_its], self.lessons[row].baseline(view))
+        return own
+
+    def for_model(self, views: Sequence[View]) -> tuple[list[bytes], np.ndarray]:
+        """Without the lessons, which are laid over whichever model is in force."""
+        known, every = np.flatnonzero(self._strengths), list(range(len(self._taught)))
+        baselines = np.stack([self._learned(view, every)[known] for view in views], axis=1)
+        baselines *= self._strengths[known, None, None]
+        kept = np.flatnonzero(baselines.any(axis=(1, 2)))
+        widest = np.argsort(-baselines[kept, :, BYTES].max(axis=1), kind="stable")
+        kept = np.sort(kept[widest[:MOST_BASELINES]])
+        return [self._keys[number] for number in known[kept].tolist()], baselines[kept]
+
+    def to_review(self, views: Sequence[View]) -> dict[str, list[str]]:
+        """The widest domains whose bytes came almost wholly from one or two clients."""
+        longest = max(
+            (v for v in views if v.key == "domain"), key=lambda v: v.seconds, default=None
+        )
+        if not longest or not self._taught:
+            return {}
+        every = list(range(len(self._taught)))
+        sizes = self._learned(longest, every)[:, BYTES] * self._strengths
+        widest = np.argsort(-sizes, kind="stable")[: 50 * _REVIEWED]
+        widest = widest[sizes[widest] > LEAST_VALUES["domain"]]
+        totals = dict.fromkeys(widest.tolist(), 0.0)
+        amounts: dict[int, dict[int, float]] = {key: {} for key in totals}
+        for parties in (block.parties for block in self._taught):
+            rows = np.flatnonzero(np.isin(parties.keys, widest))
+            columns = (column[rows].tolist() for column in vars(parties).values())
+            for key, total, clients, shares in zip(*columns, strict=True):
+                totals[key] += total
+                for client, share in zip(clients, shares, strict=True):
+                    if client != UNKNOWN:
+                        amounts[key][client] = amounts[key].get(client, 0) + share
+        clients, found = list(self._reader.clients), {}
+        for key, led in amounts.items():
+            two = sorted(led, key=led.__getitem__, reverse=True)[:2]
+            if self._keys[key][0] == DOMAIN and (
+                sum(led[client] for client in two) >= _RESTING_SHARE * totals[key]
+            ):
+                found[self._keys[key].hex()] = [clients[client].hex() for client in two]
+        return dict(list(found.items())[:_REVIEWED])

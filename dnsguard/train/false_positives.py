@@ -1,0 +1,173 @@
+"""What rules would cost on held-out traffic, in false incidents and in flagged windows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.core.times import DAY_SECONDS
+from dnsguard.core.windows import BURST
+from dnsguard.game import Sample
+from dnsguard.model.model import Rule
+from dnsguard.model.views import View
+
+# A few keys decide the value, and tomorrow's will differ in size: so each also counts at half
+# and at twice its excess. This plays the part of the paper's kernel density estimate.
+SMOOTHED = ((0.5, 0.25), (1.0, 0.5), (2.0, 0.25))
+AS_SEEN = ((1.0, 1.0),)
+# By chance alone a few clients pass their caps, so the value may go this far past what caps give.
+_LEEWAY = 1.3
+_ROUNDING = 1e-6
+_LEAST_CAP_DAYS = 3  # With less history, one incident would be more than a client's share.
+
+
+def may_pass(view: View, excess: np.ndarray, least: float) -> np.ndarray:
+    """Whether any rule could flag these rows."""
+    excess = SMOOTHED[-1][0] * excess
+    return (view.reward_of(excess) > least) | (excess[:, BURST] >= (view.certain_burst or np.inf))
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Windows, beside baselines that never saw them."""
+
+    features: np.ndarray
+    allowances: np.ndarray
+    is_familiar: np.ndarray
+    weights: np.ndarray
+    keys: np.ndarray
+    blocks: np.ndarray
+    parties: np.ndarray
+
+    @staticmethod
+    def join(parts: Sequence["HeldOut"]) -> "HeldOut":
+        return HeldOut(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+
+    def __getitem__(self, which: np.ndarray) -> "HeldOut":
+        return HeldOut(*(column[which] for column in vars(self).values()))
+
+    @property
+    def excess(self) -> np.ndarray:
+        return np.maximum(self.features - self.allowances, 0)
+
+    def probability(self, rule: Rule) -> np.ndarray:
+        return rule.probability(self.features, self.allowances, self.is_familiar)
+
+
+@dataclass(frozen=True)
+class Benign:
+    """Held-out traffic for the views of one kind of key, less the rows that no rule can flag."""
+
+    views: Sequence[View]
+    peaks: Sequence[HeldOut]  # By view, with the same key and block in the same row of each.
+    windows: Sequence[HeldOut]  # By view.
+    window_counts: np.ndarray  # By view and block.
+    seconds: np.ndarray  # By block.
+    follows: np.ndarray  # By block: whether it is the day after the one before it.
+    caps: np.ndarray  # The share of a budget that each client may use; the last is for UNKNOWN.
+    cover: Callable[[View], Sample]
+
+
+class Spending:
+    def __init__(
+        self,
+        benign: Benign,
+        blocks: np.ndarray,
+        config: Config,
+        per_day: float | None,
+        smoothing: Sequence[tuple[float, float]],
+    ) -> None:
+        """`blocks` says of each whether it counts."""
+        self._phi, self._per_day = config.phi, per_day
+        self._is_per_key, self._sizes = config.draw == "day", len(smoothing)
+        self.days = max(benign.seconds[blocks].sum(), 1) / DAY_SECONDS
+        caps = benign.caps * max(_LEAST_CAP_DAYS * DAY_SECONDS / max(benign.seconds.sum(), 1), 1)
+        self._caps = np.where(caps < 1, caps, np.inf)
+        self._window_counts = benign.window_counts[:, blocks].sum(axis=1)
+        self.windows = [rows[blocks[rows.blocks]] for rows in benign.windows]
+        self.peaks = [
+            HeldOut.join(
+                [
+                    replace(
+                        rows,
+                        features=rows.features + (factor - 1) * rows.excess,
+                        weights=share * blocks[rows.blocks],
+                    )
+                    for factor, share in smoothing
+                ]
+            )
+            for rows in benign.peaks
+        ]
+        rows = benign.peaks[0]
+        places = rows.blocks.astype(np.int64) << 32 | rows.keys  # They are in this order.
+        self._yesterdays = np.searchsorted(places, places - 2**32)
+        self._goes_on = benign.follows[rows.blocks] & (places[self._yesterdays] == places - 2**32)
+
+    def _openings(self, rules: Sequence[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Expected incidents by row, with the rows' parties."""
+        if not self._is_per_key:
+            return self._flagged(rules)
+        chances = np.max(list(map(HeldOut.probability, self.peaks, rules)), axis=0)
+        chances = chances.reshape(self._sizes, -1)
+        # A key that was flagged yesterday has its incident already.
+        chances = chances * (1 - self._goes_on * chances[:, self._yesterdays])
+        return [(chances.ravel() * self.peaks[0].weights, self.peaks[0].parties)]
+
+    def _flagged(self, rules: Sequence[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
+        pairs = zip(self.windows, rules, strict=True)
+        return [(rows.probability(rule) * rows.weights, rows.parties) for rows, rule in pairs]
+
+    def _by_client(self, costs: np.ndarray, parties: np.ndarray) -> np.ndarray:
+        weights = np.repeat(costs, parties.shape[1])
+        return np.bincount(parties.ravel() % len(self._caps), weights, len(self._caps))
+
+    def _total(self, costs: np.ndarray, parties: np.ndarray, budget: float) -> float:
+        """Each row is scaled down as far as the greediest of its parties needs, for this budget."""
+        parties, costs = parties[costs > 0], costs[costs > 0]
+        scales = self._caps * budget / np.maximum(self._by_client(costs, parties), 1e-300)
+        return float(costs @ np.minimum(scales[parties].min(axis=1), 1))
+
+    def incidents(self, rules: Sequence[Rule]) -> float:
+        """A day, with no client counted past its cap."""
+        budget = (self._per_day or np.inf) * self.days
+        return sum(self._total(*part, budget) for part in self._openings(rules)) / self.days
+
+    def spent(self, rules: Sequence[Rule]) -> float:
+        """The same, but all of them if the budget holds even so."""
+        total = float(sum(costs.sum() for costs, _ in self._openings(rules)) / self.days)
+        return (
+            total if total <= (self._per_day or np.inf) * (1 + _ROUNDING) else self.incidents(rules)
+        )
+
+    def beyond_caps(self, rules: Sequence[Rule]) -> np.ndarray:
+        """The incidents a day that each client has past its cap, if that broke the budget."""
+        spent = sum(self._by_client(*part) for part in self._openings(rules)) / self.days
+        beyond = np.maximum(spent - self._caps * (self._per_day or np.inf), 0)[:-1]
+        return beyond * (self.spent(rules) == self.incidents(rules))
+
+    def allows(self, rules: Sequence[Rule], share: float = 1.0) -> bool:
+        if self._is_within(rules, share, np.inf):
+            return True
+        tighter = [rule.stretched(1 / _LEEWAY) for rule in rules]
+        return bool(np.isfinite(self._caps).any()) and self._is_within(tighter, share, 1)
+
+    def _is_within(self, rules: Sequence[Rule], share: float, cap_scale: float) -> bool:
+        if self._per_day is not None:
+            budget = share * self._per_day * self.days
+            if (
+                sum(self._total(*part, cap_scale * budget) for part in self._openings(rules))
+                > budget
+            ):
+                return False
+        budgets = share * self._phi * self._window_counts
+        return all(
+            self._total(*part, cap_scale * budget) <= budget
+            for part, budget in zip(self._flagged(rules), budgets, strict=True)
+            if budget
+        )
+
+    def binding_rows(self, view: int) -> HeldOut:
+        is_by_keys = self._per_day is not None and self._is_per_key
+        rows = (self.peaks if is_by_keys else self.windows)[view]
+        return rows[rows.weights > 0]

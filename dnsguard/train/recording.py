@@ -1,0 +1,134 @@
+"""Adding the windows of files to a history that may hold the same hours, or later ones."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.core.batch import Batch
+from dnsguard.core.checkpoint import Checkpoint, is_by_slot
+from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
+from dnsguard.detect.detector import Detector
+from dnsguard.errors import InputError
+from dnsguard.features.qname import hash_keys
+from dnsguard.jit.hashing import HashKey
+from dnsguard.model.model import STARTER_PATH, Model
+from dnsguard.pipeline import Pipeline
+from dnsguard.store.history import Chunk
+from dnsguard.store.recorder import Recorder
+from dnsguard.store.store import Store
+from dnsguard.store.timeline import note_learning_end
+
+log = logging.getLogger(__name__)
+
+
+class Recording:
+    """One reading of files. What a query is charged depends on all that its meter saw before."""
+
+    def __init__(self, store: Store, config: Config) -> None:
+        self._store, self._config = store, replace(config, pseudonyms=store.has_pseudonyms(config))
+        self._recorder = Recorder(self._save, _known_hashes(store))
+        self._hours_before = store.history.meter_starts()
+        self._stored_hours, self._refused_hours = set[int](), set[int]()
+        self.pipeline, self.incidents = self._new_pipeline(), list[bytes]()
+
+    def _new_pipeline(self) -> Pipeline:
+        secret, starter = self._store.secret, Model.load(STARTER_PATH)
+        return Pipeline(self._config, starter, secret, Detector(secret), self._recorder.add)
+
+    def read(self, batches: Iterable[Batch]) -> None:
+        """The state's meter takes over where its own traffic ended, unless it started later."""
+        rest = filter(len, batches)
+        if not (first := next(rest, None)):
+            return
+        checkpoint, start = self._store.checkpoint(), int(first.rows["time"][0])
+        self.pipeline.resume(checkpoint, start)
+        batches, clock = itertools.chain([first], rest), checkpoint and checkpoint["clock"][0]
+        if not clock or self.pipeline.tables.now or start < clock["started"]:
+            self._run(batches)
+        else:
+            earlier, later = _split(batches, int(clock["now"]))
+            self._run(earlier)
+            if not (first := next(later, None)):
+                return
+            self.pipeline = self._new_pipeline()
+            self._run(itertools.chain([first], later), checkpoint)
+        if not clock or clock["now"] <= self.pipeline.tables.now:
+            positions = {name: a for name, a in (checkpoint or {}).items() if not is_by_slot(name)}
+            self._store.save_checkpoint(positions | self.pipeline.arrays())
+
+    def _run(self, batches: Iterable[Batch], checkpoint: Checkpoint | None = None) -> None:
+        opened = (alert.key for alert in self.pipeline.run(batches, checkpoint) if alert.opens)
+        self.incidents = list(dict.fromkeys([*self.incidents, *opened]))
+        self._recorder.flush()
+
+    def _save(self, chunk: Chunk) -> None:
+        started = int(self.pipeline.tables.clock["started"][0]) // SECOND
+        chunk = replace(chunk, meter_started=started - started % WINDOW_SECONDS)
+        refused = self._store.history.add_after_learning(chunk)
+        hours = self._refused_hours if refused else self._stored_hours
+        hours.update((chunk.windows["seconds"][:1] // HOUR_SECONDS).tolist())
+
+    def log_what_was_left_out(self) -> None:
+        if self._refused_hours:
+            log.warning(
+                "The state's learning period is over, so the traffic from before its end is left "
+                "out: %d of the input's hours. To learn from that, train a new state.",
+                len(self._refused_hours),
+            )
+        if repeated := self._stored_hours & self._hours_before.keys():
+            log.info(
+                "The state already had %d of the input's hours. What is the same counts once.",
+                len(repeated),
+            )
+        if self._recorder.skipped:
+            log.warning(
+                "A flood passed the history's limits, so %s windows are left out. The time in "
+                "which they came does not count as history.",
+                f"{self._recorder.skipped:,}",
+            )
+        new = self._stored_hours - repeated
+        if new and min(new) < max(self._hours_before, default=0):
+            log.info(
+                "Later hours were trained first, and were charged as if nothing came before them. "
+                "For the bounds of logs in order, give all of them to one `dnsguard train`, with "
+                "a new state if the learning period is over."
+            )
+
+
+def _known_hashes(store: Store) -> np.ndarray:
+    keys = []
+    with suppress(InputError):  # Training is the cure for a damaged model.
+        keys = store.model().keys
+    return hash_keys(HashKey.from_secret(store.secret), keys)
+
+
+def _split(batches: Iterator[Batch], time: int) -> tuple[Iterator[Batch], Iterator[Batch]]:
+    """The rows before the first that is later than `time`, and the rest. Read them in turn."""
+    held: list[Batch] = []
+
+    def earlier() -> Iterator[Batch]:
+        for batch in batches:
+            if len(later := np.flatnonzero(batch.rows["time"] > time)):
+                held.append(batch[later[0] :])
+                yield batch[: later[0]]
+                return
+            yield batch
+
+    return earlier(), itertools.chain(held, batches)
+
+
+def record_history(
+    batches: Iterable[Batch], store: Store, config: Config
+) -> tuple[Pipeline, list[bytes]]:
+    """Store what the daemon would have. Return the pipeline, and the keys that opened incidents."""
+    note_learning_end(store, config)
+    recording = Recording(store, config)
+    recording.read(batches)
+    recording.log_what_was_left_out()
+    note_learning_end(store, config)
+    return recording.pipeline, recording.incidents

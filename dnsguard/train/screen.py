@@ -1,0 +1,40 @@
+"""The one-class SVM that screens which windows may feed a baseline.
+
+Its projection follows from the site's secret, so an attacker cannot aim at its boundary.
+"""
+
+import hashlib
+import importlib.util
+from collections.abc import Sequence
+
+import numpy as np
+
+from dnsguard.core.windows import BYTES
+from dnsguard.errors import InputError
+from dnsguard.train.dataset import Rows
+
+_NU = 0.01
+_SINKS, _FITTED_ROWS, _LEAST_ROWS = 128, 4096, 200
+_SPREAD = 3  # The kernel's width, in standard deviations.
+
+
+def screened(peaks: Sequence[Rows], secret: bytes, least_bytes: float) -> list[Rows]:
+    """Without the anomalies. A window under `least_bytes` gives no cover, and always passes."""
+    if not importlib.util.find_spec("sklearn"):
+        raise InputError("defences.screen needs scikit-learn. Install it, or turn that off.")
+    from dnsguard.game.ocsvm import KitchenSinks, OneClass
+
+    features = np.concatenate([rows.features for rows in peaks])
+    large = np.flatnonzero(features[:, BYTES] > least_bytes)
+    if len(large) < _LEAST_ROWS:
+        return list(peaks)
+    points = np.log1p(features[large].astype(float))
+    points = (points - points.mean(axis=0)) / (_SPREAD * points.std(axis=0) + 1e-9)
+    seed = hashlib.blake2b(key=secret, person=b"screen").digest()
+    random = np.random.default_rng(int.from_bytes(seed))
+    sinks = KitchenSinks.draw(points.shape[1], _SINKS, random)
+    machine = OneClass.fit(random.permutation(points)[:_FITTED_ROWS], sinks, _NU)
+    passes = np.ones(len(features), bool)
+    passes[large] = ~machine.is_anomaly(points)
+    parts = np.split(passes, np.cumsum([len(rows.keys) for rows in peaks]))
+    return [rows[part] for rows, part in zip(peaks, parts, strict=False)]

@@ -1,0 +1,216 @@
+"""The best model that a history supports."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.core.keys import KeyKind
+from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS
+from dnsguard.game import Sample
+from dnsguard.model.model import STARTER_PATH, Model, Rule
+from dnsguard.model.views import View
+from dnsguard.store.feedback import FOREVER
+from dnsguard.store.store import Store
+from dnsguard.store.timeline import SHORT_BLOCK, Timeline, learning_state
+from dnsguard.train import client_caps
+from dnsguard.train.baselines import LEAST_VALUES, Baselines
+from dnsguard.train.calibration import calibrate
+from dnsguard.train.dataset import Block, Reader, Rows
+from dnsguard.train.false_positives import AS_SEEN, SMOOTHED, Benign, HeldOut, Spending, may_pass
+
+CLIENT_VIEWS_SHARE = 0.1  # Of the incident budget.
+_DAYS_FOR_DAY_BLOCKS = 2.85
+_NOTED_EXCESS = 0.02  # As a share of the budget.
+
+
+def learn(store: Store, config: Config) -> Model:
+    return Study(store, config).model()
+
+
+class Study:
+    """A history, read once. Each recent block is held out from the baselines that it meets."""
+
+    def __init__(
+        self, store: Store, config: Config, reader: Reader | None = None, until: int = FOREVER
+    ) -> None:
+        self._config, self._reader = config, reader or Reader(store, config.views)
+        self.timeline = timeline = Timeline.of(store, config, until)
+        self.views = [view for view in config.views if timeline.supports(view)]
+        self.learning = replace(learning_state(timeline), basis=self._basis())
+        self.held: list[Block] = []
+        if not self.views:
+            return
+        self.has_days = timeline.hours >= 24 * _DAYS_FOR_DAY_BLOCKS or any(
+            SHORT_BLOCK % view.seconds for view in self.views
+        )
+        self._read_blocks()
+        self._baselines = Baselines(store, config, self._reader, self._taught, timeline.end)
+        self._shares = self._traffic_shares()
+        self.step_up = client_caps.last_step_up(self.held, self._shares) if self.has_days else None
+        kinds: list[KeyKind] = ["client", "domain"]
+        self._benign = {
+            kind: self._hold_out(own)
+            for kind in kinds
+            if (own := [view for view in self.views if view.key == kind])
+        }
+
+    def _basis(self) -> str:
+        parts = self._config.for_learning(), [exclusion.id for exclusion in self._reader.exclusions]
+        text = re.sub(r"\.0\b", "", repr(parts))  # 5 and 5.0 are one setting.
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def _read_blocks(self) -> None:
+        timeline, config = self.timeline, self._config
+        length = DAY_SECONDS if self.has_days else SHORT_BLOCK
+        read = functools.partial(self._reader.block, last_new_meter=timeline.last_new_meter)
+        starts = timeline.block_starts(length)
+        # One more day than counts, to know which incidents were open already.
+        # What a flood left of its time would make false incidents seem rarer than they are.
+        lost, first = sorted(timeline.losses.values()), timeline.recent_start - DAY_SECONDS
+        recent = [read(s, s + length, lost) for s in starts if s >= first]
+        # No later traffic may feed a baseline, since an attacker would groom it.
+        end = timeline.learning_end
+        self._taught = [read(s, min(s + length, end)) for s in starts if s < end]
+        if not config.defences.fixed_baselines:
+            self._taught += [block for block in recent if block.end > end]
+        self._reader.keep_only([*recent, *self._taught])
+        if not config.baseline_multiple:
+            self._taught = []
+        if self._taught and self.has_days:  # With less behind it, a day meets too few baselines.
+            recent = [b for b in recent if timeline.seconds(0, b.start) >= 20 * HOUR_SECONDS]
+        self.held = [b for b in recent if timeline.seconds(b.start, b.end)] or recent
+        self.counted = np.array([block.start >= timeline.recent_start for block in self.held])
+
+    def _traffic_shares(self) -> np.ndarray:
+        """From the learning period, or from recent days for a client with a benign verdict."""
+        clients = self._reader.clients
+        taught, recent = (
+            client_caps.traffic_shares(blocks, len(clients), LEAST_VALUES["domain"])
+            for blocks in (self._taught, self.held)
+        )
+        if not taught.any():
+            return recent
+        vouched = [clients[k] for lesson in self._baselines.lessons if (k := lesson.key) in clients]
+        taught[vouched] = np.maximum(taught, recent)[vouched]
+        return taught
+
+    def _teachers_of(self, block: Block) -> list[int]:
+        """The days before it; with few days, all the other blocks."""
+        starts = enumerate(other.start for other in self._taught)
+        return [n for n, s in starts if (s < block.start if self.has_days else s != block.start)]
+
+    def _beside_baselines(self, view: View, number: int, rows: Rows) -> HeldOut:
+        block = self.held[number]
+        own = self._baselines.met_by(rows, view, self._teachers_of(block)).astype(float)
+        return HeldOut(
+            *(rows.features.astype(float), (self._config.baseline_multiple or 0) * own),
+            *(own.sum(axis=1) > 0, rows.weights, rows.keys, np.full(len(own), number)),
+            block.parties.of(rows.keys),
+        )
+
+    def _hold_out(self, views: Sequence[View]) -> Benign:
+        config, held, kind = self._config, self.held, views[0].key
+        least = LEAST_VALUES[kind] if config.baseline_multiple else -1
+        is_large = [
+            np.logical_or.reduce([may_pass(v, block.peaks[v.name].features, least) for v in views])
+            for block in held
+        ]
+        peaks, windows = [], []
+        for view in views:
+            parts = [
+                self._beside_baselines(view, number, rows)
+                for number, block in enumerate(held)
+                for sample in [block.samples[view.name]]
+                for rows in (
+                    block.peaks[view.name][is_large[number]],
+                    sample[may_pass(view, sample.features, least)],
+                )
+            ]
+            peaks.append(HeldOut.join(parts[::2]))
+            windows.append((rows := HeldOut.join(parts[1::2]))[may_pass(view, rows.excess, least)])
+        matters = np.logical_or.reduce(
+            [may_pass(v, rows.excess, least) for v, rows in zip(views, peaks, strict=True)]
+        )
+        starts = [block.start for block in held]
+        cap = config.defences.client_share if config.baseline_multiple else None
+        return Benign(
+            views,
+            [rows[matters] for rows in peaks],
+            windows,
+            np.array([[block.samples[v.name].weights.sum() for block in held] for v in views]),
+            np.array([self.timeline.seconds(b.start, b.end, kind) for b in held]),
+            np.diff(starts, prepend=starts[0]) == DAY_SECONDS,
+            client_caps.caps(self._shares, cap),
+            self._cover,
+        )
+
+    def _cover(self, view: View) -> Sample:
+        """The windows that an attacker could hide among."""
+        parts = []
+        for block in self.held:
+            rows = block.samples[view.name]
+            if self._taught:
+                own = self._baselines.met_by(rows, view, self._teachers_of(block))
+                rows = rows[own.sum(axis=1) > 0]
+            parts.append((rows.features[:, view.columns].astype(float), rows.weights))
+        return Sample(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _budget(self, kind: KeyKind, spent: float) -> float | None:
+        if (budget := self._config.incidents_per_day) is None:
+            return None
+        return budget - spent if kind == list(self._benign)[-1] else CLIENT_VIEWS_SHARE * budget
+
+    def since_step_up(self, blocks: np.ndarray) -> np.ndarray:
+        """When traffic has grown, the quieter days before must not water the new ones down."""
+        return blocks & (np.arange(len(blocks)) >= (self.step_up or 0))
+
+    def model(self, blocks: np.ndarray | None = None) -> Model:
+        """Calibrated on some of the held-out blocks; by default, on all that count."""
+        if not self.views:
+            return replace(Model.load(STARTER_PATH), learning=self.learning)
+        config, spent, beyond = self._config, 0.0, np.zeros(len(self._shares))
+        periods = [self.counted if blocks is None else blocks]
+        if self.step_up:
+            periods.append(self.since_step_up(periods[0]))
+        rules: dict[str, Rule] = {}
+        smoothing = SMOOTHED if config.baseline_multiple else AS_SEEN
+        for kind, benign in self._benign.items():
+            budget = self._budget(kind, spent)
+            spendings = [Spending(benign, period, config, budget, smoothing) for period in periods]
+            ratio = config.cover_ratio if kind == "domain" and config.baseline_multiple else 1.0
+            least = LEAST_VALUES[kind] if config.baseline_multiple else None
+            solved = calibrate(benign, spendings, least, ratio)
+            rules |= {rule.view.name: rule for rule in solved}
+            spent += max(spending.spent(solved) for spending in spendings)
+            beyond += spendings[-1].beyond_caps(solved)
+        clients, noted = list(self._reader.clients), _NOTED_EXCESS * (config.incidents_per_day or 0)
+        learning = replace(
+            self.learning,
+            expected_incidents_per_day=spent,
+            capped_clients={
+                clients[number].hex(): float(beyond[number])
+                for number in np.argsort(-beyond)[:10]
+                if beyond[number] > noted
+            },
+            to_review=self._baselines.to_review(self.views),
+        )
+        return Model(
+            tuple(rules[view.name] for view in self.views),
+            config.draw,
+            config.baseline_multiple or 0.0,
+            *self._baselines.for_model(self.views),
+            learning,
+        )
+
+    def expected(self, model: Model, blocks: np.ndarray) -> tuple[float, float]:
+        """The false incidents a day of a model's rules on some blocks, and those blocks' days."""
+        rules, total = {rule.view.name: rule for rule in model.rules}, 0.0
+        for kind, benign in self._benign.items():
+            spending = Spending(benign, blocks, self._config, self._budget(kind, 0), AS_SEEN)
+            total += spending.incidents([rules[view.name] for view in benign.views])
+        return total, spending.days

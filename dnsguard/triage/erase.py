@@ -1,0 +1,127 @@
+"""Removing every trace of a client or a name from a state."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+
+from dnsguard.core.keys import domain_key, pack_keys, unpack_keys
+from dnsguard.errors import InputError
+from dnsguard.features.state import Tables
+from dnsguard.model.model import Model
+from dnsguard.store import lock
+from dnsguard.store.feedback import FOREVER
+from dnsguard.store.history import UNKNOWN, Chunk
+from dnsguard.store.store import Store
+from dnsguard.triage.erase_target import Subject
+from dnsguard.triage.incident_io import catch_up, load_incident, save_incident
+
+log = logging.getLogger(__name__)
+
+_DAEMONS_DELAY_SECONDS = 60
+
+
+def forget(store: Store, subject: Subject) -> None:
+    """Nothing that has read the subject may write it back, so each such process is waited for."""
+    with lock.forgetting(store.folder):
+        subject = _with_keys_below(store, subject)
+        with ExitStack() as request:
+            if store.has_writer():
+                # The daemon rewrites the checkpoint, and runs no retrain while the request stands.
+                asking = store.requests.asking(pack_keys([*subject.keys]), _DAEMONS_DELAY_SECONDS)
+                if not request.enter_context(asking):
+                    raise InputError(f"What writes to {store.folder} does not answer. Try again.")
+            else:
+                _strike_from_checkpoint(store, subject)
+            with lock.learning(store.folder):
+                _strike(store, subject)
+        for draft in store.folder.rglob("*.draft"):
+            if not lock.is_held(draft):
+                draft.unlink(missing_ok=True)
+        for damaged in store.folder.glob("*.damaged-*"):
+            log.warning("%s cannot be read, so may still hold it. Delete that file.", damaged)
+        if not store.purge():
+            raise OSError("Another program is reading the state, so its log remains. Try again.")
+
+
+def _with_keys_below(store: Store, subject: Subject) -> Subject:
+    """A name such as `lan` has many keys below it, and only the history spells them out."""
+    catch_up(store)
+    chunks_keys = (keys for _, keys in store.history.keys_by_hour(0, FOREVER))
+    below = {key for keys in chunks_keys for key in keys if subject.covers(key)}
+    return Subject(*subject.keys, *below)
+
+
+def _strike_from_checkpoint(store: Store, subject: Subject) -> None:
+    if checkpoint := store.checkpoint():
+        tables = Tables(store.secret)
+        tables.resume(checkpoint, 2**62)
+        subject.strike_from_tables(tables)
+        kept = {name: a for name, a in checkpoint.items() if not name.startswith("open_")}
+        store.save_checkpoint(kept | tables.arrays())
+
+
+def _strike(store: Store, subject: Subject) -> None:
+    store.history.rewrite(lambda chunk: _chunk_without(chunk, subject))
+    store.models.rewrite(lambda model: _model_without(model, subject))
+    if absences := store.arrays("absences"):
+        keys = unpack_keys(absences["keys"].tobytes())
+        rows = [row for row, key in enumerate(keys) if not subject.covers(key)]
+        packed = np.frombuffer(pack_keys([keys[row] for row in rows]), np.uint8)
+        store.save_arrays(
+            "absences", absences | {"keys": packed, "absences": absences["absences"][rows]}
+        )
+    with store.transaction():
+        for record in store.incidents.listed():
+            if subject.covers(record.key):
+                store.incidents.delete(record.id)
+                continue
+            if shares := store.incidents.subtrees(record.id):
+                kept = {
+                    n: share for n, share in shares.items() if not subject.covers(domain_key(n))
+                }
+                store.incidents.save_subtrees(record.id, kept)
+            if state := store.incidents.state(record.id):
+                subject.strike_from(incident := load_incident(store, record))
+                if incident.state() != state:
+                    save_incident(store, incident)
+        store.guidance.forget(subject.covers)
+        store.outbox.delete_where(subject.is_in_event)
+        store.edit_notes(subject.struck_from)
+
+
+def _chunk_without(chunk: Chunk, subject: Subject) -> Chunk | None:
+    """The windows of other keys stay, with no client if it was this one."""
+    keys, clients = (
+        np.array([*(not subject.covers(key) for key in listed), True])
+        for listed in (chunk.keys, chunk.clients)
+    )
+    if keys.all() and clients.all():
+        return None
+    rows = keys[chunk.windows["key"]]
+    windows, leaders = chunk.windows[rows], chunk.leaders[rows]
+    windows["key"] = (np.cumsum(keys) - 1)[windows["key"]]
+    is_known = clients[leaders] & (leaders != UNKNOWN)
+    leaders = np.where(is_known, (np.cumsum(clients) - 1)[leaders], UNKNOWN).astype("<i4")
+    return replace(
+        chunk,
+        keys=list(compress(chunk.keys, keys)),
+        windows=windows,
+        clients=list(compress(chunk.clients, clients)),
+        leaders=leaders,
+    )
+
+
+def _model_without(model: Model, subject: Subject) -> Model:
+    def is_kept(key: str) -> bool:
+        return not subject.covers(bytes.fromhex(key))
+
+    old = model.learning
+    learning = replace(
+        old,
+        capped_clients={key: rate for key, rate in old.capped_clients.items() if is_kept(key)},
+        to_review={k: list(filter(is_kept, by)) for k, by in old.to_review.items() if is_kept(k)},
+    )
+    return replace(model.without(set(filter(subject.covers, model.keys))), learning=learning)

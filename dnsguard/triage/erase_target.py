@@ -1,0 +1,107 @@
+"""What `forget` is to erase, and how to recognise it in a key, a text, an event or an incident."""
+
+import ipaddress
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dnsguard.core.addresses import address_text
+from dnsguard.core.keys import CLIENT, DOMAIN, domain_key, key_text
+from dnsguard.core.names import name_from_text
+from dnsguard.detect.incident import Incident
+from dnsguard.features.meter.char_model import SPELLER
+from dnsguard.features.pseudonyms import is_pseudonym
+from dnsguard.features.qname import hash_keys
+from dnsguard.features.state import Tables
+
+
+def _reverse_key(address: bytes) -> bytes:
+    return domain_key(name_from_text(ipaddress.ip_address(address_text(address)).reverse_pointer))
+
+
+def _parents(name: bytes) -> Iterator[bytes]:
+    """Each name that this one lies below, down to the root."""
+    while name:
+        yield (name := name[1 + name[0] :])
+
+
+def _pattern(key: bytes) -> str:
+    text = re.escape(key_text(key)).replace("\\\\", "\\\\+")  # JSON doubles a backslash.
+    return rf"(?<![\w-]){text}(?![\w-]|[.:]\w)"
+
+
+def _names_and_notes(line: str) -> str:
+    """The parts of an event that hold a query's name, or that a person typed."""
+    event = json.loads(line)
+    own = event.get("dnsguard", {})
+    evidence = own.get("evidence", {})
+    names = evidence.get("names", {})
+    parts = [
+        *event.get("dns", {}).get("question", {}).values(),
+        *(names.get("first"), names.get("costliest"), *names.get("later", ())),
+        (evidence.get("subtree") or {}).get("name"),
+        own["incident"].get("note") if "incident" in own else event["event"].get("reason"),
+    ]
+    return " ".join(filter(None, parts))
+
+
+class Subject:
+    """Clients with their reverse names, and names with all below them. Each is given as a key."""
+
+    def __init__(self, *keys: bytes) -> None:
+        clients = {key for key in keys if key[0] == CLIENT}
+        self.keys = {*keys, *(_reverse_key(c[1:]) for c in clients if not is_pseudonym(c[1:]))}
+        names = {key[1:] for key in self.keys - clients}
+        self._names = tuple(name for name in names if names.isdisjoint(_parents(name)))
+        self._addresses = {key[1:].hex() for key in clients}
+        self._topmost = [*clients, *map(domain_key, self._names)]
+        self._pattern = re.compile("|".join(map(_pattern, self._topmost)), re.IGNORECASE)
+
+    def covers(self, key: bytes) -> bool:
+        return key in self.keys if key[0] == CLIENT else self._covers_name(key[1:])
+
+    def _covers_name(self, name: bytes) -> bool:
+        if not (name := name.lower()).endswith(self._names):
+            return False
+        return any(suffix in self._names for suffix in (name, *_parents(name)))
+
+    def is_in_event(self, line: str) -> bool:
+        """A bare host name, such as `client`, may also be one of the event's own words."""
+        found = [match[0] for match in self._pattern.finditer(line)]
+        if any("." in text or ":" in text for text in found):
+            return True
+        return bool(found and self._pattern.search(_names_and_notes(line)))
+
+    def struck_from(self, text: str) -> str:
+        return self._pattern.sub("(forgotten)", text)
+
+    def strike_from(self, incident: Incident) -> None:
+        """For an incident of another key."""
+        dossier = incident.dossier
+
+        def kept(name: str | None) -> str | None:
+            return None if name is None or self._covers_name(bytes.fromhex(name)) else name
+
+        for address in self._addresses:
+            dossier.clients.pop(address, None)
+            incident.day_clients.pop(address, None)
+        incident.told_clients = [c for c in incident.told_clients if c not in self._addresses]
+        dossier.first_name, dossier.costliest_name = map(
+            kept, (dossier.first_name, dossier.costliest_name)
+        )
+        dossier.later_names = list(filter(kept, dossier.later_names))
+        dossier.subtrees = {name: size for name, size in dossier.subtrees.items() if kept(name)}
+        if flag := incident.flag:
+            client = "" if flag.client in self._addresses else flag.client
+            incident.flag = replace(flag, client=client, name=kept(flag.name) or "")
+
+    def strike_from_tables(self, tables: Tables) -> None:
+        """The meter keeps each key's last labels, so it needs every key that lies below a name."""
+        for key in self._topmost:
+            tables.forget(key)
+        hashes = hash_keys(tables.meter.hash_key, [key for key in self.keys if key[0] == DOMAIN])
+        slots = np.flatnonzero(np.isin(tables.meter.keys.rows["hash"], hashes))
+        tables.meter.spellers[slots] = np.zeros(1, SPELLER)

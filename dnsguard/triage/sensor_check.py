@@ -1,0 +1,114 @@
+"""What a tap sees, and whether that is what dnsguard needs."""
+
+import ipaddress
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from dnsguard.config import Config
+from dnsguard.core.addresses import address_text
+from dnsguard.core.batch import FORWARDED, QUESTION, Batch
+from dnsguard.core.distinct_addresses import distinct_addresses
+from dnsguard.detect.detector import Detector
+from dnsguard.ingest.hints import hint
+from dnsguard.ingest.stats import DUPLICATE, FORWARDED_COPY, Tally
+from dnsguard.model.model import STARTER_PATH, Model
+from dnsguard.pipeline import Pipeline
+from dnsguard.render.status import case_note
+
+_MOST_ADDRESSES, _NAMED = 2**16, 3
+_ONE_SOURCE = 0.9
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "note", "FAIL"]
+    subject: str
+    text: str
+
+
+class Survey:
+    def __init__(self, config: Config) -> None:
+        self._config, self._responses = config, 0
+        self._pipeline = Pipeline(
+            config, Model.load(STARTER_PATH), b"check", Detector(b"check"), is_lasting=False
+        )
+        self._clients, self._servers, self._forwarders = (Counter[bytes]() for _ in range(3))
+
+    def add(self, batches: Iterable[Batch]) -> None:
+        for _ in self._pipeline.run(map(self._count, batches)):
+            pass
+
+    def _count(self, batch: Batch) -> Batch:
+        self._responses += int(batch.answered().sum())
+        ends: tuple[tuple[Counter[bytes], int, Literal["client", "server"]], ...] = (
+            (self._clients, QUESTION, "client"),
+            (self._servers, QUESTION, "server"),
+            (self._forwarders, FORWARDED, "client"),
+        )
+        for counts, content, end in ends:
+            if len(counts) < _MOST_ADDRESSES and (chosen := batch.rows["content"] == content).any():
+                addresses, places = distinct_addresses(batch, end)
+                found = np.bincount(places[chosen], minlength=len(addresses)).tolist()
+                counts.update(+Counter(dict(zip(addresses, found, strict=True))))
+        return batch
+
+    def findings(self, tally: Tally) -> Iterator[Finding]:
+        if not tally.used:
+            cause = hint(tally) if tally.read else "Check the interface, the mirror and `ports`."
+            yield Finding("FAIL", "Traffic", f"No query was seen. {cause}")
+            return
+        yield Finding("FAIL" if tally.is_much_broken else "ok", "Traffic", f"{tally}.")
+        if tally.lost:
+            yield Finding("FAIL", "Drops", f"{tally.lost:,} were lost unread. Raise ring_mib.")
+        yield self._about_clients()
+        forwarders = self._forwarders + (self._clients & self._servers)
+        copies = tally.counts[FORWARDED_COPY]
+        yield Finding(
+            "ok",
+            "Forwarders",
+            f"{_busiest(forwarders)}. Their {copies:,} copies of clients' queries count once."
+            if forwarders
+            else "None seen.",
+        )
+        yield from self._about_servers()
+        share = tally.counts[DUPLICATE] / (tally.used + copies + tally.counts[DUPLICATE])
+        yield Finding("ok", "Duplicates", f"{share:.0%} of queries were mirrored copies, left out.")
+        sources = self._pipeline.tables.take_health().case_randomisers
+        text = case_note(sources) if sources else "No source randomises letter case (0x20)."
+        yield Finding("note" if sources else "ok", "Case", text)
+        text = "Visible." if self._responses else "Not visible, so incidents will not show them."
+        yield Finding("ok", "Responses", text)
+
+    def _about_clients(self) -> Finding:
+        text = f"{len(self._clients):,} seen: {_busiest(self._clients)}."
+        if max(self._clients.values()) < _ONE_SOURCE * self._clients.total():
+            return Finding("ok", "Clients", text)
+        advice = "If that is a resolver or a NAT gateway, tap its other side to see who asks."
+        return Finding("note", "Clients", f"{text} One address sends nearly all. {advice}")
+
+    def _about_servers(self) -> Iterator[Finding]:
+        own = self._config.resolver_networks()
+        known = Counter({s: n for s, n in self._servers.items() if any(s)})  # A log may name none.
+        outside = Counter(
+            {
+                server: count
+                for server, count in known.most_common(1000)
+                if not any(ipaddress.ip_address(address_text(server)) in net for net in own)
+            }
+        )
+        if 2 * outside.total() > known.total():
+            text = (
+                f"Most queries go to servers that `resolvers` does not list: {_busiest(outside)}."
+            )
+            yield Finding("note", "Resolvers", f"{text} List those that are the site's own.")
+        elif known:
+            yield Finding("ok", "Resolvers", f"{_busiest(known)}.")
+
+
+def _busiest(counts: Counter[bytes]) -> str:
+    shares = [
+        f"{address_text(a)} ({n / counts.total():.0%})" for a, n in counts.most_common(_NAMED)
+    ]
+    return ", ".join(shares) + ", and more" * (len(counts) > _NAMED)

@@ -1,0 +1,29 @@
+"""States with incidents in them, from traffic of any date and with no daemon to wait for."""
+
+from dnsguard.config import Config
+from dnsguard.core.health import Health
+from dnsguard.store.recorder import Recorder
+from dnsguard.store.store import Store
+from dnsguard.triage.incident_io import save_incident
+from dnsguard.triage.verdicts import judge
+from tests.helpers.support import batch_of, pipeline
+
+
+def watch(state, packets, verdict=None):
+    """Store what the daemon would have. Give each incident the verdict, and return their ids."""
+    batch = batch_of(packets).by_time()
+    seconds = (batch.rows["time"] // 10**9).tolist()
+    with Store(state, access="write") as store:
+        recorder = Recorder(store.history.add)
+        run = pipeline(store.model(), Config(), store.secret, recorder.add)
+        list(run.run([batch]))
+        recorder.flush()
+        for hour in {second // 3600 for second in seconds}:
+            store.health.add(hour * 3600, Health(queries=1))
+        ids = []
+        for alert in run.close_incidents():
+            save_incident(store, alert.incident)
+            ids.append(alert.incident.id)
+            if verdict:
+                judge(store, Config(), store.incidents.named(ids[-1]), verdict, "", seconds[-1] + 1)
+    return ids
