@@ -28,7 +28,7 @@ def packets(inputs, change_name=lambda name: name):
     """The logs name no source port, so each query gets a random one, as from a real client."""
     ports = random.Random(1)
     for batch in Inputs(inputs):
-        fields = ["time", "client_head", "client_tail", "server_head", "server_tail", "type"]
+        fields = ["time", "client_hi", "client_lo", "server_hi", "server_lo", "type"]
         for (time, *words, query_type), name in zip(
             batch.rows[fields].tolist(), batch.names(), strict=True
         ):

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.campus import DAY, DNSGUARD, PAPER_CONFIG, Targets, as_pcap, hourly_logs
 from dnsguard.config import Config, load_config
 from dnsguard.core.batch import Batch
-from dnsguard.evaluate.simulation import Trial
+from dnsguard.evaluate.simulation import Simulation
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model.bounds import bounds_of
@@ -79,12 +79,12 @@ def check_rotations(logs, folder, targets):
     for quarter in range(4):
         rows = day.rows.copy()
         rows["time"] = midnight + (rows["time"] + quarter * DAY // 4) % DAY
-        turned = Batch(rows, day.text).by_time()
+        turned = Batch(rows, day.text).sorted_by_time()
         cut = np.searchsorted(turned.rows["time"], midnight + 3 * DAY // 4)
         with closing(Store(folder / f"turn-{quarter}", access="write")) as store:
-            record_history(turned[:cut].pieces(BATCH_ROWS), store, config)
+            record_history(turned[:cut].slices(BATCH_ROWS), store, config)
             model = learn(store, config)
-            trial = Trial(config, store.secret, store.checkpoint(), turned[cut:])
+            trial = Simulation(config, store.secret, store.checkpoint(), turned[cut:])
         bounds.append(f"{bounds_of(model).leak:,.0f}")
         expected += trial.false_incidents(model)
     figure = f"each quarter held out in turn: {expected:.1f} a day, at {' / '.join(bounds)} B"

@@ -20,7 +20,7 @@ from dnsguard.core.batch import Batch
 from dnsguard.fleet.forwarder import BATCH_SECONDS
 from dnsguard.fleet.wire import Flags, pack
 from dnsguard.ingest.files.inputs import Inputs
-from dnsguard.ingest.stats import Tally
+from dnsguard.ingest.stats import ParseStats
 from tests.helpers.fleet_site import NAMES, Site, incidents
 from tests.helpers.lab import Lab, stop, wait_for
 
@@ -63,7 +63,7 @@ def timed_replay(capture):
 
 
 def packed_bytes(batch):
-    return sum(len(message) for message, _ in pack(batch, Tally(), Flags.LIVE, 0))
+    return sum(len(message) for message, _ in pack(batch, ParseStats(), Flags.LIVE, 0))
 
 
 def live_bytes(path, headers):

@@ -16,7 +16,7 @@ from dnsguard.core.keys import domain_key
 from dnsguard.core.windows import FEATURES
 from dnsguard.model.model import Learning, Model, Rule
 from dnsguard.model.views import DEFAULT_VIEWS
-from dnsguard.train.baselines import MOST_BASELINES
+from dnsguard.train.baselines import MAX_BASELINES
 from tests.helpers.lab import Daemon, Lab, stop
 from tests.helpers.support import run
 from tests.helpers.traffic import name
@@ -48,7 +48,7 @@ def write_flood(path, text, count, is_spoofed):
 
 def largest_model():
     rules = tuple(Rule(view, 2000, 20_000) for view in DEFAULT_VIEWS)
-    keys = [domain_key(name(f"familiar-{number}.com")) for number in range(MOST_BASELINES)]
+    keys = [domain_key(name(f"familiar-{number}.com")) for number in range(MAX_BASELINES)]
     baselines = np.ones((len(keys), len(rules), len(FEATURES)), np.float32)
     return Model(rules, "day", 3, keys, baselines, Learning(is_starter=False))
 

@@ -21,9 +21,9 @@ def by_mutation(seed):
     total, targets = 0, Targets()
     for name, form in formats().items():
         count = COUNTS.get(name.split()[0], RECORDS)
-        started, tally = time.process_time(), fuzz(name, form, count, seed)
+        started, stats = time.process_time(), fuzz(name, form, count, seed)
         seconds, total = time.process_time() - started, total + count
-        print(f"{name:11}{count:10,} inputs in {seconds:3.0f} s: {tally}", flush=True)
+        print(f"{name:11}{count:10,} inputs in {seconds:3.0f} s: {stats}", flush=True)
     targets.check(f"{total:,} inputs, and no fault", "10,000,000", total >= 10**7)
     targets.exit()
 

@@ -19,18 +19,18 @@ from dnsguard.core.batch import Batch
 from dnsguard.core.keys import client_key, domain_key
 from dnsguard.core.names import wire_name
 from dnsguard.core.times import HOUR_SECONDS, SECOND
-from dnsguard.daemon.retention import tidy
-from dnsguard.daemon.scheduler import Retrainer
-from dnsguard.evaluate.poisoning.attackers import Stream, as_queries
-from dnsguard.evaluate.poisoning.days import Days
-from dnsguard.evaluate.simulation import Observer
+from dnsguard.daemon.retention import enforce_retention
+from dnsguard.daemon.scheduler import RetrainScheduler
+from dnsguard.evaluate.poisoning.attackers import Flow, as_queries
+from dnsguard.evaluate.poisoning.days import SyntheticDays
+from dnsguard.evaluate.simulation import ProbabilityRecorder
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model.bounds import bounds_of
 from dnsguard.pipeline import Pipeline
-from dnsguard.store.recorder import Recorder
+from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import Store
-from dnsguard.train.verdict_baselines import vouch
+from dnsguard.train.verdict_baselines import learn_from_verdict
 
 DAYS, BUDGET, ANTIVIRUS_DAY, DOUBLING_DAY = 30, 2.5, 9, 16
 ANTIVIRUS = domain_key(wire_name([b"chatty-antivirus", b"com"]))
@@ -38,24 +38,24 @@ ANTIVIRUS = domain_key(wire_name([b"chatty-antivirus", b"com"]))
 
 class Site:
     def __init__(self, real):
-        self.days, self.more_days = Days(real, 1), None
+        self.days, self.more_days = SyntheticDays(real, 1), None
         self.real, self.random = real, np.random.default_rng(1)
-        words = np.unique(real.rows[["client_head", "client_tail"]][::1000]).tolist()
+        words = np.unique(real.rows[["client_hi", "client_lo"]][::1000]).tolist()
         self.clients = [client_key(address_from_words(*pair)) for pair in words[:40]]
 
     def day(self, number):
         parts = [self.days.day(number)]
         if number >= DOUBLING_DAY:  # With new domains and new names of its own.
-            self.more_days = self.more_days or Days(self.real, 2)
+            self.more_days = self.more_days or SyntheticDays(self.real, 2)
             parts.append(self.more_days.day(number))
         if number >= ANTIVIRUS_DAY:
-            streams = [Stream(client, ANTIVIRUS, 10_000) for client in self.clients]
+            streams = [Flow(client, ANTIVIRUS, 10_000) for client in self.clients]
             parts.append(as_queries(streams, 1, self.days.midnight + number * DAY, self.random)[0])
-        return Batch.join(parts).by_time() if parts[1:] else parts[0]
+        return Batch.join(parts).sorted_by_time() if parts[1:] else parts[0]
 
 
 def retrain(retrainer, config, seconds):
-    """The model that the worker leaves in force, if it is another, and the seconds that it took."""
+    """The model that the worker leaves active, if it is another, and the seconds that it took."""
     start, ended, model = time.perf_counter(), retrainer.outcomes.total(), None
     while retrainer.outcomes.total() == ended:
         model = retrainer.poll(config, seconds) or model
@@ -65,28 +65,28 @@ def retrain(retrainer, config, seconds):
 
 def main(logs):
     site, config = Site(Batch.join(list(Inputs([logs])))), Config(incidents_per_day=BUDGET)
-    opened, yesterday, observer = [], {}, Observer()
+    opened, yesterday, observer = [], {}, ProbabilityRecorder()
     print("day  queries  incidents  bound that day  retrain           s/M  memory  state")
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(Store(Path(folder), access="write")) as store,
     ):
-        recorder, start = Recorder(store.history.add), site.days.midnight // SECOND
+        recorder, start = HistoryRecorder(store.history.add), site.days.midnight // SECOND
         pipeline = Pipeline(config, store.model(), store.secret, observer, recorder.add)
-        retrainer = Retrainer(store, recorder.flush, start)
+        retrainer = RetrainScheduler(store, recorder.flush, start)
         for number in range(DAYS):
             day, bound = site.day(number), bounds_of(pipeline.model).leak
             observer.rises.clear()
             midnight = start + number * DAY // SECOND
             if number == ANTIVIRUS_DAY:
                 is_early = day.rows["time"] < (midnight + HOUR_SECONDS) * SECOND
-                list(pipeline.run(day[is_early].pieces(BATCH_ROWS)))
+                list(pipeline.run(day[is_early].slices(BATCH_ROWS)))
                 recorder.flush()
-                vouch(store, ANTIVIRUS, midnight, midnight + HOUR_SECONDS)
-                pipeline.use(config, store.model())
+                learn_from_verdict(store, ANTIVIRUS, midnight, midnight + HOUR_SECONDS)
+                pipeline.reconfigure(config, store.model())
                 day = day[~is_early]
             began = time.process_time()
-            list(pipeline.run(day.pieces(BATCH_ROWS)))
+            list(pipeline.run(day.slices(BATCH_ROWS)))
             queries, cost = len(day), (time.process_time() - began) / len(day) * 1e6
             del day
             today = {key: rises[-1][1] for (key, _), rises in observer.rises.items()}
@@ -95,8 +95,8 @@ def main(logs):
                 print(f"The antivirus is flagged again, with a chance of {today[ANTIVIRUS]:.2f}.")
             yesterday = today
             model, seconds = retrain(retrainer, config, midnight + DAY // SECOND)
-            pipeline.use(config, model or pipeline.model)
-            assert tidy(store, config, midnight + DAY // SECOND)
+            pipeline.reconfigure(config, model or pipeline.model)
+            assert enforce_retention(store, config, midnight + DAY // SECOND)
             print(
                 f"{number + 1:3} {queries / 1e6:6.1f} M {opened[-1]:10.2f} {bound:13,.0f} B "
                 f"{seconds:6.0f} s  {store.models.last_retrain().action:8} {cost:5.2f} "

@@ -10,7 +10,7 @@ from dnsguard.evaluate.poisoning.ablation import (
     NOBODY,
     UNDEFENDED,
     print_results,
-    study,
+    run_ablation,
 )
 from dnsguard.evaluate.poisoning.attackers import ATTACKERS
 from dnsguard.ingest.files.inputs import Inputs
@@ -20,7 +20,7 @@ DAYS, BUDGET = 30, 2.5
 
 def main(logs):
     traffic, targets = Batch.join(list(Inputs([logs]))), Targets()
-    results = list(study(traffic, Config(incidents_per_day=BUDGET), DAYS, is_ablation=False))
+    results = list(run_ablation(traffic, Config(incidents_per_day=BUDGET), DAYS, is_ablation=False))
     print_results(results)
     found = {(result.defences, result.attacker): result for result in results}
     clean, undefended = found[CONFIGURED, NOBODY], found[UNDEFENDED, NOBODY]

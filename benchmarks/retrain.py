@@ -14,7 +14,7 @@ from benchmarks.campus import DAY, Targets, as_pcap, megabytes
 from benchmarks.live import send
 from dnsguard.config import Config
 from dnsguard.core.batch import Batch
-from dnsguard.evaluate.poisoning.days import Days
+from dnsguard.evaluate.poisoning.days import SyntheticDays
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.store.store import Store
@@ -27,11 +27,11 @@ DAYS, RATE = 16, 100_000
 
 
 def main(logs):
-    days, targets = Days(Batch.join(list(Inputs([logs]))), 1), Targets()
+    days, targets = SyntheticDays(Batch.join(list(Inputs([logs]))), 1), Targets()
     days.midnight = time.time_ns() // DAY * DAY - DAYS * DAY
     with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
         with Store(lab.folder / "state-9853", access="write") as store:
-            batches = (part for n in range(DAYS) for part in days.day(n).pieces(BATCH_ROWS))
+            batches = (part for n in range(DAYS) for part in days.day(n).slices(BATCH_ROWS))
             record_history(batches, store, Config())
             retrain(store, Config(), int(time.time()))
         pcap, daemon = as_pcap([logs], lab.folder / "day.pcap"), Daemon(lab)

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.campus import Targets, megabytes
 from dnsguard.config import Config
 from dnsguard.core.batch import Batch
-from dnsguard.evaluate.poisoning.days import Days
+from dnsguard.evaluate.poisoning.days import SyntheticDays
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.store.store import Store
@@ -18,12 +18,12 @@ from dnsguard.train.recording import record_history
 
 def measure(days, times):
     """Seconds of CPU a million queries, and megabytes of further memory and of disk."""
-    day = Batch.join([days.day(0) for _ in range(times)]).by_time()
+    day = Batch.join([days.day(0) for _ in range(times)]).sorted_by_time()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     before, start = megabytes("self"), time.process_time()
     with tempfile.TemporaryDirectory() as folder, Store(Path(folder), access="write") as store:
-        record_history(day.pieces(BATCH_ROWS), store, Config())
+        record_history(day.slices(BATCH_ROWS), store, Config())
         cost = (time.process_time() - start) / len(day) * 1e6
         figures = cost, megabytes("self") - before, store.size() / 1e6
     print(
@@ -34,7 +34,7 @@ def measure(days, times):
 
 
 def main(logs):
-    days, targets = Days(Batch.join(list(Inputs([logs]))), 1), Targets()
+    days, targets = SyntheticDays(Batch.join(list(Inputs([logs]))), 1), Targets()
     (cost, _, _), (large_cost, memory, size) = measure(days, 1), measure(days, 10)
     targets.check(
         f"a query costs {large_cost / cost:.2f} times as much", 1.5, large_cost < 1.5 * cost

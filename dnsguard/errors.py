@@ -5,5 +5,5 @@ class InputError(Exception):
     """Bad input or usage. The message is one line that names the cause and the fix."""
 
 
-class DamageError(InputError):
+class DamagedStateError(InputError):
     """A state cannot be read or written. The daemon goes on without it."""

@@ -34,7 +34,7 @@ def told(alerts):
 def mixed():
     return batch_of(
         [*site(hours=2, start_hour=23), *tunnel("example.com", 900, 86_380, gap=0.05)]
-    ).by_time()
+    ).sorted_by_time()
 
 
 @pytest.mark.parametrize("draw", ["day", "window"])
@@ -42,25 +42,25 @@ def mixed():
 def test_other_batches_change_nothing(mixed, draw, size):
     model = replace(TIGHT, draw=draw)
     alerts = list(pipeline(model).run([mixed]))
-    assert len({alert.incident.flag.view for alert in alerts}) > 1
-    assert told(pipeline(model).run(mixed.pieces(size))) == told(alerts)
-    assert windows_of(mixed.pieces(size)) == windows_of([mixed])
+    assert len({alert.incident.trigger.view for alert in alerts}) > 1
+    assert told(pipeline(model).run(mixed.slices(size))) == told(alerts)
+    assert windows_of(mixed.slices(size)) == windows_of([mixed])
 
 
 def test_swapping_the_model_between_batches_changes_nothing(mixed):
     run, alerts = pipeline(TIGHT), []
-    for batch in mixed.pieces(50):
-        alerts += run.feed(*run.describe(batch))
-        run.use(run.config, TIGHT)
+    for batch in mixed.slices(50):
+        alerts += run.feed(*run.parse_names(batch))
+        run.reconfigure(run.config, TIGHT)
     assert told(alerts + run.finish()) == told(pipeline(TIGHT).run([mixed]))
 
 
 def test_a_view_that_comes_into_force_has_its_totals():
     run, batch = pipeline(Model(())), batch_of(tunnel("example.com", 31, gap=60))
-    assert run.feed(*run.describe(batch[:30])) == []
-    run.use(run.config, Model((Rule(SIX_HOURS, 100, 100),)))
+    assert run.feed(*run.parse_names(batch[:30])) == []
+    run.reconfigure(run.config, Model((Rule(SIX_HOURS, 100, 100),)))
     (alert,) = run.run([batch[30:]])
-    assert alert.incident.flag.features["bytes"] > 30 * 30
+    assert alert.incident.trigger.features["bytes"] > 30 * 30
 
 
 def test_a_quiet_link_closes_its_window():
@@ -68,7 +68,7 @@ def test_a_quiet_link_closes_its_window():
 
     def domains_flagged_by(seconds, rows):
         ticked = Batch(rows.rows, rows.text, (MIDNIGHT + seconds) * SECOND)
-        return [alert.key for alert in run.feed(*run.describe(ticked)) if alert.key == EXAMPLE]
+        return [alert.key for alert in run.feed(*run.parse_names(ticked)) if alert.key == EXAMPLE]
 
     assert domains_flagged_by(19, batch) == []
     assert domains_flagged_by(20, batch[:0]) == [EXAMPLE]
@@ -76,9 +76,9 @@ def test_a_quiet_link_closes_its_window():
 
 def test_a_burst_alerts_before_its_window_closes():
     run = pipeline()
-    (alert,) = run.feed(*run.describe(batch_of(tunnel("example.com", 60))))
-    assert (alert.incident.flag.probability, alert.opens) == (1, True)
-    assert 1500 <= alert.incident.flag.features["burst"] < 1550
+    (alert,) = run.feed(*run.parse_names(batch_of(tunnel("example.com", 60))))
+    assert (alert.incident.trigger.probability, alert.opens) == (1, True)
+    assert 1500 <= alert.incident.trigger.features["burst"] < 1550
 
 
 def test_only_the_excess_over_a_baseline_counts():
@@ -87,13 +87,13 @@ def test_only_the_excess_over_a_baseline_counts():
     model = Model((Rule(SHORT, 1e6, 1e6),), "day", 3, [EXAMPLE], baselines)
     assert list(pipeline(model).run([batch_of(tunnel("example.com", 120))])) == []
     (alert,) = pipeline(model).run([batch_of(tunnel("example.com", 160))])
-    assert 4500 <= alert.incident.flag.features["burst"] < 4550
-    assert alert.incident.flag.baseline["burst"] == 1000
+    assert 4500 <= alert.incident.trigger.features["burst"] < 4550
+    assert alert.incident.trigger.baseline["burst"] == 1000
 
 
 def test_keys_are_flagged_at_their_probability_with_one_draw_for_all_looks():
     domains = [f"domain{number}.com" for number in range(1000)]
-    batch = batch_of(p for domain in domains for p in tunnel(domain, 10, gap=100)).by_time()
+    batch = batch_of(p for domain in domains for p in tunnel(domain, 10, gap=100)).sorted_by_time()
     model = Model((Rule(SIX_HOURS, 200, 200), Rule(DAY, 200, 200)))
     run = pipeline(model)
     flagged = [alert.key for alert in run.run([batch])]
@@ -126,13 +126,13 @@ def test_a_restart_keeps_the_totals_and_does_not_reopen():
     model, batch = Model((Rule(DAY, 1e9, 1e9),)), batch_of(tunnel("example.com", 60, gap=60))
     before = pipeline(model)
     list(before.run([batch[:30]]))
-    checkpoint, whole = copy.deepcopy(before.tables.arrays()), pipeline(model)
+    checkpoint, whole = copy.deepcopy(before.tables.checkpoint()), pipeline(model)
     list(whole.run([batch[:31]]))
 
     after = pipeline(Model((Rule(DAY, 100, 100),)))
     (alert,) = after.run([batch[30:31]], checkpoint)
     assert (
-        alert.incident.flag.features["bytes"]
+        alert.incident.trigger.features["bytes"]
         == whole.tables.totals("domain", 86400).rows["features"][:, BYTES].max()
     )
     again = Pipeline(Config(), after.model, SECRET, Detector(SECRET, [alert.incident]))
@@ -143,7 +143,7 @@ def test_traffic_from_before_a_checkpoint_is_metered_afresh():
     batch = batch_of([*tunnel("example.com", 60), query(3600, "example.org")])
     first = pipeline()
     alerts = list(first.run([batch]))
-    assert list(pipeline().run([batch], first.tables.arrays())) == alerts != []
+    assert list(pipeline().run([batch], first.tables.checkpoint())) == alerts != []
 
 
 @pytest.mark.parametrize("cut", [1500, 2000, 2400])
@@ -157,8 +157,8 @@ def test_a_crash_after_saved_changes_loses_no_query(mixed, cut, tmp_path):
     before, whole, after = (pipeline(TIGHT) for _ in range(3))
     with Store(tmp_path, access="write") as store:
         for part in (mixed[: cut - 60], mixed[cut - 60 : cut - 30], mixed[cut - 30 : cut]):
-            before.feed(*before.describe(part))
-            store.save_checkpoint(before.arrays(only_changes=True))
+            before.feed(*before.parse_names(part))
+            store.save_checkpoint(before.checkpoint(only_changes=True))
         assert (tmp_path / "changes.npz").stat().st_size < 300_000
         list(after.run([mixed[cut:]], store.checkpoint()))
     list(whole.run([mixed]))

@@ -116,13 +116,13 @@ def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> It
     from dnsguard.ingest.live.feed import Feed
     from dnsguard.ingest.live.opening import check_sources, open_sources
     from dnsguard.store.lock import is_held
-    from dnsguard.triage.sensor_check import Survey
+    from dnsguard.triage.sensor_check import SensorCheck
 
-    survey = Survey(config)
+    sensor_check = SensorCheck(config)
     try:
         if names:
-            survey.add(source := Inputs.of(names, config))
-            yield from survey.findings(source.tally)
+            sensor_check.add(source := Inputs.from_config(names, config))
+            yield from sensor_check.findings(source.stats)
             return
         if config.fleet.server:
             yield "ok", "Fleet", _about_fleet(config)
@@ -132,10 +132,10 @@ def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> It
             return
         check_sources(config)
         feed = Feed(open_sources(config, {}))
-        yield "ok", "Capture", f"Listening to {feed.names()} for {seconds:g} s."
+        yield "ok", "Capture", f"Listening to {feed.source_names()} for {seconds:g} s."
         threading.Timer(seconds, feed.stop).start()
-        survey.add(feed)
-        yield from survey.findings(feed.tally)
+        sensor_check.add(feed)
+        yield from sensor_check.findings(feed.stats)
     except (InputError, OSError) as error:
         yield "FAIL", "Capture", str(error)
 

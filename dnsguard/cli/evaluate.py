@@ -42,23 +42,23 @@ def evaluate(
     from dnsguard.core.batch import Batch
     from dnsguard.evaluate import report
     from dnsguard.evaluate.comparison import MAX_QUERIES, compare
-    from dnsguard.evaluate.poisoning.ablation import print_results, study
+    from dnsguard.evaluate.poisoning.ablation import print_results, run_ablation
     from dnsguard.ingest.files.inputs import Inputs
 
     options.check_plotting(plot, "sklearn")
     config = load_config(config_file)
     if config.incidents_per_day is None or config.baseline_multiple is None or config.draw != "day":
         raise InputError("evaluate needs a budget, baselines and daily draws. Leave out --config.")
-    inputs, batches = Inputs.of(names, config), []
+    inputs, batches = Inputs.from_config(names, config), []
     for batch in with_progress(inputs):
-        if inputs.tally.used > MAX_QUERIES:
+        if inputs.stats.used > MAX_QUERIES:
             raise InputError(f"evaluate takes at most {MAX_QUERIES:,} queries. Give it fewer days.")
         batches.append(batch)
-    log.info("%s.", inputs.tally)
-    traffic = Batch.join(batches).by_time()
+    log.info("%s.", inputs.stats)
+    traffic = Batch.join(batches).sorted_by_time()
     batches.clear()
     if poisoning or ablation:
-        results = study(traffic, config, days, ablation)
+        results = run_ablation(traffic, config, days, ablation)
         if as_json:
             for result in results:
                 print(json.dumps(asdict(result)), flush=True)

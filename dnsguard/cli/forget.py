@@ -22,13 +22,13 @@ def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
     from dnsguard.features.pseudonyms import is_pseudonym
     from dnsguard.features.public_suffix import REVERSE_ZONES, is_public_suffix
     from dnsguard.triage import erase
-    from dnsguard.triage.erase_target import Subject
+    from dnsguard.triage.erase_target import EraseTarget
 
     if key[0] == DOMAIN and (is_public_suffix(key[1:]) or key_text(key).encode() in REVERSE_ZONES):
         raise InputError(f"{key_text(key)} spans many domains. Give one of those, or a name in it.")
     with opened(state, config_file, access="edit") as (store, config):
         # Under pseudonyms, notes and reverse names still spell the real address.
-        erase.forget(store, Subject(key, as_stored(key, store, config)))
+        erase.forget(store, EraseTarget(key, as_stored(key, store, config)))
     log.info("%s is forgotten. What outputs and backups hold is yours to remove.", key_text(key))
     if key[0] == CLIENT and is_pseudonym(key[1:]):
         log.warning("A pseudonym does not tell its reverse name. Give the real address for that.")

@@ -46,7 +46,7 @@ def forward(
     if not fleet.server or not fleet.sensor:
         raise InputError("Give --to nats://HOST:PORT and --sensor NAME.")
 
-    from dnsguard.cli.reading import log_tally, with_progress
+    from dnsguard.cli.reading import log_stats, with_progress
     from dnsguard.daemon.systemd import notify
     from dnsguard.fleet.forwarder import Forwarder
     from dnsguard.ingest.files.inputs import Inputs
@@ -55,10 +55,10 @@ def forward(
 
     # Copies are kept, since only the detector sees a query beside another sensor's copy of it.
     if names:
-        inputs = Inputs.of(names, config, keeps_copies=True)
+        inputs = Inputs.from_config(names, config, keeps_copies=True)
         with Forwarder(fleet, fleet.sensor) as forwarder:
             forwarder.send_files(inputs, with_progress(inputs))
-        log_tally(inputs)
+        log_stats(inputs)
         return
     check_sources(config)
     with Forwarder(fleet, fleet.sensor) as forwarder:
@@ -66,4 +66,4 @@ def forward(
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda *_: feed.stop())
         forwarder.send_live(feed, notify)
-    log.info("%s; %d lost.", feed.tally, feed.tally.lost)
+    log.info("%s; %d lost.", feed.stats, feed.stats.lost)

@@ -34,7 +34,7 @@ def list_(
     from dnsguard.render.incidents import print_records, record_facts
 
     with opened(state, config_file) as (store, _):
-        records = store.incidents.still_open() if only_open else store.incidents.listed()
+        records = store.incidents.still_open() if only_open else store.incidents.all()
     records = [record for record in records if record.opened >= (since or 0)]
     if as_json:
         sys.stdout.writelines(json.dumps(record_facts(record)) + "\n" for record in records)
@@ -50,13 +50,13 @@ def list_(
 def show(incident_id: str, state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show an incident's evidence. The start of its ID is enough."""
     from dnsguard.cli.states import up_to_date
-    from dnsguard.outputs.ecs import incident_facts, message
+    from dnsguard.outputs.ecs import incident_facts, incident_message
     from dnsguard.render.incidents import incident_text
     from dnsguard.triage.incident_io import load_incident
 
     with up_to_date(state, config_file) as (store, _):
-        incident = load_incident(store, record := store.incidents.named(incident_id))
-    facts = {"message": message(incident, is_flag=False)}
+        incident = load_incident(store, record := store.incidents.by_id_prefix(incident_id))
+    facts = {"message": incident_message(incident, at_trigger=False)}
     facts |= incident_facts(incident, record, record.closed is None)
     print(json.dumps(facts) if as_json else incident_text(facts))
 
@@ -79,22 +79,22 @@ def close(
     from dnsguard.core.keys import KEY_KINDS, key_text
     from dnsguard.model.bounds import daily_bounds
     from dnsguard.render.model_facts import exclusion_text
-    from dnsguard.triage.incident_io import catch_up
-    from dnsguard.triage.verdicts import judge
+    from dnsguard.triage.incident_io import flush_daemon
+    from dnsguard.triage.verdicts import give_verdict
 
     with opened(state, config_file, access="edit") as (store, config):
-        catch_up(store)
-        before = store.incidents.named(incident_id)
-        record = judge(store, config, before, verdict, note, int(time.time()))  # type: ignore[arg-type]
+        flush_daemon(store)
+        before = store.incidents.by_id_prefix(incident_id)
+        record = give_verdict(store, config, before, verdict, note, int(time.time()))  # type: ignore[arg-type]
         log.info("Incident %s is closed as %s.", record.id, verdict)
-        if record.lesson:
+        if record.verdict_baseline:
             model = store.model()
             (cover,) = daily_bounds(model, KEY_KINDS[record.key[0]], model.rows_of([record.key]))
             log.info("%s now has a baseline, and alerts again well above it.", key_text(record.key))
             if cover < float("inf"):
                 log.info("An attacker could use it as cover for %s a day.", bytes_text(cover))
         elif record.exclusion:
-            log.info("%s", exclusion_text(store.guidance.exclusions()[-1]))
+            log.info("%s", exclusion_text(store.feedback.exclusions()[-1]))
         else:
             log.warning("Its traffic is no longer in the history, so it gets no baseline.")
         if record.exclusion or before.exclusion:

@@ -33,7 +33,7 @@ def model() -> None:
 @options.as_json
 @options.config
 def show(state: Path | None, as_json: bool, config_file: Path | None) -> None:
-    """Show the model in force, its budget and its bounds. With no state, show the starter."""
+    """Show the active model, its budget and its bounds. With no state, show the starter."""
     from dnsguard.cli.states import opened
     from dnsguard.config import load_config
     from dnsguard.render.model_facts import summary
@@ -69,9 +69,9 @@ def _choose(store: "Store", generation: int, action: "Action", reason: str) -> N
     chosen = store.models.load(generation)
     store.models.decide(chosen, action, reason or "By command.", int(time.time()))
     if action == "unpinned":
-        log.info("Model %d stays in force until a retrain promotes another.", generation)
+        log.info("Model %d stays active until a retrain promotes another.", generation)
     else:
-        log.info("Model %d is in force. %s", generation, _UNTIL_UNPINNED)
+        log.info("Model %d is active. %s", generation, _UNTIL_UNPINNED)
 
 
 @model.command()
@@ -86,7 +86,7 @@ def rollback(
     from dnsguard.cli.states import opened
 
     with opened(state, config_file, access="edit") as (store, _):
-        if generation is None and (generation := store.models.in_force_before()) is None:
+        if generation is None and (generation := store.models.previously_active()) is None:
             raise InputError("No older model is kept. `dnsguard model rollback 0` is the starter.")
         _choose(store, generation, "rolled-back", reason)
 
@@ -97,11 +97,11 @@ def rollback(
 @options.state
 @options.config
 def pin(generation: int | None, reason: str, state: Path | None, config_file: Path | None) -> None:
-    """Hold the model in force, or GENERATION, against every retrain."""
+    """Hold the active model, or GENERATION, against every retrain."""
     from dnsguard.cli.states import opened
 
     with opened(state, config_file, access="edit") as (store, _):
-        chosen = store.models.standing().generation if generation is None else generation
+        chosen = store.models.active_decision().generation if generation is None else generation
         _choose(store, chosen, "pinned", reason)
 
 
@@ -115,7 +115,7 @@ def unpin(reason: str, state: Path | None, config_file: Path | None) -> None:
 
     with opened(state, config_file, access="edit") as (store, _):
         if store.models.is_pinned:
-            _choose(store, store.models.standing().generation, "unpinned", reason)
+            _choose(store, store.models.active_decision().generation, "unpinned", reason)
         else:
             log.info("No model was pinned.")
 
@@ -125,17 +125,17 @@ def unpin(reason: str, state: Path | None, config_file: Path | None) -> None:
 @options.state
 @options.config
 def export(file: Path, state: Path | None, config_file: Path | None) -> None:
-    """Write the model in force to FILE. It names the site's domains and clients."""
+    """Write the active model to FILE. It names the site's domains and clients."""
     from dnsguard.cli.states import opened
-    from dnsguard.store.files import write_whole
+    from dnsguard.store.files import write_atomically
 
     with opened(state, config_file) as (store, _):
-        in_force = store.model()
+        active = store.model()
     try:
-        write_whole(file, in_force.save)
+        write_atomically(file, active.save)
     except OSError as error:
         raise InputError(f"Cannot write {file}: {error.strerror}.") from None
-    log.info("Model %d is in %s.", in_force.generation, file)
+    log.info("Model %d is in %s.", active.generation, file)
 
 
 @model.command("import")
@@ -144,16 +144,18 @@ def export(file: Path, state: Path | None, config_file: Path | None) -> None:
 @options.state
 @options.config
 def import_(file: Path, reason: str, state: Path | None, config_file: Path | None) -> None:
-    """Put an exported model in force, and pin it."""
+    """Make an exported model active, and pin it."""
     from dnsguard.cli.states import opened
     from dnsguard.model.model import Model
 
     found = Model.load(file)
-    found = replace(found, learning=replace(found.learning, basis=""))  # Another history's.
+    found = replace(
+        found, learning=replace(found.learning, settings_digest="")
+    )  # Another history's.
     with opened(state, config_file, access="write") as (store, _):
         reason = reason or f"From {file.name!a}."
         decision = store.models.add(found, "imported", reason, int(time.time()))
-    log.info("It is in force as model %d. %s", decision.generation, _UNTIL_UNPINNED)
+    log.info("It is active as model %d. %s", decision.generation, _UNTIL_UNPINNED)
 
 
 @model.command()
@@ -186,8 +188,8 @@ def exclude(
         raise InputError("--since must come before --until.")
     with opened(state, config_file, access="edit") as (store, config):
         with store.transaction():
-            store.guidance.exclude(key and as_stored(key, store, config), first, last, reason)
-            log.info("%s", exclusion_text(store.guidance.exclusions()[-1]))
+            store.feedback.exclude(key and as_stored(key, store, config), first, last, reason)
+            log.info("%s", exclusion_text(store.feedback.exclusions()[-1]))
         relearn(store, config)
 
 
@@ -200,6 +202,6 @@ def include(number: int, state: Path | None, config_file: Path | None) -> None:
     from dnsguard.cli.states import opened, relearn
 
     with opened(state, config_file, access="edit") as (store, config):
-        if not store.guidance.include(number):
+        if not store.feedback.include(number):
             raise InputError(f"There is no exclusion {number}. `dnsguard model show` lists them.")
         relearn(store, config)

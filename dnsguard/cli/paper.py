@@ -115,9 +115,9 @@ def _real_games(names: list[str], config: "Config", seed: int) -> tuple["Game", 
     from dnsguard.evaluate.paper import case_study
     from dnsguard.ingest.files.inputs import Inputs
 
-    inputs = Inputs.of(names, config)
+    inputs = Inputs.from_config(names, config)
     games = case_study.games(with_progress(inputs), config, seed)
-    click.echo(f"{inputs.tally}.", err=True)
+    click.echo(f"{inputs.stats}.", err=True)
     return games
 
 

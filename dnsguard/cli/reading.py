@@ -38,7 +38,7 @@ def with_progress(inputs: Inputs, *, prints_data: bool = False) -> Iterator[Batc
     ) as bar:
         task = bar.add_task("Reading", total=inputs.total_bytes, used=0)
         for batch in inputs:
-            bar.update(task, completed=inputs.bytes_read, used=inputs.tally.used)
+            bar.update(task, completed=inputs.bytes_read, used=inputs.stats.used)
             yield batch
 
 
@@ -68,7 +68,7 @@ class Replay:
             seed = seed_from_secret(secret) if seed is None else seed
         self._seed = seed
         detector = Detector(secret if seed is None else secret_from_seed(seed))
-        self.pipeline = Pipeline(config, model, secret, detector, is_lasting=False)
+        self.pipeline = Pipeline(config, model, secret, detector, keeps_all_totals=False)
 
     def alerts(self) -> Iterator[Alert]:
         yield from self.pipeline.run(self._batches, self._checkpoint)
@@ -82,21 +82,21 @@ class Replay:
 
 
 def loss_notes(inputs: Inputs) -> list[str]:
-    lost = inputs.tally.lost
+    lost = inputs.stats.lost
     return [f"{lost:,} lines or pieces were lost, so the bound is degraded."] if lost else []
 
 
-def log_tally(inputs: Inputs) -> None:
+def log_stats(inputs: Inputs) -> None:
     for note in inputs.notes:
         log.info("%s", note)
     for note in loss_notes(inputs):
         log.warning("%s", note)
-    log.info("%s.", inputs.tally)
+    log.info("%s.", inputs.stats)
 
 
 def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
-    health = pipeline.tables.take_health(inputs.tally.lost)
-    log_tally(inputs)
+    health = pipeline.tables.take_health(inputs.stats.lost)
+    log_stats(inputs)
     if late := pipeline.windower.late_queries:
         log.info("%s queries were out of order, and counted in a later window.", f"{late:,}")
     if health.case_randomisers:

@@ -67,7 +67,7 @@ def replay(
         raise InputError(f"Cannot write {report}. Give --report a .html in a folder that exists.")
     config = load_config(config_file)
     folder = state or config.state_folder
-    run = Replay(Inputs.of(names, config), config, folder, seed, prints_data=as_json)
+    run = Replay(Inputs.from_config(names, config), config, folder, seed, prints_data=as_json)
     closings, count = [], 0
     for alert in run.alerts():
         event = incident_event(alert)
@@ -96,11 +96,11 @@ def _write_report(path: Path, events: list[Any], run: "Replay", state: Path | No
     from dnsguard.render.model_facts import summary
     from dnsguard.store.store import Store
 
-    health = run.pipeline.tables.health(run.inputs.tally.lost)
+    health = run.pipeline.tables.health(run.inputs.stats.lost)
     with Store(state) if state else nullcontext() as store:
         facts = summary(store, run.pipeline.config, health)
     inputs, draw = run.inputs, run.pipeline.model.draw
-    notes = [f"{inputs.tally}.", *inputs.notes, *loss_notes(inputs), run.seed_note]
+    notes = [f"{inputs.stats}.", *inputs.notes, *loss_notes(inputs), run.seed_note]
     path.write_text(report_page(events, draw, facts, notes, inputs.files, inputs.unread), "utf-8")
     log.info("The report is in %s.", path)
 
@@ -111,16 +111,18 @@ def _write_report(path: Path, events: list[Any], run: "Replay", state: Path | No
 @options.config
 def queries(names: list[str], keep_copies: bool, config_file: Path | None) -> None:
     """Print each question as TSV: epoch seconds, client, name and type."""
-    from dnsguard.cli.reading import log_tally, with_progress
+    from dnsguard.cli.reading import log_stats, with_progress
     from dnsguard.config import load_config
-    from dnsguard.core.read_ahead import ahead
+    from dnsguard.core.read_ahead import read_ahead
     from dnsguard.ingest.files.inputs import Inputs
     from dnsguard.outputs.queries import query_lines
 
-    inputs = Inputs.of(names, load_config(config_file), keeps_copies=keep_copies, keeps_times=True)
+    inputs = Inputs.from_config(
+        names, load_config(config_file), keeps_copies=keep_copies, keeps_times=True
+    )
     with _binary_output() as out:
-        out.writelines(map(query_lines, ahead(with_progress(inputs, prints_data=True))))
-    log_tally(inputs)
+        out.writelines(map(query_lines, read_ahead(with_progress(inputs, prints_data=True))))
+    log_stats(inputs)
 
 
 @click.command()
@@ -149,7 +151,7 @@ def windows(
     if (view := views.get(view_name or config.views[0].name)) is None:
         raise InputError(f"There is no view {view_name!r}. Give one of: {', '.join(views)}.")
     folder = state or config.state_folder
-    run = Replay(Inputs.of(names, config), config, folder, seed, prints_data=True)
+    run = Replay(Inputs.from_config(names, config), config, folder, seed, prints_data=True)
     with _binary_output() as out:
         printer = WindowPrinter(run.pipeline, view, out, as_json)
         run.pipeline.on_closed = printer.add

@@ -39,7 +39,7 @@ def run(
     from dnsguard.config import Config, load_config
     from dnsguard.daemon.daemon import Daemon
     from dnsguard.ingest.live.opening import check_sources
-    from dnsguard.store.recovery import open_or_stand_in
+    from dnsguard.store.recovery import open_with_fallback
 
     given = take_sources(fleet)
     if given or fleet["server"]:  # These replace the configuration's.
@@ -54,5 +54,5 @@ def run(
     if config.fleet.server and (config.interface or config.follow or config.dnstap):
         raise InputError("A fleet must be the only source. Run `dnsguard forward` for the others.")
     check_sources(config)
-    with open_or_stand_in(config.state_folder or default_state_folder()) as store:
+    with open_with_fallback(config.state_folder or default_state_folder()) as store:
         Daemon(load, config, store, seed).run()

@@ -61,10 +61,10 @@ def relearn(store: Store, config: Config) -> None:
 @contextmanager
 def up_to_date(state: Path | None, config_file: Path | None) -> Iterator[tuple[Store, Config]]:
     """For reading, once a running daemon has stored what it holds."""
-    from dnsguard.triage.incident_io import catch_up
+    from dnsguard.triage.incident_io import flush_daemon
 
     with opened(state, config_file) as (store, config):
         is_live = store.has_writer()
     with opened(state, config_file, "edit" if is_live else "read") as (store, config):
-        catch_up(store)
+        flush_daemon(store)
         yield store, config

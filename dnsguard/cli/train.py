@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 @options.state
 @options.config
 def train(names: list[str], state: Path | None, config_file: Path | None) -> None:
-    """Learn from files, and put the best model that the history supports in force."""
+    """Learn from files, and activate the best model that the history supports."""
     from dnsguard.cli.reading import log_counts, with_progress
     from dnsguard.cli.states import named_folder
     from dnsguard.config import load_config
@@ -27,12 +27,12 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     from dnsguard.render.model_facts import summary
     from dnsguard.render.model_text import summary_text
     from dnsguard.store.store import Store
-    from dnsguard.store.timeline import forget_unused
+    from dnsguard.store.timeline import delete_unused_history
     from dnsguard.train.promotion import retrain
     from dnsguard.train.recording import record_history
 
     config = load_config(config_file)
-    folder, inputs = named_folder(state, config), Inputs.of(names, config)
+    folder, inputs = named_folder(state, config), Inputs.from_config(names, config)
     with Store(folder, access="write") as store:
         pipeline, incidents = record_history(with_progress(inputs), store, config)
         store.health.add(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
@@ -46,5 +46,5 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
         decision = retrain(store, config, int(time.time()), is_asked=True)
         if decision.action == "refused":
             log.warning("%s", decision_message(decision))
-        forget_unused(store, config)
+        delete_unused_history(store, config)
         print(summary_text(summary(store, config)))

@@ -9,7 +9,7 @@ from dnsguard.core.names import name_from_text
 from dnsguard.core.times import DAY_SECONDS
 from dnsguard.model.views import View
 
-MOST_ALLOWANCES = 1000
+MAX_ALLOWANCES = 1000
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 

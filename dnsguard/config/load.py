@@ -20,7 +20,7 @@ from dnsguard.model.views import View
 if TYPE_CHECKING:
     from dnsguard.config.yaml_document import Document, Place
 
-_MOST_EXPANDED_BYTES = 2**22
+_MAX_EXPANDED_BYTES = 2**22
 _PARTS = {
     "views": View,
     "defences": Defences,
@@ -68,7 +68,7 @@ def _checked(content: Any, path: Path, lines: Mapping["Place", int]) -> Config:
     text = io.StringIO()
     try:
         for part in json.JSONEncoder(default=str).iterencode(content):
-            if text.tell() + text.write(part) > _MOST_EXPANDED_BYTES:
+            if text.tell() + text.write(part) > _MAX_EXPANDED_BYTES:
                 raise ValueError("its aliases make it too large")
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} cannot be used: {error}.") from None

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dnsguard.config.addresses import is_host
-from dnsguard.config.allowances import MOST_ALLOWANCES, Allowance
+from dnsguard.config.allowances import MAX_ALLOWANCES, Allowance
 from dnsguard.config.defences import Defences
 from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
@@ -20,7 +20,7 @@ from dnsguard.model.model import Draw
 from dnsguard.model.views import DEFAULT_VIEWS, View
 
 EVERY_INTERFACE = "any"
-LEAST_LEARNING_HOURS = 18  # Baselines from a night alone say nothing of a working day.
+MIN_LEARNING_HOURS = 18  # Baselines from a night alone say nothing of a working day.
 NEED_RESTART = (
     *("interface", "follow", "dnstap", "ports", "timezone", "ring_mib", "state", "metrics"),
     *("pseudonyms", "fleet"),
@@ -83,8 +83,8 @@ class Config:
         ):
             if getattr(self, key) is not None and getattr(self, key) < 1:
                 raise ValueError(f"{key} must be at least 1")
-        if self.learning_hours < LEAST_LEARNING_HOURS:
-            raise ValueError(f"learning_hours must be at least {LEAST_LEARNING_HOURS}")
+        if self.learning_hours < MIN_LEARNING_HOURS:
+            raise ValueError(f"learning_hours must be at least {MIN_LEARNING_HOURS}")
         if self.ring_mib > 2048:
             raise ValueError("ring_mib must be at most 2048")
         if not 1 <= len(self.ports) <= 16 or not all(0 < port < 2**16 for port in self.ports):
@@ -107,8 +107,8 @@ class Config:
             raise ValueError("views with the same key must have the same reward")
 
     def _check_allowances(self) -> None:
-        if len(self.allowances) > MOST_ALLOWANCES:
-            raise ValueError(f"allowances must list at most {MOST_ALLOWANCES:,}")
+        if len(self.allowances) > MAX_ALLOWANCES:
+            raise ValueError(f"allowances must list at most {MAX_ALLOWANCES:,}")
         try:
             self.networks_of(list(self.roles))
             self.networks_of([client for each in self.allowances for client in each.clients])

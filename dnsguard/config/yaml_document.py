@@ -9,7 +9,7 @@ import yaml
 
 from dnsguard.errors import InputError
 
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 Place = tuple[str | int, ...]  # The keys and indexes that lead to a value.
 
 # Other values are quoted in messages, as paths or as names, so no secret may slip into them.
@@ -37,10 +37,10 @@ class Document:
         self._seen, self.lines = set[tuple[yaml.Node, str]](), dict[Place, int]()
         try:
             with path.open("rb") as file:
-                text = file.read(_MOST_BYTES + 1)
+                text = file.read(_MAX_BYTES + 1)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        if len(text) > _MOST_BYTES:
+        if len(text) > _MAX_BYTES:
             raise InputError(f"{path} is over 1 MiB, which is too large for a configuration.")
         try:
             content = self._load(text)

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnsguard.jit import helper
+from dnsguard.jit import inline
 
 IPV4_MAPPED = 0xFFFF0000  # The second word of an address, below its IPv4 part.
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
-def address_from_words(head: int, tail: int) -> bytes:
-    return struct.pack("<qq", head, tail)
+def address_from_words(hi: int, lo: int) -> bytes:
+    return struct.pack("<qq", hi, lo)
 
 
 def address_words(text: str) -> tuple[int, int]:
@@ -29,19 +29,19 @@ def address_text(address: bytes) -> str:
     return str(parsed.ipv4_mapped or parsed)
 
 
-NETWORK = np.dtype([("head", "i8"), ("tail", "i8"), ("head_mask", "i8"), ("tail_mask", "i8")])
+NETWORK = np.dtype([("hi", "i8"), ("lo", "i8"), ("hi_mask", "i8"), ("lo_mask", "i8")])
 
 
 def network_rows(networks: Sequence[Network]) -> np.ndarray:
     rows = []
     for network in networks:
-        head_mask, tail_mask = address_words(str(network.netmask))
-        mask = (-1, tail_mask | 0xFFFFFFFF) if network.version == 4 else (head_mask, tail_mask)
+        hi_mask, lo_mask = address_words(str(network.netmask))
+        mask = (-1, lo_mask | 0xFFFFFFFF) if network.version == 4 else (hi_mask, lo_mask)
         rows.append((*address_words(str(network.network_address)), *mask))
     return np.array(rows, NETWORK)
 
 
-@helper
-def is_within(network: np.void, head: int, tail: int) -> bool:
-    differs = head & network["head_mask"] ^ network["head"]
-    return not differs | tail & network["tail_mask"] ^ network["tail"]
+@inline
+def is_within(network: np.void, hi: int, lo: int) -> bool:
+    differs = hi & network["hi_mask"] ^ network["hi"]
+    return not differs | lo & network["lo_mask"] ^ network["lo"]

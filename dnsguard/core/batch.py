@@ -11,8 +11,8 @@ import numpy as np
 
 from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.rows import rows_at, text_slices
-from dnsguard.jit import Bytes, helper, kernel
-from dnsguard.jit.primitives import BLOCK, append_bytes, wide
+from dnsguard.jit import Bytes, inline, kernel
+from dnsguard.jit.primitives import BLOCK, append_bytes, to_i64
 
 # What a row of a batch holds: a question; bytes for a DNS port that gave none; a resolver's copy
 # of a client's question; or a response, which is never charged, and whose client is who asked.
@@ -28,12 +28,12 @@ LATE = 32  # The row is part of a backlog, and is judged at its own time instead
 QUERY = np.dtype(
     [
         ("time", "i8"),
-        ("client_head", "i8"),
-        ("client_tail", "i8"),
-        ("server_head", "i8"),
-        ("server_tail", "i8"),
+        ("client_hi", "i8"),
+        ("client_lo", "i8"),
+        ("server_hi", "i8"),
+        ("server_lo", "i8"),
         ("start", "i8"),  # In the batch's text: the name, the envelope, then the cookie.
-        ("envelope_length", "i4"),  # The rest of the message; 0 if it is the plainest possible.
+        ("non_question_length", "i4"),  # The rest of the message; 0 if it is the plainest possible.
         ("unread_bytes", "i4"),  # Sent, but not captured or not understood.
         ("port", "u2"),
         ("type", "u2"),
@@ -52,9 +52,13 @@ QUERY = np.dtype(
 Queries = Annotated[np.ndarray, QUERY]
 
 
-@helper
+@inline
 def text_size(row: np.void) -> int:
-    return wide(row["name_length"]) + wide(row["envelope_length"]) + wide(row["cookie_bytes"])
+    return (
+        to_i64(row["name_length"])
+        + to_i64(row["non_question_length"])
+        + to_i64(row["cookie_bytes"])
+    )
 
 
 @kernel
@@ -83,7 +87,7 @@ class Batch:
 
     rows: np.ndarray
     text: np.ndarray
-    until: int = 0  # A live source's promise that nothing earlier is still to come.
+    watermark: int = 0  # A live source's promise that nothing earlier is still to come.
     positions: Checkpoint | None = None  # Where live sources resume, if stopped just after this.
     replayed_from: int = 0  # For a fleet's files or its first backlog: time may go back to this.
 
@@ -112,10 +116,10 @@ class Batch:
         """How much text the rows use."""
         return _add_text_sizes(self.rows)
 
-    def pieces(self, size: int) -> Iterator["Batch"]:
+    def slices(self, size: int) -> Iterator["Batch"]:
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def by_time(self) -> "Batch":
+    def sorted_by_time(self) -> "Batch":
         return self[np.argsort(self.rows["time"], kind="stable")]
 
     def names(self) -> list[bytes]:
@@ -124,6 +128,6 @@ class Batch:
     def is_late(self) -> np.ndarray:
         return self.rows["flags"] & LATE != 0
 
-    def answered(self) -> np.ndarray:
+    def has_response(self) -> np.ndarray:
         """Which rows tell of a response: its own, or a query's that was logged with it."""
         return self.rows["flags"] & HAS_RCODE != 0

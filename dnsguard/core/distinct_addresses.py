@@ -20,15 +20,15 @@ def _number(
     count = 0
     for index in range(len(rows)):
         row = rows[index]
-        head = row["server_head"] if is_server else row["client_head"]
-        tail = row["server_tail"] if is_server else row["client_tail"]
-        place = hash_client(key, head, tail) & len(table) - 1
+        hi = row["server_hi"] if is_server else row["client_hi"]
+        lo = row["server_lo"] if is_server else row["client_lo"]
+        place = hash_client(key, hi, lo) & len(table) - 1
         while table[place] and (
-            words[2 * table[place] - 2] != head or words[2 * table[place] - 1] != tail
+            words[2 * table[place] - 2] != hi or words[2 * table[place] - 1] != lo
         ):
             place = place + 1 & len(table) - 1
         if not table[place]:
-            words[2 * count], words[2 * count + 1] = head, tail
+            words[2 * count], words[2 * count + 1] = hi, lo
             count = table[place] = count + 1
         out[index] = table[place] - 1
     return count

@@ -8,7 +8,7 @@ from typing import TypeVar
 _Item = TypeVar("_Item")
 
 
-def ahead(items: Iterable[_Item], depth: int = 2) -> Iterator[_Item]:
+def read_ahead(items: Iterable[_Item], depth: int = 2) -> Iterator[_Item]:
     """The same items, made a few steps early."""
     iterator, thread = iter(items), ThreadPoolExecutor(1)
     try:
@@ -20,7 +20,7 @@ def ahead(items: Iterable[_Item], depth: int = 2) -> Iterator[_Item]:
         thread.shutdown(wait=False, cancel_futures=True)
 
 
-def with_head_start(
+def read_ahead_many(
     iterators: Sequence[Iterator[_Item]], most: int, count: int
 ) -> list[Iterator[_Item]]:
     """For iterators that are begun in turn. The next `most` each make `count` items early."""

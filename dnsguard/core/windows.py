@@ -21,8 +21,8 @@ WINDOW = np.dtype(
         ("features", "f8", len(FEATURES)),
         ("time", "i8"),  # Of its latest query.
         ("key_hash", "i8"),
-        ("client_head", "i8"),  # The client charged most.
-        ("client_tail", "i8"),
+        ("client_hi", "i8"),  # The client charged most.
+        ("client_lo", "i8"),
         ("client_tags", "i4", 4),  # The four charged most, by hash, with that one first.
         ("client_bytes", "f4", 4),
         ("start", "i4"),  # In the text: the costliest name, which ends with a domain's key.
@@ -55,7 +55,7 @@ class Windows:
         return text_slices(self.text, self.rows["start"], self.rows["name_length"])
 
     def clients(self) -> list[bytes]:
-        words = np.column_stack([self.rows["client_head"], self.rows["client_tail"]])
+        words = np.column_stack([self.rows["client_hi"], self.rows["client_lo"]])
         return list(words.view("V16")[:, 0].tolist())
 
     def keys(self) -> list[bytes]:

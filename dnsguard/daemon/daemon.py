@@ -10,31 +10,31 @@ from dataclasses import replace
 from dnsguard.config import NEED_RESTART, Config
 from dnsguard.core.batch import Batch
 from dnsguard.core.checkpoint import Checkpoint
-from dnsguard.core.read_ahead import ahead
+from dnsguard.core.read_ahead import read_ahead
 from dnsguard.core.times import DAY_SECONDS, NEVER, SECOND
 from dnsguard.daemon.metrics import Metrics
-from dnsguard.daemon.persistence import Keeper
-from dnsguard.daemon.scheduler import Retrainer
+from dnsguard.daemon.persistence import Persistence
+from dnsguard.daemon.scheduler import RetrainScheduler
 from dnsguard.daemon.systemd import notify
 from dnsguard.detect.detector import Detector
 from dnsguard.detect.draws import secret_from_seed
 from dnsguard.errors import InputError
 from dnsguard.ingest.live.feed import Feed
 from dnsguard.ingest.live.opening import open_sources
-from dnsguard.ingest.order.time_outliers import LEAP
-from dnsguard.ingest.stats import Tally
+from dnsguard.ingest.order.time_outliers import TIME_JUMP
+from dnsguard.ingest.stats import ParseStats
 from dnsguard.model.bounds import bounds_of
 from dnsguard.model.model import Model
 from dnsguard.pipeline import Pipeline
 from dnsguard.render.status import allowance_text, status_line
-from dnsguard.store.recorder import Recorder
-from dnsguard.store.recovery import best_checkpoint, best_model
+from dnsguard.store.recorder import HistoryRecorder
+from dnsguard.store.recovery import newest_readable_model, readable_checkpoint
 from dnsguard.store.store import Store
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 30  # The changes only: a whole checkpoint is some 70 MB, and would wear a disk.
-_WHOLE_SECONDS, _HEALTH_SECONDS, _TIDY_SECONDS = 1800, 5, 60
+_WHOLE_SECONDS, _HEALTH_SECONDS, _RETENTION_SECONDS = 1800, 5, 60
 _CLOCK_STEP = 5 * SECOND
 _QUEUED_BATCHES = 16  # With a ring, this rides out a slow disk or a change of model.
 
@@ -49,11 +49,11 @@ class Daemon:
     ) -> None:
         self._load_config, self._store, self._wants_reload = load_config, store, False
         config = replace(config, pseudonyms=store.has_pseudonyms(config))
-        self._keeper = keeper = Keeper(store, config)
-        self._recorder = Recorder(keeper.add_history)
-        (model, fault), checkpoint = best_model(store), best_checkpoint(store)
-        if fault or not store.is_lasting:
-            keeper.faults["load" if store.is_lasting else "open"] = fault or ""
+        self._persistence = persistence = Persistence(store, config)
+        self._recorder = HistoryRecorder(persistence.add_history)
+        (model, fault), checkpoint = newest_readable_model(store), readable_checkpoint(store)
+        if fault or not store.is_persistent:
+            persistence.faults["load" if store.is_persistent else "open"] = fault or ""
         fleet = None
         if config.fleet.server:
             from dnsguard.fleet.source import FleetSource
@@ -61,15 +61,20 @@ class Daemon:
             fleet = FleetSource(config.fleet, store.secret, checkpoint or {})
         drawn_from = store.secret if seed is None else secret_from_seed(seed)
         detector = Detector(
-            drawn_from, keeper.open_incidents(), fleet.sensor_names if fleet else None
+            drawn_from, persistence.open_incidents(), fleet.sensor_names if fleet else None
         )
         self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
         self._pipeline.resume(checkpoint, NEVER)
-        self._retrainer = Retrainer(store, self._recorder.flush, time.time())
+        self._scheduler = RetrainScheduler(store, self._recorder.flush, time.time())
         sources = open_sources(config, checkpoint or {}) + ([fleet] if fleet else [])
-        self._feed, self._noted = Feed(sources, checkpoint), Tally()
+        self._feed, self._noted = Feed(sources, checkpoint), ParseStats()
         self._metrics = Metrics(
-            self._feed, self._pipeline, self._retrainer, keeper, self._recorder, bounds_of(model)
+            self._feed,
+            self._pipeline,
+            self._scheduler,
+            persistence,
+            self._recorder,
+            bounds_of(model),
         )
         self._metrics.fleet, self._whole_at = fleet, time.monotonic()
         self._follow_clock()
@@ -87,48 +92,50 @@ class Daemon:
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda *_: self._feed.stop())
         signal.signal(signal.SIGHUP, self._on_hangup)
-        log.info("Watching %s. %s", self._feed.names(), status_line(self._pipeline.model))
-        self._tell_of_allowances()
+        log.info("Watching %s. %s", self._feed.source_names(), status_line(self._pipeline.model))
+        self._log_allowances()
         notify("READY=1")
         try:
             self._watch()
         finally:
             notify("STOPPING=1")
             self._feed.stop()
-            self._retrainer.stop()
-            self._keeper.report(self._pipeline.finish())
+            self._scheduler.stop()
+            self._persistence.report(self._pipeline.finish())
             self._whole_at = -math.inf
             self._save()
-            self._keeper.close()
-            log.info("%s; %d lost.", self._feed.tally, self._feed.tally.lost)
+            self._persistence.close()
+            log.info("%s; %d lost.", self._feed.stats, self._feed.stats.lost)
 
     def _on_hangup(self, *_: object) -> None:
         self._wants_reload = True
 
     def _watch(self) -> None:
-        chores = {
-            0.2: self._tend,
-            _HEALTH_SECONDS: self._check_up,
-            SAVE_SECONDS: self._feed.ask_for_positions,
-            _TIDY_SECONDS: self._tidy,
+        periodic_tasks = {
+            0.2: self._poll,
+            _HEALTH_SECONDS: self._report_health,
+            SAVE_SECONDS: self._feed.request_positions,
+            _RETENTION_SECONDS: self._enforce_retention,
         }
-        done_at = dict.fromkeys(chores, time.monotonic())
-        for batch, names in ahead(map(self._pipeline.describe, self._feed), _QUEUED_BATCHES):
+        done_at = dict.fromkeys(periodic_tasks, time.monotonic())
+        for batch, names in read_ahead(
+            map(self._pipeline.parse_names, self._feed), _QUEUED_BATCHES
+        ):
             if len(batch) and self._positions:
                 self._positions = None
-            if 0 < batch.replayed_from < self._pipeline.windower.now - LEAP:
+            if 0 < batch.replayed_from < self._pipeline.windower.now - TIME_JUMP:
                 log.warning("The fleet's queries take time back. The totals carry on.")
-                self._keeper.report(self._pipeline.rewind(batch.replayed_from))
-            self._keeper.report(self._pipeline.feed(batch, names))
+                self._persistence.report(self._pipeline.rewind(batch.replayed_from))
+            self._persistence.report(self._pipeline.feed(batch, names))
             self._after(batch)
-            for period, chore in chores.items():
+            for period, task in periodic_tasks.items():
                 if time.monotonic() - done_at[period] >= period:
-                    chore()
+                    task()
                     done_at[period] = time.monotonic()
 
     def _after(self, batch: Batch) -> None:
         self._follow_clock()
-        self._metrics.fed_until = max(batch.until, self._pipeline.tables.now) / SECOND
+        self._metrics.fed_until = max(batch.watermark, self._pipeline.tables.now) / SECOND
         if batch.positions is not None:
             self._positions = batch.positions
             if not self._feed.has_ended:
@@ -138,37 +145,37 @@ class Daemon:
         pipeline, now = self._pipeline, time.time_ns()
         if (step := max(pipeline.windower.now, pipeline.tables.now) - now) > _CLOCK_STEP:
             log.warning("The clock went back by %d s. The totals carry on.", step // SECOND)
-            self._keeper.report(pipeline.rewind(now))
+            self._persistence.report(pipeline.rewind(now))
             if step > DAY_SECONDS * SECOND:
                 self._recorder.flush()
-                self._keeper.doubt_clock(now // SECOND)
+                self._persistence.on_clock_jump(now // SECOND)
 
-    def _tend(self) -> None:
+    def _poll(self) -> None:
         notify("WATCHDOG=1")  # From the loop itself, so that any hang is seen.
         if self._wants_reload:
             self._wants_reload = False
             self._reload()
-        if self._store.is_lasting:
-            self._keeper.attempt("follow the models", self._tend_models)
-        self._keeper.attempt("note deliveries", self._keeper.delivery.pump)
+        if self._store.is_persistent:
+            self._persistence.attempt("check for a new model", self._poll_models)
+        self._persistence.attempt("record deliveries", self._persistence.delivery.pump)
 
-    def _tend_models(self) -> None:
-        if self._keeper.has_commands():
-            self._feed.ask_for_positions()
-        if self._store.requests.is_forgetting():  # A retrain would write the name down again.
-            self._retrainer.postpone()
+    def _poll_models(self) -> None:
+        if self._persistence.has_commands():
+            self._feed.request_positions()
+        if self._store.commands.is_forgetting():  # A retrain would write the name down again.
+            self._scheduler.postpone()
         # A second behind, so that the period's last window has closed.
-        elif model := self._retrainer.poll(self._config, time.time() - 1):
+        elif model := self._scheduler.poll(self._config, time.time() - 1):
             self._use(self._config, model)
-            self._keeper.faults.pop("load", None)
+            self._persistence.faults.pop("load", None)
             log.info("%s", status_line(model))
-        self._keeper.tell_of_decisions()
+        self._persistence.emit_decisions()
 
     def _use(self, config: Config, model: Model) -> None:
-        self._pipeline.use(config, model)
+        self._pipeline.reconfigure(config, model)
         self._metrics.bounds = bounds_of(model)
 
-    def _tell_of_allowances(self) -> None:
+    def _log_allowances(self) -> None:
         for allowance in self._config.allowances:
             log.info("%s", allowance_text(allowance))
 
@@ -177,54 +184,59 @@ class Daemon:
         try:
             config = self._load_config()
         except InputError as error:
-            log.error("%s The old configuration stays in force.", error)
+            log.error("%s The old configuration stays active.", error)
             self._metrics.reloads["refused"] += 1
         else:
             kept = {key: getattr(self._config, key) for key in NEED_RESTART}
             if changed := [key for key in kept if getattr(config, key) != kept[key]]:
                 log.warning("A change of %s takes a restart.", " or ".join(changed))
             if config.for_learning() != self._config.for_learning():
-                self._retrainer.request()
+                self._scheduler.request()
             self._use(replace(config, **kept), self._pipeline.model)
-            self._keeper.attempt("add an output", lambda: self._keeper.delivery.use(config.outputs))
+            self._persistence.attempt(
+                "add an output", lambda: self._persistence.delivery.reconfigure(config.outputs)
+            )
             log.info("Reloaded the configuration.")
-            self._tell_of_allowances()
+            self._log_allowances()
             self._metrics.reloads["applied"] += 1
         notify("READY=1")
 
-    def _check_up(self) -> None:
+    def _report_health(self) -> None:
         self._note_health()
-        if self._keeper.faults:  # To learn soon that the state can be written again.
-            self._feed.ask_for_positions()
+        if self._persistence.faults:  # To learn soon that the state can be written again.
+            self._feed.request_positions()
 
     def _note_health(self) -> None:
-        tally = self._feed.tally
-        recent, self._noted = Tally(tally.counts - self._noted.counts), tally
+        stats = self._feed.stats
+        recent, self._noted = ParseStats(stats.counts - self._noted.counts), stats
         if recent.lost:
             log.warning(
                 "%d packets or lines were lost, so the leak bound is degraded.", recent.lost
             )
         health = self._pipeline.tables.take_health(recent.lost)
-        self._keeper.add_health(replace(health, queries=recent.used, unparsed=recent.unparsed))
+        self._persistence.add_health(replace(health, queries=recent.used, unparsed=recent.unparsed))
 
-    def _tidy(self) -> None:
-        self._keeper.attempt("keep within state_mib", lambda: self._keeper.tidy(self._config))
+    def _enforce_retention(self) -> None:
+        self._persistence.attempt(
+            "keep within state_mib", lambda: self._persistence.enforce_retention(self._config)
+        )
 
     def _save(self) -> None:
         """After a fault in mid-log the last checkpoint stays, so the lines since are read again."""
-        keeper = self._keeper
+        persistence = self._persistence
         self._note_health()
-        if self._positions is not None and self._store.is_lasting:
-            keeper.attempt(
-                "follow a command", lambda: keeper.follow_commands(self._pipeline, self._save_all)
+        if self._positions is not None and self._store.is_persistent:
+            persistence.attempt(
+                "apply a command",
+                lambda: persistence.apply_commands(self._pipeline, self._save_all),
             )
-            keeper.attempt("save the totals", self._save_all)
+            persistence.attempt("save the totals", self._save_all)
 
     def _save_all(self) -> None:
         self._recorder.flush()
-        self._keeper.save(self._pipeline.detector.casework.take_changed())
+        self._persistence.save(self._pipeline.detector.tracker.take_changed())
         is_due = time.monotonic() - self._whole_at > _WHOLE_SECONDS
-        arrays = self._pipeline.arrays(only_changes=not is_due) | (self._positions or {})
+        arrays = self._pipeline.checkpoint(only_changes=not is_due) | (self._positions or {})
         whole_at, self._whole_at = self._whole_at, -math.inf  # If it fails, a whole one is due.
         self._store.save_checkpoint(arrays)
         self._whole_at = time.monotonic() if is_due else whole_at

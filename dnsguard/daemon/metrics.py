@@ -12,13 +12,13 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dnsguard.daemon.persistence import Keeper
-from dnsguard.daemon.scheduler import Retrainer
+from dnsguard.daemon.persistence import Persistence
+from dnsguard.daemon.scheduler import RetrainScheduler
 from dnsguard.errors import InputError
 from dnsguard.ingest.live.feed import Feed
 from dnsguard.model.bounds import Bounds
 from dnsguard.pipeline import Pipeline
-from dnsguard.store.recorder import Recorder
+from dnsguard.store.recorder import HistoryRecorder
 
 if TYPE_CHECKING:
     from dnsguard.fleet.source import FleetSource
@@ -30,9 +30,9 @@ class Metrics(Collector):
 
     feed: Feed
     pipeline: Pipeline
-    retrainer: Retrainer
-    keeper: Keeper
-    recorder: Recorder
+    scheduler: RetrainScheduler
+    persistence: Persistence
+    recorder: HistoryRecorder
     bounds: Bounds
     reloads: dict[str, int] = field(default_factory=lambda: {"applied": 0, "refused": 0})
     fed_until: float = field(default_factory=time.time)
@@ -41,37 +41,37 @@ class Metrics(Collector):
     def __post_init__(self) -> None:
         # No decision dates the starter. It is as old as the state, so a restart makes it no newer.
         try:
-            self._starter_since = (self.keeper.store.folder / "secret").stat().st_mtime
+            self._starter_since = (self.persistence.store.folder / "secret").stat().st_mtime
         except OSError:
             self._starter_since = time.time()
 
     def collect(self) -> Iterator[Metric]:
-        tally, pipeline = self.feed.tally, self.pipeline
-        retrainer, bounds, keeper = self.retrainer, self.bounds, self.keeper
+        stats, pipeline = self.feed.stats, self.pipeline
+        scheduler, bounds, persistence = self.scheduler, self.bounds, self.persistence
         tables, model = pipeline.tables, pipeline.model
         views = {v.name: 0 for v in pipeline.config.views} | {r.view.name: 1 for r in model.rules}
         for name, about, value in [
-            ("queries_total", "Queries read.", tally.used),
-            ("packets_dropped_total", "Packets or lines that were lost unread.", tally.lost),
+            ("queries_total", "Queries read.", stats.used),
+            ("packets_dropped_total", "Packets or lines that were lost unread.", stats.lost),
             (
                 "late_queries_total",
                 "Queries counted in a later window.",
                 pipeline.windower.late_queries,
             ),
             ("windows_total", "20-second windows of domains closed.", pipeline.window_count),
-            ("incidents_total", "Incidents opened.", keeper.actions["opened"]),
-            ("alerts_total", "Events of incidents.", keeper.actions.total()),
+            ("incidents_total", "Incidents opened.", persistence.actions["opened"]),
+            ("alerts_total", "Events of incidents.", persistence.actions.total()),
             (
                 "last_incident_timestamp_seconds",
                 "When one last opened or escalated.",
-                keeper.last_trouble,
+                persistence.last_incident_time,
             ),
             (
                 "incident_budget_per_day",
                 "False incidents.",
                 pipeline.config.incidents_per_day or math.inf,
             ),
-            ("records_unparsed_total", "Records that should have been queries.", tally.unparsed),
+            ("records_unparsed_total", "Records that should have been queries.", stats.unparsed),
             (
                 "unrecorded_windows_total",
                 "Windows of a flood left out of the history.",
@@ -80,35 +80,35 @@ class Metrics(Collector):
             (
                 "state_healthy",
                 "0 if the state is damaged, or cannot be written.",
-                not keeper.faults,
+                not persistence.faults,
             ),
-            ("state_bytes", "The state's size.", keeper.size),
-            ("disk_free_bytes", "Free on the state's disk.", _free_bytes(keeper.store.folder)),
+            ("state_bytes", "The state's size.", persistence.size),
+            ("disk_free_bytes", "Free on the state's disk.", _free_bytes(persistence.store.folder)),
             ("key_evictions_total", "Keys evicted from the full table.", tables.evictions),
             (
                 "open_incidents",
                 "Incidents that are open.",
-                len(pipeline.detector.casework),
+                len(pipeline.detector.tracker),
             ),
             ("keys", "Domains and clients in the table.", tables.key_count),
             (
                 "largest_evicted_bytes",
                 "The largest total evicted in 24 hours.",
-                keeper.health.largest_evicted_bytes,
+                persistence.health.largest_evicted_bytes,
             ),
             (
                 "case_randomisers",
                 "Sources that randomise letter case.",
-                keeper.health.case_randomisers,
+                persistence.health.case_randomisers,
             ),
             ("lag_seconds", "How far detection trails the clock.", time.time() - self.fed_until),
-            ("model_generation", "The model in force; 0 is the starter.", model.generation),
+            ("model_generation", "The active model; 0 is the starter.", model.generation),
             (
                 "model_timestamp_seconds",
-                "When it came into force.",
-                retrainer.promoted_at or self._starter_since,
+                "When it became active.",
+                scheduler.promoted_at or self._starter_since,
             ),
-            ("retrain_duration_seconds", "How long the last retrain ran.", retrainer.last_seconds),
+            ("retrain_duration_seconds", "How long the last retrain ran.", scheduler.last_seconds),
             ("learning", "1 while the model is still learning.", model.learning.is_learning),
             (
                 "leak_bound_bytes_per_day",
@@ -123,14 +123,14 @@ class Metrics(Collector):
             (
                 "leak_bound_degraded",
                 "1 if traffic was lost in 24 hours.",
-                bounds.is_degraded(keeper.health),
+                bounds.is_degraded(persistence.health),
             ),
         ]:
             yield _family(name, about, "", {"": value})
         yield _family(
-            "records_skipped_total", "Records that gave no query.", "reason", tally.skipped()
+            "records_skipped_total", "Records that gave no query.", "reason", stats.skipped()
         )
-        yield _family("retrains_total", "Retrains ended.", "outcome", retrainer.outcomes)
+        yield _family("retrains_total", "Retrains ended.", "outcome", scheduler.outcomes)
         yield _family("reloads_total", "Reloads of the configuration.", "outcome", self.reloads)
         for name, about, field_name in (
             ("output_events_total", "Events delivered.", "sent"),
@@ -138,15 +138,18 @@ class Metrics(Collector):
             ("output_dropped_total", "Events that it will never get.", "dropped"),
             ("output_waiting_events", "Events not yet delivered.", "waiting"),
         ):
-            couriers = keeper.delivery.couriers.items()
+            workers = persistence.delivery.workers.items()
             yield _family(
-                name, about, "output", {kind: getattr(c, field_name) for kind, c in couriers}
+                name, about, "output", {kind: getattr(c, field_name) for kind, c in workers}
             )
-        yield _family("view_in_force", "1 if the view is in force.", "view", views)
-        yield _family("source_up", "0 if it cannot be read.", "source", self.feed.which_are_up())
+        yield _family("view_in_force", "1 if the view is active.", "view", views)
+        yield _family("source_up", "0 if it cannot be read.", "source", self.feed.source_status())
         if fleet := self.fleet:
             yield _family(
-                "sensor_healthy", "0 if silent, blind or off time.", "sensor", fleet.health
+                "sensor_healthy",
+                "0 if it is silent or down, or its clock is wrong.",
+                "sensor",
+                fleet.health,
             )
             yield _family("batches_set_aside_total", "Not read.", "reason", fleet.set_aside)
 

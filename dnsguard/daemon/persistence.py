@@ -10,34 +10,34 @@ from dnsguard.config import Config
 from dnsguard.core.health import Health
 from dnsguard.core.keys import unpack_keys
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
-from dnsguard.daemon.retention import tidy
+from dnsguard.daemon.retention import enforce_retention
 from dnsguard.detect.draws import Draws
 from dnsguard.detect.incident import Alert, Incident
 from dnsguard.errors import InputError
 from dnsguard.outputs.delivery import Delivery
 from dnsguard.outputs.ecs import decision_event, event_line, incident_event
 from dnsguard.pipeline import Pipeline
-from dnsguard.store.history import Chunk, Span, hull
-from dnsguard.store.incidents import Record
+from dnsguard.store.history import Chunk, Span, covering_span
+from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.store import Store
-from dnsguard.triage.erase_target import Subject
+from dnsguard.triage.erase_target import EraseTarget
 from dnsguard.triage.incident_io import load_incident, save_incident
 
 log = logging.getLogger(__name__)
 
 _REST_SECONDS = 5  # After a fault, since each try at a locked database waits.
-_MOST_OWED_CHUNKS, _MOST_OWED_INCIDENTS = 16, 1000
+_MAX_PENDING_CHUNKS, _MAX_PENDING_INCIDENTS = 16, 1000
 _LAST_DELIVERY_SECONDS, _ESTABLISHED_HOURS = 5, 18
 
 
-class Keeper:
+class Persistence:
     def __init__(self, store: Store, config: Config) -> None:
         self.store, self._draws = store, Draws(store.secret)
         self.delivery = Delivery(store.outbox, config.outputs)
         self.health, self.size = store.health.last_day(), store.size()
         self.faults: dict[str, str] = {}  # What cannot be done of late, and why.
         self.actions = Counter[str]()  # Events, since the start.
-        self.last_trouble = store.incidents.last_opened(int(time.time()))  # Or escalated.
+        self.last_incident_time = store.incidents.last_opened(int(time.time()))  # Or escalated.
         self._fits, self._rests_until, self._earliest = True, 0.0, 0
         self._chunks: deque[Chunk] = deque()
         self._losses: dict[int, Span] = {}  # By hour: the chunks that could not be stored.
@@ -64,18 +64,18 @@ class Keeper:
         return [load_incident(self.store, record) for record in self.store.incidents.still_open()]
 
     def add_history(self, chunk: Chunk) -> None:
-        if not self.store.is_lasting or chunk.span()[0] < self._earliest:
+        if not self.store.is_persistent or chunk.span()[0] < self._earliest:
             return
         self._chunks.append(chunk)
-        while len(self._chunks) > _MOST_OWED_CHUNKS * self._fits:
+        while len(self._chunks) > _MAX_PENDING_CHUNKS * self._fits:
             lost = self._chunks.popleft().span()
             hour = lost[0] // HOUR_SECONDS
-            self._losses[hour] = hull(lost, self._losses.get(hour))
-        self.attempt("write", self._write_owed)
+            self._losses[hour] = covering_span(lost, self._losses.get(hour))
+        self.attempt("write", self._write_pending)
 
     def add_health(self, health: Health) -> None:
         def write() -> None:
-            self._write_owed()
+            self._write_pending()
             self.store.health.add(int(time.time()), health)
 
         if self.attempt("write", write):
@@ -88,24 +88,24 @@ class Keeper:
 
     def save(self, incidents: Sequence[Incident]) -> None:
         self._incidents |= {incident.id: (incident, None) for incident in incidents}
-        self.attempt("write", self._write_owed)
+        self.attempt("write", self._write_pending)
 
     def report(self, alerts: Sequence[Alert]) -> None:
         """An incident and its event are stored as one, before any output hears of it."""
         lines = [event_line(incident_event(alert)) for alert in alerts]
         self.actions.update(alert.action for alert in alerts)
         if any(alert.action in ("opened", "escalated") for alert in alerts):
-            self.last_trouble = int(time.time())
+            self.last_incident_time = int(time.time())
         for alert in (alert for alert in alerts if alert.action != "continued"):
             closed = alert.seconds if alert.action == "closed" else None
             self._incidents[alert.incident.id] = alert.incident, closed
-        if lines and not self.attempt("write", lambda: self._write_owed(lines)):
+        if lines and not self.attempt("write", lambda: self._write_pending(lines)):
             self.delivery.send_unstored(lines)
-            self._incidents = dict(list(self._incidents.items())[-_MOST_OWED_INCIDENTS:])
+            self._incidents = dict(list(self._incidents.items())[-_MAX_PENDING_INCIDENTS:])
         if lines or self.delivery.is_busy():
-            self.attempt("note deliveries", self.delivery.pump)
+            self.attempt("record deliveries", self.delivery.pump)
 
-    def _write_owed(self, lines: Sequence[str] = ()) -> None:
+    def _write_pending(self, lines: Sequence[str] = ()) -> None:
         with self.store.transaction():
             for incident, closed in self._incidents.values():
                 save_incident(self.store, incident, closed)
@@ -129,7 +129,7 @@ class Keeper:
                     "judged, but not kept in the history."
                 )
 
-    def tell_of_decisions(self) -> None:
+    def emit_decisions(self) -> None:
         store = self.store
         for decision in store.models.unreported():
             event_id = self._draws.event_id(f"decision {decision.id} {decision.seconds}")
@@ -138,72 +138,72 @@ class Keeper:
                 store.models.mark_reported(decision)
 
     def has_commands(self) -> bool:
-        return bool(self.store.requests.unheard() or self.store.incidents.unheard())
+        return bool(self.store.commands.pending() or self.store.incidents.pending())
 
-    def follow_commands(self, pipeline: Pipeline, save_all: Callable[[], None]) -> None:
+    def apply_commands(self, pipeline: Pipeline, save_all: Callable[[], None]) -> None:
         """A command counts as heard only once the checkpoint shows its effect."""
-        store, casework = self.store, pipeline.detector.casework
-        requests, verdicts = store.requests.unheard(), store.incidents.unheard()
+        store, tracker = self.store, pipeline.detector.tracker
+        requests, verdicts = store.commands.pending(), store.incidents.pending()
         if not requests and not verdicts:
             return
         self.report(pipeline.finish())
-        self.save(casework.take_changed())
-        closings = [self._hear_verdict(record, pipeline) for record in verdicts]
+        self.save(tracker.take_changed())
+        closings = [self._apply_verdict(record, pipeline) for record in verdicts]
         for packed in filter(None, requests.values()):
-            subject = Subject(*unpack_keys(packed))
-            for incident in casework.incidents():
-                if subject.covers(incident.key):
-                    pipeline.start_afresh(incident.key)
-                subject.strike_from(incident)
-            casework.trail.clear()
-            subject.strike_from_tables(pipeline.tables)
-            self.delivery.withhold(subject.is_in_event)
+            target = EraseTarget(*unpack_keys(packed))
+            for incident in tracker.incidents():
+                if target.covers(incident.key):
+                    pipeline.reset_key(incident.key)
+                target.erase_from_incident(incident)
+            tracker.lookback.clear()
+            target.erase_from_tables(pipeline.tables)
+            self.delivery.drop_queued(target.is_in_event)
         save_all()
         with store.transaction():
             for record, line in zip(verdicts, closings, strict=True):
                 store.outbox.add(int(time.time()), line)
-                store.incidents.mark_heard(record)
+                store.incidents.mark_applied(record)
             for request in requests:
-                store.requests.mark_heard(request)
+                store.commands.mark_applied(request)
 
-    def _hear_verdict(self, record: Record, pipeline: Pipeline) -> str:
+    def _apply_verdict(self, record: IncidentRecord, pipeline: Pipeline) -> str:
         """Return its event."""
-        open_id = pipeline.detector.casework.id_of(record.key)
+        open_id = pipeline.detector.tracker.id_of(record.key)
         if open_id in (None, record.id):  # Or else a later incident is open, and goes on.
-            pipeline.start_afresh(record.key)
+            pipeline.reset_key(record.key)
         event_id = self._draws.event_id(f"{record.id} {record.verdict} {record.judged}")
         incident = load_incident(self.store, record)
         alert = incident.alert(event_id, "closed", (record.judged or 0) * SECOND, "verdict")
         return event_line(incident_event(alert, record))
 
-    def doubt_clock(self, now: int) -> None:
+    def on_clock_jump(self, now: int) -> None:
         """It has gone far back, and either time may be the wrong one, so history stays.
 
         What now comes must not pass for the start of the learning period.
         """
         self.attempt("read", self._note_first_hour)
-        self.attempt("write", lambda: self.store.health.forget_after(now + DAY_SECONDS))
-        self.last_trouble = min(self.last_trouble, now)
+        self.attempt("write", lambda: self.store.health.delete_after(now + DAY_SECONDS))
+        self.last_incident_time = min(self.last_incident_time, now)
 
     def _note_first_hour(self) -> None:
         spans = self.store.history.spans()
         self._earliest = spans[0][0] if spans[_ESTABLISHED_HOURS:] else 0
 
-    def tidy(self, config: Config) -> None:
+    def enforce_retention(self, config: Config) -> None:
         now = int(time.time())
-        if not self.store.is_lasting:  # The files are not its own.
+        if not self.store.is_persistent:  # The files are not its own.
             self.store.outbox.expire(now - DAY_SECONDS)
             self.store.incidents.expire(now)
             return
-        self._fits, self.size = tidy(self.store, config, now), self.store.size()
+        self._fits, self.size = enforce_retention(self.store, config, now), self.store.size()
         if not self._fits:
             raise OSError("the learning period alone fills it, so no more history is kept")
 
     def close(self) -> None:
         """Give the outputs that are up a moment. What is left waits for the next start."""
         deadline = time.monotonic() + _LAST_DELIVERY_SECONDS
-        self.attempt("note deliveries", self.delivery.pump)
+        self.attempt("record deliveries", self.delivery.pump)
         while self.delivery.is_busy() and time.monotonic() < deadline:
             time.sleep(0.01)
-            self.attempt("note deliveries", self.delivery.pump)
-        self.attempt("note deliveries", self.delivery.pump)
+            self.attempt("record deliveries", self.delivery.pump)
+        self.attempt("record deliveries", self.delivery.pump)

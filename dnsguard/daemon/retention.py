@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from dnsguard.config import Config
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS
 from dnsguard.store.store import Store
-from dnsguard.store.timeline import Timeline, forget_unused, note_learning_end
+from dnsguard.store.timeline import Timeline, delete_unused_history, record_learning_end
 
 log = logging.getLogger(__name__)
 
 
-def tidy(store: Store, config: Config, now: int) -> bool:
+def enforce_retention(store: Store, config: Config, now: int) -> bool:
     """Delete what is too old, then what is least needed. Return whether the state fits its cap."""
     # A clock that has just leapt ahead must not age everything at once.
     day_before = store.history.spans()[-24:]
     now = min(now, day_before[0][0] + 2 * DAY_SECONDS) if day_before else now
     _expire_evidence(store, now - int(config.evidence_days * DAY_SECONDS))
-    note_learning_end(store, config)
-    forget_unused(store, config)
+    record_learning_end(store, config)
+    delete_unused_history(store, config)
     cuts, said = _cuts(store, config, now), None
     while store.size() > config.state_mib * 2**20:
         if (cut := next(cuts, None)) is None:
@@ -37,10 +37,10 @@ def _cuts(store: Store, config: Config, now: int) -> Iterator[str]:
     """The learning period stays: every baseline rests on it."""
     while store.models.delete_oldest():
         yield "older models are deleted"
-    timeline = Timeline.of(store, config)
+    timeline = Timeline.from_store(store, config)
     for first, _ in timeline.spans[timeline.learning_hours : -1]:
         hour = first - first % HOUR_SECONDS
-        store.history.forget(hour, hour + HOUR_SECONDS)
+        store.history.delete_between(hour, hour + HOUR_SECONDS)
         yield "history is deleted early"
     for days in range(int(config.evidence_days), 0, -1):
         _expire_evidence(store, now - days * DAY_SECONDS)

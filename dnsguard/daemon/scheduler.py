@@ -15,7 +15,7 @@ from dnsguard.model.model import Model
 from dnsguard.store.feedback import Exclusion
 from dnsguard.store.models import Decision
 from dnsguard.store.store import Store
-from dnsguard.store.timeline import forget_unused
+from dnsguard.store.timeline import delete_unused_history
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ OUTCOMES = ("promoted", "refused", "failed", "timed_out")
 _WORKER = [sys.executable, "-P", "-m", "dnsguard.train.worker"]
 
 
-class Retrainer:
+class RetrainScheduler:
     """Retrains fall on multiples of the period, so daily ones fix baselines for a UTC day."""
 
     def __init__(self, store: Store, flush_history: Callable[[], None], now: float) -> None:
@@ -35,16 +35,18 @@ class Retrainer:
         self._started = store.models.last_retrain().seconds or min(firsts, default=now)
         self._has_failed = self._is_wanted = self._is_rewritten = False
         self._retrain_before = store.models.last_retrain()
-        self._edits, self._sources = store.edits(), self._model_sources()
+        self._edits, self._sources = store.data_version(), self._model_sources()
 
     @property
     def promoted_at(self) -> int:
         return self._sources[0].seconds
 
     def _model_sources(self) -> tuple[Decision, list[tuple[int, bool, float]], list[Exclusion]]:
-        guidance = self._store.guidance
-        lessons = [(one.id, one.is_settled, one.strength) for one in guidance.lessons()]
-        return self._store.models.standing(), lessons, guidance.exclusions()
+        feedback = self._store.feedback
+        verdict_baselines = [
+            (one.id, one.is_final, one.weight) for one in feedback.verdict_baselines()
+        ]
+        return self._store.models.active_decision(), verdict_baselines, feedback.exclusions()
 
     def request(self) -> None:
         """Retrain at once, as after a change of the configuration."""
@@ -52,13 +54,13 @@ class Retrainer:
         self._is_wanted = True
 
     def postpone(self) -> None:
-        """While `forget` rewrites the models. The next poll loads the one in force again."""
+        """While `forget` rewrites the models. The next poll loads the active one again."""
         self._is_rewritten = True
         if self._worker:
             self.request()
 
     def poll(self, config: Config, now: float) -> Model | None:
-        """The model in force, if a retrain or a command has just changed it."""
+        """The active model, if a retrain or a command has just changed it."""
         if self._worker is None:
             period = min(config.retrain_seconds, HOUR_SECONDS if self._has_failed else float("inf"))
             if self._is_wanted or now // period != self._started // period:
@@ -95,18 +97,18 @@ class Retrainer:
         if (decision := self._store.models.last_retrain()) == self._retrain_before:
             self._fail(f"exit status {status}", now)
             return
-        forget_unused(self._store, config)
+        delete_unused_history(self._store, config)
         self.outcomes[decision.action] += 1
         self.last_seconds, self._has_failed = now - self._started, False
 
     def _fail(self, reason: str, now: float, outcome: str = "failed") -> None:
-        log.error("The retrain failed (%s). The old model stays in force.", reason)
+        log.error("The retrain failed (%s). The old model stays active.", reason)
         self.outcomes[outcome] += 1
         self.last_seconds, self._has_failed = now - self._started, True
 
     def _changed_model(self) -> Model | None:
         is_rewritten, self._is_rewritten = self._is_rewritten, False
-        if (edits := self._store.edits()) == self._edits and not is_rewritten:
+        if (edits := self._store.data_version()) == self._edits and not is_rewritten:
             return None
         self._edits, before, self._sources = edits, self._sources, self._model_sources()
         if self._sources[2] != before[2]:
@@ -114,7 +116,7 @@ class Retrainer:
         try:
             return self._store.model() if is_rewritten or self._sources != before else None
         except InputError as error:
-            log.error("%s The old model stays in force.", error)
+            log.error("%s The old model stays active.", error)
             return None
 
     def stop(self) -> None:

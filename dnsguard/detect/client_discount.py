@@ -10,14 +10,14 @@ import numpy as np
 
 from dnsguard.core.keys import CLIENT, DOMAIN
 from dnsguard.core.times import SECOND, WINDOW_SECONDS
-from dnsguard.detect.evidence.lookback import Seen
+from dnsguard.detect.evidence.lookback import ChargedRows
 from dnsguard.features.totals import EARLIER_SPANS
 
-_MOST_ENTRIES = 2**16  # Past this a client is not excused, and may get an incident of its own.
+_MAX_ENTRIES = 2**16  # Past this a client is not excused, and may get an incident of its own.
 _SAVED = np.dtype([("client", "<i8"), ("start", "<i8"), ("seconds", "<i8"), ("bytes", "<f8")])
 
 
-class Excuses:
+class ClientDiscount:
     def __init__(self) -> None:
         self.spans: list[int] = []  # Of the client views that hold bytes to a value.
         self._coming: list[tuple[int, int, float, str]] = []
@@ -25,9 +25,9 @@ class Excuses:
         self._expiries: dict[tuple[int, int], int] = {}  # A backlog may need a finished period.
         self._seconds = 0
 
-    def add(self, seen: Seen, rows: np.ndarray, id_of: Callable[[int], str | None]) -> None:
+    def add(self, seen: ChargedRows, rows: np.ndarray, id_of: Callable[[int], str | None]) -> None:
         """`id_of` gives the incident of a domain's hash, if it has one."""
-        if not self.spans or len(self._coming) >= _MOST_ENTRIES:
+        if not self.spans or len(self._coming) >= _MAX_ENTRIES:
             return
         seen = seen[rows[seen.charges["slot"][rows].all(axis=1)]]
         charges, client = seen.charges, seen.charges[:, CLIENT]
@@ -37,7 +37,7 @@ class Excuses:
         domains, clients = charges["key_hash"].T
         _, firsts, places = np.unique((domains * 3 + clients) ^ windows, True, True)
         amounts = np.bincount(places, shared_bytes)
-        largest = np.argsort(-amounts, kind="stable")[: _MOST_ENTRIES - len(self._coming)]
+        largest = np.argsort(-amounts, kind="stable")[: _MAX_ENTRIES - len(self._coming)]
         columns = *(c[firsts[largest]] for c in (windows, clients, domains)), amounts[largest]
         for window, client_hash, domain, amount in zip(*(c.tolist() for c in columns), strict=True):
             if incident_id := id_of(domain):
@@ -53,17 +53,17 @@ class Excuses:
             window, client, amount, incident_id = heapq.heappop(self._coming)
             for span in self.spans if incident_id in open_ids else ():
                 totals = self._period(window - window % span, span)
-                if client in totals or len(totals) < _MOST_ENTRIES:
+                if client in totals or len(totals) < _MAX_ENTRIES:
                     totals[client] = totals.get(client, 0) + amount
 
     def _period(self, start: int, span: int) -> dict[int, float]:
         self._expiries[start, span] = max(start, self._seconds) + (EARLIER_SPANS + 1) * span
         return self._totals.setdefault((start, span), {})
 
-    def of(self, client_hash: int, span: int, seconds: int) -> float:
+    def discounted_bytes(self, client_hash: int, span: int, seconds: int) -> float:
         return self._totals.get((seconds - seconds % span, span), {}).get(client_hash, 0)
 
-    def forget(self, client_hash: int) -> None:
+    def reset_key(self, client_hash: int) -> None:
         for totals in self._totals.values():
             totals.pop(client_hash, None)
 

@@ -15,9 +15,9 @@ from dnsguard.core.batch import QUERY, Batch
 from dnsguard.core.times import SECOND
 
 # The sample ends once it has both this many rows and this much time.
-LEAST_ROWS, LEAST_SECONDS = 2**16, 60
-MOST_ROWS = 2**20  # They wait in memory until the secret is known.
-_HASHED = ["time", "client_head", "client_tail", "port", "id", "type", "name_length"]
+MIN_ROWS, MIN_SECONDS = 2**16, 60
+MAX_ROWS = 2**20  # They wait in memory until the secret is known.
+_HASHED = ["time", "client_hi", "client_lo", "port", "id", "type", "name_length"]
 _UNPADDED = np.dtype([(field, QUERY[field]) for field in _HASHED])
 _SEED_BYTES = 6  # Few enough digits to stay exact in a spreadsheet or in JSON.
 
@@ -30,8 +30,8 @@ def secret_from_input(batches: Iterable[Batch]) -> tuple[bytes, Iterator[Batch]]
     for batch in rest:
         held.append(batch)
         numbers, times = count + np.arange(len(batch)), batch.rows["time"]
-        is_late = times >= held[0].rows["time"][0] + LEAST_SECONDS * SECOND
-        past = np.flatnonzero((is_late & (numbers >= LEAST_ROWS)) | (numbers >= MOST_ROWS))
+        is_late = times >= held[0].rows["time"][0] + MIN_SECONDS * SECOND
+        past = np.flatnonzero((is_late & (numbers >= MIN_ROWS)) | (numbers >= MAX_ROWS))
         sample = Batch.join([batch[: past[0]] if len(past) else batch])
         fields.update(sample.rows[_HASHED].astype(_UNPADDED).tobytes())
         text.update(sample.text.data)

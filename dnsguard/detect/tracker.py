@@ -11,18 +11,18 @@ from dnsguard.core.batch import ANSWER
 from dnsguard.core.keys import DOMAIN
 from dnsguard.core.times import DAY_SECONDS, NEVER, SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import QUERIES
-from dnsguard.detect.client_discount import Excuses
+from dnsguard.detect.client_discount import ClientDiscount
 from dnsguard.detect.draws import Draws
-from dnsguard.detect.evidence.accumulator import Notebook
-from dnsguard.detect.evidence.lookback import Trail
+from dnsguard.detect.evidence.accumulator import EvidenceAccumulator
+from dnsguard.detect.evidence.lookback import LookbackBuffer
 from dnsguard.detect.evidence.shared_address import why_shared
-from dnsguard.detect.incident import Action, Alert, Closed, Flag, Incident, Reason
+from dnsguard.detect.incident import Action, Alert, ClosedWindow, Incident, Reason, Trigger
 from dnsguard.features.qname import hash_keys
-from dnsguard.features.windows import Charged
+from dnsguard.features.windows import ChargedBatch
 from dnsguard.jit.hashing import HashKey
 
-MOST_FOLLOWED = 1000  # Past this many open incidents, a new one gathers no evidence.
-MOST_OPEN = 10_000  # Past this many, the oldest of those is closed.
+MAX_COLLECTING = 1000  # Past this many open incidents, a new one gathers no evidence.
+MAX_OPEN = 10_000  # Past this many, the oldest of those is closed.
 SHOWN_CLIENTS = 5
 _WINDOW = WINDOW_SECONDS * SECOND
 
@@ -36,38 +36,40 @@ class Lookups:
 
 
 @dataclass
-class _Case:
+class _OpenIncident:
     incident: Incident
     key_hash: int = 0
     page: int | None = None  # Of notes, if it is followed.
 
 
-class Casework:
+class IncidentTracker:
     def __init__(
         self, draws: Draws, incidents: Iterable[Incident], sensors: Mapping[int, str]
     ) -> None:
-        self._draws, self.trail, self.excuses = draws, Trail(), Excuses()
-        self._cases = {incident.key: _Case(incident) for incident in incidents}
+        self._draws, self.lookback, self.discount = draws, LookbackBuffer(), ClientDiscount()
+        self._cases = {incident.key: _OpenIncident(incident) for incident in incidents}
         self._sensors = sensors
-        self.followed: dict[int, _Case] = {}
+        self.followed: dict[int, _OpenIncident] = {}
         self._changed: set[bytes] = set()
         self._ids: set[str] = set()
 
-    def use(self, config: Config, lookups: Lookups, follows: bool, burst_line: float) -> None:
+    def reconfigure(
+        self, config: Config, lookups: Lookups, follows: bool, burst_threshold: float
+    ) -> None:
         self._config, self._lookups = config, lookups
-        self._follows, self._burst_line = follows, burst_line
+        self._follows, self._burst_line = follows, burst_threshold
         hashes = hash_keys(lookups.hash_key, [*self._cases]).tolist()
         for case, key_hash in zip(self._cases.values(), hashes, strict=True):
             case.key_hash = key_hash
             if not follows:
                 self._gather(case)
                 self._unfollow(case)
-            elif case.page is None and len(self.followed) < MOST_FOLLOWED:
-                self._follow(case, case.incident.dossier.last_time + 1)
+            elif case.page is None and len(self.followed) < MAX_COLLECTING:
+                self._follow(case, case.incident.evidence.last_time + 1)
 
     @cached_property
-    def _notebook(self) -> Notebook:
-        return Notebook(self._lookups.hash_key, self._sensors)
+    def _notebook(self) -> EvidenceAccumulator:
+        return EvidenceAccumulator(self._lookups.hash_key, self._sensors)
 
     def __len__(self) -> int:
         return len(self._cases)
@@ -81,94 +83,96 @@ class Casework:
     def _followed_id(self, key_hash: int) -> str | None:
         return self.followed[key_hash].incident.id if key_hash in self.followed else None
 
-    def _follow(self, case: _Case, heard_until: int = 0) -> int:
+    def _follow(self, case: _OpenIncident, counted_from: int = 0) -> int:
         incident, self.followed[case.key_hash] = case.incident, case
         case.page = self._notebook.open(
-            case.key_hash, incident.key[0], incident.dossier, heard_until
+            case.key_hash, incident.key[0], incident.evidence, counted_from
         )
         self._ids.add(incident.id)
-        self.trail.follow(self.followed)
+        self.lookback.follow(self.followed)
         return case.page
 
-    def _unfollow(self, case: _Case) -> None:
+    def _unfollow(self, case: _OpenIncident) -> None:
         if case.page is not None:
             self._notebook.close(case.page)
             del self.followed[case.key_hash]
             case.page = None
             self._ids.discard(case.incident.id)
-            self.trail.follow(self.followed)
+            self.lookback.follow(self.followed)
 
-    def see(self, charged: Charged) -> None:
+    def observe(self, charged: ChargedBatch) -> None:
         if len(charged.batch):
-            seen, rows = self.trail.add(charged)
-            self._notebook.turn_to(seen, rows)
+            seen, rows = self.lookback.add(charged)
+            self._notebook.next_batch(seen, rows)
             if len(rows):
-                self.excuses.add(seen, rows, self._followed_id)
+                self.discount.add(seen, rows, self._followed_id)
 
-    def _gather(self, case: _Case, until: int = NEVER) -> None:
-        if case.page is not None and self._notebook.gather(case.page, until):
+    def _gather(self, case: _OpenIncident, until: int = NEVER) -> None:
+        if case.page is not None and self._notebook.flush_until(case.page, until):
             self._changed.add(case.incident.key)
 
     def open(
-        self, key: bytes, look: np.void, flag: Flag, usual_day: float, is_whole: bool
+        self, key: bytes, look: np.void, trigger: Trigger, usual_day: float, is_whole: bool
     ) -> Alert:
         """`is_whole` if the look is at a window that has closed."""
-        seconds = flag.time // _WINDOW * WINDOW_SECONDS
-        incident = Incident(self._draws.incident_id(key, flag.time), key, flag.time, seconds, flag)
-        case = self._cases[key] = _Case(incident, int(look["key_hash"]))
-        incident.day, incident.told_at = seconds - seconds % DAY_SECONDS, seconds
-        incident.told_bytes = max(flag.features["bytes"], usual_day)
-        incident.told_burst = flag.features["burst"]
-        if len(self.followed) < MOST_FOLLOWED:
+        seconds = trigger.time // _WINDOW * WINDOW_SECONDS
+        incident = Incident(
+            self._draws.incident_id(key, trigger.time), key, trigger.time, seconds, trigger
+        )
+        case = self._cases[key] = _OpenIncident(incident, int(look["key_hash"]))
+        incident.day, incident.reported_at = seconds - seconds % DAY_SECONDS, seconds
+        incident.reported_bytes = max(trigger.features["bytes"], usual_day)
+        incident.reported_burst = trigger.features["burst"]
+        if len(self.followed) < MAX_COLLECTING:
             page = self._follow(case)
-            seen = self.trail.of_key(key[0], case.key_hash, seconds * SECOND)
+            seen = self.lookback.of_key(key[0], case.key_hash, seconds * SECOND)
             self._changed.add(key)
             if key[0] == DOMAIN:
-                self.excuses.add(seen, np.arange(len(seen)), self._followed_id)
-            is_own = seen.judged_times() // _WINDOW == flag.time // _WINDOW
+                self.discount.add(seen, np.arange(len(seen)), self._followed_id)
+            is_own = seen.judged_times() // _WINDOW == trigger.time // _WINDOW
             own = np.flatnonzero(is_own & (seen.batch.rows["content"] != ANSWER))
             if not is_whole:  # The window goes on after the query that completed the burst.
-                is_counted = (key[0] != DOMAIN) | ~seen[own].is_plain_copy()
+                is_counted = (key[0] != DOMAIN) | ~seen[own].is_redundant_forward()
                 own = own[np.cumsum(is_counted) - is_counted < look["features"][QUERIES]]
             if len(own):
                 first, last = seen.charges[own[[0, -1]], key[0]]
                 incident.day_bytes = max(float(first["day_bytes"] - first["bytes"]), 0)
-                incident.told_bytes = max(incident.told_bytes, float(last["day_bytes"]))
+                incident.reported_bytes = max(incident.reported_bytes, float(last["day_bytes"]))
             self._notebook.add_earlier(page, seen, own[-1] + 1 if len(own) else 0)
-            incident.tell_of_clients()
+            incident.mark_clients_reported()
             if not self._follows:
                 self._unfollow(case)
-        return self._tell(case, "opened", flag.time)
+        return self._emit(case, "opened", trigger.time)
 
-    def flag_again(self, key: bytes, flag: Flag) -> list[Alert]:
+    def trigger_again(self, key: bytes, trigger: Trigger) -> list[Alert]:
         """Only the paper's detector, which draws for each window, tells of each flag."""
         incident = self._cases[key].incident
-        incident.last_flagged = max(incident.last_flagged, flag.time // SECOND)
-        incident.flag = incident.flag or flag
+        incident.last_triggered = max(incident.last_triggered, trigger.time // SECOND)
+        incident.trigger = incident.trigger or trigger
         self._changed.add(key)
         if self._follows:
             return []
         event_id = self._event_id(incident)
         incident.event_count += 1
-        bare = Incident(incident.id, key, incident.opened, incident.last_flagged, flag)
-        return [Alert(event_id, "continued", flag.time, None, bare)]
+        bare = Incident(incident.id, key, incident.opened, incident.last_triggered, trigger)
+        return [Alert(event_id, "continued", trigger.time, None, bare)]
 
-    def add_window(self, window: Closed) -> list[Alert]:
+    def add_window(self, window: ClosedWindow) -> list[Alert]:
         case = self.followed.get(window.key_hash)
         if not case or not (reason := case.incident.add_window(window, self._burst_line)):
             return []
         self._gather(case, NEVER if window.is_late else (window.seconds + WINDOW_SECONDS) * SECOND)
-        return [self._tell(case, "escalated", window.time, reason)]
+        return [self._emit(case, "escalated", window.time, reason)]
 
     def advance(self, seconds: int) -> None:
-        self.excuses.advance(seconds, self._ids)
+        self.discount.advance(seconds, self._ids)
 
     def close_quiet(self, seconds: int) -> list[Alert]:
         ends = sorted((case.incident.ends_at, key) for key, case in self._cases.items())
         return [self.close(key, end * SECOND, "quiet") for end, key in ends if end <= seconds]
 
     def make_room(self, time: int) -> list[Alert]:
-        if len(self._cases) < MOST_OPEN:
+        if len(self._cases) < MAX_OPEN:
             return []
         oldest = (key for key, case in self._cases.items() if case.page is None)
         return [self.close(next(oldest), time, "overflow")]
@@ -177,10 +181,10 @@ class Casework:
         for case in self._cases.values():
             self._gather(case)
             incident = case.incident
-            incident.counted_until, incident.told_at = 0, min(incident.told_at, seconds)
-            incident.last_flagged = min(incident.last_flagged, seconds)
-        self._notebook.hear_all()
-        self.trail.clear()
+            incident.counted_until, incident.reported_at = 0, min(incident.reported_at, seconds)
+            incident.last_triggered = min(incident.last_triggered, seconds)
+        self._notebook.count_all_rows()
+        self.lookback.clear()
 
     def close_all(self, time: int) -> list[Alert]:
         return [self.close(key, time, "end of input") for key in list(self._cases)]
@@ -188,7 +192,7 @@ class Casework:
     def close(self, key: bytes, time: int, reason: Reason) -> Alert:
         case = self._cases[key]
         self._gather(case, time if reason == "quiet" else NEVER)
-        alert = self._tell(case, "closed", time, reason)
+        alert = self._emit(case, "closed", time, reason)
         self.drop(key)
         return alert
 
@@ -212,10 +216,12 @@ class Casework:
     def _event_id(self, incident: Incident) -> str:
         return self._draws.event_id(f"{incident.id} {incident.event_count}")
 
-    def _tell(self, case: _Case, action: Action, time: int, reason: Reason | None = None) -> Alert:
+    def _emit(
+        self, case: _OpenIncident, action: Action, time: int, reason: Reason | None = None
+    ) -> Alert:
         incident = case.incident
-        clients = list(incident.dossier.clients.items())[:SHOWN_CLIENTS]
-        recent = self.trail.recent(time) if clients and action != "closed" else []
+        clients = list(incident.evidence.clients.items())[:SHOWN_CLIENTS]
+        recent = self.lookback.recent(time) if clients and action != "closed" else []
         for name, client in clients:
             address = bytes.fromhex(name)
             client.role = self._config.role_of(self._lookups.real_address(address)) or client.role

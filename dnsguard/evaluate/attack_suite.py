@@ -18,7 +18,7 @@ from dnsguard.evaluate.encodings import (
     SHORT_BASE32,
     Encoding,
 )
-from dnsguard.model.bounds import bounds_of, widest_first
+from dnsguard.model.bounds import baselines_by_bound, bounds_of
 from dnsguard.model.model import Model
 
 OWN_DOMAIN = "own domain"
@@ -31,7 +31,7 @@ def most_queries(span: Span) -> int:
     return (span.end - span.start) // SECOND
 
 
-class Team:
+class AttackSuite:
     def __init__(self, model: Model, span: Span, spans_a_day: float) -> None:
         self._model, self._span, self._bounds = model, span, bounds_of(model)
         self._spans_a_day, self._most = spans_a_day, most_queries(span)
@@ -77,7 +77,7 @@ class Team:
         ]
 
     def _widest_first(self, kind: KeyKind) -> list[tuple[bytes, float]]:
-        pairs = zip(*widest_first(self._model, kind), strict=True)
+        pairs = zip(*baselines_by_bound(self._model, kind), strict=True)
         return [(self._model.keys[row][1:], float(bound)) for row, bound in pairs]
 
     def _usable_domains(self) -> list[tuple[bytes, float]]:

@@ -32,7 +32,7 @@ _DECOY_PORT = 1024  # Each attack of a run has its own port above this, to tell 
 
 @dataclass(frozen=True)
 class Span:
-    """When attackers send: within one window of the longest view in force."""
+    """When attackers send: within one window of the longest active view."""
 
     start: int
     end: int
@@ -123,14 +123,16 @@ class Attack:
         if self.cover.route != "response bit":
             return queries[rows["port"] == _DECOY_PORT + 1 + number]
         head, tail = np.frombuffer(self.cover.client, "<i8")  # A response's sender is its server.
-        return queries[(rows["server_head"] == head) & (rows["server_tail"] == tail)]
+        return queries[(rows["server_hi"] == head) & (rows["server_lo"] == tail)]
 
     def decode(self, queries: Batch) -> list[tuple[int, int]]:
         """The payload, as his server would recover it from what the sensor saw."""
         choices = {domain: choice for choice, domain in enumerate(self.cover.domains or (b"",))}
         cut, payload = len(next(iter(choices))), []
         for row, name in zip(queries.rows, queries.names(), strict=True):
-            envelope = queries.text[row["start"] + len(name) :][: row["envelope_length"]].tobytes()
+            envelope = queries.text[row["start"] + len(name) :][
+                : row["non_question_length"]
+            ].tobytes()
             question = Question(name[: len(name) - cut], int(row["type"]), option_of(envelope))
             payload.append(
                 (self.encoding.decode(question), choices[name[len(name) - cut :].lower()])
@@ -147,7 +149,7 @@ def _mixed_case(name: bytes) -> bytes:
 def as_queries(attacks: Sequence[Attack], benign: Batch) -> Batch:
     """The attacks' packets, sent to the busiest server of `benign`, as the parser reads them."""
     servers, counts = np.unique(
-        benign.rows[["server_head", "server_tail"]][:10_000], return_counts=True
+        benign.rows[["server_hi", "server_lo"]][:10_000], return_counts=True
     )
     server = address_from_words(*servers[counts.argmax()].tolist())
     with tempfile.TemporaryDirectory() as folder:

@@ -13,11 +13,11 @@ from dnsguard.config import Config
 from dnsguard.core.batch import Batch
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND, WINDOW_SECONDS
 from dnsguard.errors import InputError
-from dnsguard.evaluate.attack_suite import OWN_DOMAIN, Team, most_queries
+from dnsguard.evaluate.attack_suite import OWN_DOMAIN, AttackSuite, most_queries
 from dnsguard.evaluate.attacks import Attack, Span, as_queries
 from dnsguard.evaluate.encodings import ENCODINGS
-from dnsguard.evaluate.other_detectors import IsolationForest, Score, Traffic, rivals
-from dnsguard.evaluate.simulation import Outcome, Trial
+from dnsguard.evaluate.other_detectors import IsolationForest, Score, Traffic, other_detectors
+from dnsguard.evaluate.simulation import Outcome, Simulation
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model.model import Model
 from dnsguard.model.views import View
@@ -79,14 +79,14 @@ def compare(traffic: Batch, config: Config) -> Comparison:
         tempfile.TemporaryDirectory() as folder,
         Store(Path(folder), access="write") as store,
     ):
-        record_history(traffic[:learned].pieces(BATCH_ROWS), store, config)
+        record_history(traffic[:learned].slices(BATCH_ROWS), store, config)
         model, paper_model = learn(store, config), learn(store, paper_config)
-        trial = Trial(config, store.secret, store.checkpoint(), traffic[learned:])
+        simulation = Simulation(config, store.secret, store.checkpoint(), traffic[learned:])
     if model.learning.is_starter:
         raise InputError("The earlier part has too many hours with no traffic. Give more of it.")
     longest = max(rule.view.seconds for rule in model.rules) * SECOND
     span, spans_a_day = _span(cut, int(times[-1]), longest), _DAY / longest
-    team = Team(model, span, spans_a_day)
+    suite = AttackSuite(model, span, spans_a_day)
 
     def point(name: str, tried: Model, outcomes: Sequence[Outcome]) -> Point:
         leaks = [
@@ -94,24 +94,24 @@ def compare(traffic: Batch, config: Config) -> Comparison:
             for outcome in outcomes
             if outcome.attack.cover.name == OWN_DOMAIN and outcome.attack.pace != "ramp"
         ]
-        return Point(name, trial.false_incidents(tried) / test_days, *_best(leaks, span))
+        return Point(name, simulation.false_incidents(tried) / test_days, *_best(leaks, span))
 
     log.info("Attacking both.")
-    own = team.on_own_domains()
-    outcomes = trial.run(model, own + team.under_cover())
+    own = suite.on_own_domains()
+    outcomes = simulation.run(model, own + suite.under_cover())
     table = [point(AS_LEARNED, model, outcomes)]
     # A rule with no draws raises whole incidents, so all are compared at a whole number.
     allowed = math.ceil(config.incidents_per_day * test_days)
     for name, learned_model in (("dnsguard", model), ("the paper's", paper_model)):
-        tuned = trial.tuned(learned_model, allowed)
-        table.append(point(name, tuned, trial.run(tuned, own)))
+        tuned = simulation.tuned(learned_model, allowed)
+        table.append(point(name, tuned, simulation.run(tuned, own)))
     slow = [attack for attack in own if attack.pace == "even" and len(attack.times) <= 4096]
-    others = map(model.stretched, _STRETCHES)
-    curves = table + [point("dnsguard", other, trial.run(other, slow)) for other in others]
+    others = map(model.scaled, _STRETCHES)
+    curves = table + [point("dnsguard", other, simulation.run(other, slow)) for other in others]
 
     log.info("Attacking the rivals.")
     counts = sorted({allowed, 0, 2 * allowed, 4 * allowed, 8 * allowed})
-    for points in _rival_points(traffic, cut, team, span, counts, test_days, spans_a_day):
+    for points in _rival_points(traffic, cut, suite, span, counts, test_days, spans_a_day):
         curves += points
         table.append(points[counts.index(allowed)])
     hours = (cut - times[0]) / _HOUR, 24 * test_days
@@ -159,10 +159,13 @@ def _threshold(learning: np.ndarray, test: np.ndarray, allowed: int) -> tuple[fl
     lowest = 0.0
     is_rising = test > learning
     lows, highs = np.sort(learning[is_rising]), np.sort(test[is_rising])
-    for trial in np.unique(np.concatenate([[0], lows, highs]))[::-1]:
-        if np.searchsorted(lows, trial, "right") - np.searchsorted(highs, trial, "right") > allowed:
+    for simulation in np.unique(np.concatenate([[0], lows, highs]))[::-1]:
+        if (
+            np.searchsorted(lows, simulation, "right") - np.searchsorted(highs, simulation, "right")
+            > allowed
+        ):
             break
-        lowest = float(trial)
+        lowest = float(simulation)
     return (
         lowest,
         int(np.sum((learning <= lowest) & (test > lowest))),
@@ -173,18 +176,18 @@ def _threshold(learning: np.ndarray, test: np.ndarray, allowed: int) -> tuple[fl
 def _rival_points(
     batch: Batch,
     cut: int,
-    team: Team,
+    suite: AttackSuite,
     span: Span,
     counts: list[int],
     test_days: float,
     spans_a_day: float,
 ) -> Iterator[list[Point]]:
-    traffic = Traffic.of(batch)
+    traffic = Traffic.from_batch(batch)
     is_learning = traffic.queries["seconds"] < cut / SECOND
     learning, test = traffic.only(is_learning), traffic.only(~is_learning)
-    attacks = [team.on_own_domain(encoding, "even", most_queries(span)) for encoding in ENCODINGS]
-    streams = [(attack, Traffic.of(as_queries([attack], batch))) for attack in attacks]
-    for name, score in rivals(learning).items():
+    attacks = [suite.on_own_domain(encoding, "even", most_queries(span)) for encoding in ENCODINGS]
+    streams = [(attack, Traffic.from_batch(as_queries([attack], batch))) for attack in attacks]
+    for name, score in other_detectors(learning).items():
         scores = score(learning), score(test)
         settings = [_threshold(*scores, count) for count in counts]
         highest = max(threshold for threshold, _, _ in settings)

@@ -12,7 +12,7 @@ import numpy as np
 from dnsguard.core.batch import QUESTION, Batch
 from dnsguard.core.names import labels_of
 from dnsguard.core.times import HOUR_SECONDS, SECOND
-from dnsguard.features.qname import NameReader
+from dnsguard.features.qname import NameParser
 from dnsguard.jit.hashing import HashKey
 
 _A, _NULL, _PTR, _TXT, _AAAA = 1, 10, 12, 16, 28
@@ -34,13 +34,13 @@ class Traffic:
     is_local: np.ndarray
 
     @staticmethod
-    def of(batch: Batch) -> "Traffic":
+    def from_batch(batch: Batch) -> "Traffic":
         batch = batch[batch.rows["content"] == QUESTION]
-        facts = NameReader(HashKey.from_secret(b"rivals")).describe(batch).rows
-        _, firsts, numbers = np.unique(facts["spelling"], True, True)
+        facts = NameParser(HashKey.from_secret(b"rivals")).parse_names(batch).rows
+        _, firsts, numbers = np.unique(facts["case_sensitive_hash"], True, True)
         queries = np.empty(len(batch), _QUERY)
         queries["seconds"], queries["type"] = batch.rows["time"] / SECOND, batch.rows["type"]
-        queries["client"] = _numbered(batch.rows["client_head"] * 31 + batch.rows["client_tail"])
+        queries["client"] = _numbered(batch.rows["client_hi"] * 31 + batch.rows["client_lo"])
         queries["name"], facts = numbers, facts[firsts]
         names = [b".".join(labels_of(name)) for name in batch[firsts].names()]
         lengths = np.array([len(name) for name in names])
@@ -196,7 +196,7 @@ def _words(name: bytes) -> list[bytes]:
     return re.findall(rb"[a-z]{3,}", name.lower())
 
 
-def rivals(learning: Traffic) -> dict[str, Score]:
+def other_detectors(learning: Traffic) -> dict[str, Score]:
     return {
         "ibHH": ibhh,
         "compression": compression,

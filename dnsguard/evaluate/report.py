@@ -55,7 +55,7 @@ def print_tables(comparison: Comparison) -> None:
     print(
         f"Learned on {comparison.learning_hours:.0f} h and tested on {comparison.test_hours:.0f} h,"
         f" with a budget of {facts['incidents_per_day']:g} false incidents a day.\n\n"
-        "Each detector against its best attacker, through a domain of his own:\n"
+        "Each detector against its best attacker, through the attacker's own domain:\n"
     )
     print_table(
         ("Detector", ">False\na day", ">Leak\na day", "By", ">By new\nnames", ">Exempt\ndomains"),
@@ -75,7 +75,7 @@ def print_tables(comparison: Comparison) -> None:
         "\n> is an attacker who was not stopped at one query a second, the most tried.\n"
         "An exempt domain leaks without limit. Below the first row, each threshold was\n"
         "tuned on the test itself, within the same number of false incidents.\n\n"
-        "Each attacker against dnsguard as learned, at his best pace:\n"
+        "Each attacker against dnsguard as learned, at its best pace:\n"
     )
     best: dict[tuple[str, str, bool], dict[str, Any]] = {}
     for row in sorted(facts["attackers"], key=lambda row: row["bytes_per_day"]):

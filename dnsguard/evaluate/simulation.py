@@ -15,17 +15,17 @@ from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.keys import domain_key
 from dnsguard.core.times import DAY_SECONDS, SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import Windows
-from dnsguard.detect.detector import Detector, Looks, candidates
+from dnsguard.detect.detector import Detector, ScoredWindows, candidates
 from dnsguard.detect.incident import Alert, Incident
 from dnsguard.evaluate.attacks import Attack, as_queries, check_payloads
-from dnsguard.features.windows import Charged
+from dnsguard.features.windows import ChargedBatch
 from dnsguard.game.cfs import least_within_budget
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model.model import Model
 from dnsguard.pipeline import Pipeline
 
 
-class Observer(Detector):
+class ProbabilityRecorder(Detector):
     """Notes each rise of each key's probability, in place of drawing."""
 
     def __init__(self, attacks: Sequence[Attack] = ()) -> None:
@@ -39,16 +39,18 @@ class Observer(Detector):
         super().__init__(b"", incidents)
         self.rises: dict[tuple[bytes, int], list[tuple[int, float]]] = defaultdict(list)
 
-    def see(self, charged: Charged) -> None:
+    def observe(self, charged: ChargedBatch) -> None:
         """Only an incident that was open from the start needs to see the queries."""
-        if len(self.casework):
-            super().see(charged)
+        if len(self.tracker):
+            super().observe(charged)
 
-    def judge(self, model: Model, all_looks: Sequence[Looks], closed: Windows) -> list[Alert]:
-        for moment, order, row, key, probability in candidates(all_looks):
-            if len(self.casework):
+    def detect(
+        self, model: Model, all_scored: Sequence[ScoredWindows], closed: Windows
+    ) -> list[Alert]:
+        for moment, order, row, key, probability in candidates(all_scored):
+            if len(self.tracker):
                 self.advance(moment)
-                probability = self.after_excuses(model, all_looks[order], row, moment)
+                probability = self.discounted_probability(model, all_scored[order], row, moment)
             rises = self.rises[key, moment // DAY_SECONDS]
             if not rises or probability > rises[-1][1]:
                 rises.append((moment, probability))
@@ -71,7 +73,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Trial:
+class Simulation:
     config: Config
     secret: bytes
     checkpoint: Checkpoint | None
@@ -79,11 +81,11 @@ class Trial:
 
     def _observe(
         self, model: Model, attacks: Sequence[Attack] = (), queries: Batch | None = None
-    ) -> Observer:
-        observer = Observer(attacks)
-        traffic = Batch.join([self.benign, queries]).by_time() if queries else self.benign
-        pipeline = Pipeline(self.config, model, self.secret, observer, is_lasting=False)
-        list(pipeline.run(traffic.pieces(BATCH_ROWS), self.checkpoint))
+    ) -> ProbabilityRecorder:
+        observer = ProbabilityRecorder(attacks)
+        traffic = Batch.join([self.benign, queries]).sorted_by_time() if queries else self.benign
+        pipeline = Pipeline(self.config, model, self.secret, observer, keeps_all_totals=False)
+        list(pipeline.run(traffic.slices(BATCH_ROWS), self.checkpoint))
         return observer
 
     def false_incidents(self, model: Model) -> float:
@@ -94,9 +96,9 @@ class Trial:
         """Stretched to this many false incidents, with the hindsight that the rivals get."""
 
         def is_within(factor: float) -> bool:
-            return self.false_incidents(model.stretched(factor)) <= allowed
+            return self.false_incidents(model.scaled(factor)) <= allowed
 
-        return model.stretched(least_within_budget(is_within, 1 / 16, 16, tolerance=0.01))
+        return model.scaled(least_within_budget(is_within, 1 / 16, 16, tolerance=0.01))
 
     def run(self, model: Model, attacks: Sequence[Attack]) -> list[Outcome]:
         """Once to find where each attacker should stop, and again with each stopping there."""
@@ -122,7 +124,7 @@ def _best_stop(attack: Attack, passing: np.ndarray) -> Outcome:
     return Outcome(attack.stopped_after(counts[expected.argmax()]), expected.max())
 
 
-def _moved(attack: Attack, observer: Observer) -> float:
+def _moved(attack: Attack, observer: ProbabilityRecorder) -> float:
     if attack.pace == "ramp":  # He keeps all that went before the window that gave him away.
         return float(attack.bytes_per_query * observer.passing(attack, attack.times).sum())
     in_the_end = observer.passing(attack, np.array([2**62]))[0]

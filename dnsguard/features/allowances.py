@@ -11,16 +11,16 @@ from dnsguard.core.addresses import NETWORK, Network, is_within, network_rows
 from dnsguard.core.batch import Batch, Queries
 from dnsguard.core.times import DAY_SECONDS, SECOND
 from dnsguard.features.qname import NameRows
-from dnsguard.jit import Bytes, Ints, helper, kernel
+from dnsguard.jit import Bytes, Ints, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, hash_bytes
-from dnsguard.jit.hashmap import Lookup, look_up
-from dnsguard.jit.primitives import BLOCK, byte, lower_case, wide
+from dnsguard.jit.hashmap import HashMap, map_get
+from dnsguard.jit.primitives import BLOCK, byte, lower_case, to_i64
 
 # The bytes used on the latest day, and on one earlier day for the sake of a backlog.
 _USAGE = [("day", "<i8"), ("used", "<f8"), ("earlier_day", "<i8"), ("earlier_used", "<f8")]
-USE = np.dtype([("id", "<i8"), ("limit", "<f8"), *_USAGE])
-Uses = Annotated[np.ndarray, USE]
-Choices = Annotated[np.ndarray, np.int16]  # For each query, a row of the uses, or -1.
+USAGE_ROW = np.dtype([("id", "<i8"), ("limit", "<f8"), *_USAGE])
+UsageRows = Annotated[np.ndarray, USAGE_ROW]
+Matches = Annotated[np.ndarray, np.int16]  # For each query, a row of the uses, or -1.
 # `next` is the row of the next allowance with the same suffix, or -1.
 _TERMS = np.dtype([(field, "i8") for field in ("first_network", "networks", "ends_at", "next")])
 _NAME_LENGTHS = 256
@@ -28,31 +28,31 @@ _NAME_LENGTHS = 256
 
 class _Matcher(NamedTuple):
     hash_key: HashKey
-    first_rows: Lookup  # From the hash of a suffix to the row of its first allowance.
+    first_rows: HashMap  # From the hash of a suffix to the row of its first allowance.
     has_length: Bytes  # Whether any suffix is this long. Most of a name's need no hash.
     terms: Annotated[np.ndarray, _TERMS]
     networks: Annotated[np.ndarray, NETWORK]
     lowered: Bytes  # Room for one name in lower case.
 
 
-@helper
+@inline
 def _applies(matcher: _Matcher, terms: np.void, query: np.void) -> bool:
     if query["time"] // SECOND >= terms["ends_at"]:
         return False
     for place in range(terms["first_network"], terms["first_network"] + terms["networks"]):
-        if is_within(matcher.networks[place], query["client_head"], query["client_tail"]):
+        if is_within(matcher.networks[place], query["client_hi"], query["client_lo"]):
             return True
     return not terms["networks"]
 
 
-@helper
+@inline
 def _row_for(matcher: _Matcher, query: np.void, text: np.ndarray, at: int) -> int:
     """Look up each suffix of the lower-cased name at `at`, from the whole name to the root."""
-    end = at + wide(query["name_length"])
+    end = at + to_i64(query["name_length"])
     while at <= end:
         if byte(matcher.has_length, end - at):
             suffix = hash_bytes(matcher.hash_key, NAME_SEED, text, at, end - at)
-            row = look_up(matcher.first_rows, suffix)
+            row = map_get(matcher.first_rows, suffix)
             while row >= 0:
                 if _applies(matcher, matcher.terms[row], query):
                     return row
@@ -62,11 +62,11 @@ def _row_for(matcher: _Matcher, query: np.void, text: np.ndarray, at: int) -> in
 
 
 @kernel
-def _choose(rows: Queries, text: Bytes, names: NameRows, matcher: _Matcher, out: Choices) -> int:
+def _choose(rows: Queries, text: Bytes, names: NameRows, matcher: _Matcher, out: Matches) -> int:
     for index in range(len(rows)):
         query = rows[index]
         if names[index]["capitals"]:
-            lower_case(text, query["start"], wide(query["name_length"]), matcher.lowered)
+            lower_case(text, query["start"], to_i64(query["name_length"]), matcher.lowered)
             out[index] = _row_for(matcher, query, matcher.lowered, 0)
         else:
             out[index] = _row_for(matcher, query, text, query["start"])
@@ -95,7 +95,7 @@ def _matcher(allowances: Sequence[tuple[Allowance, list[Network]]], key: HashKey
     _hash_suffixes(np.frombuffer(b"".join(first_rows), np.uint8), lengths, key, hashes)
     return _Matcher(
         key,
-        Lookup.of(hashes, np.fromiter(first_rows.values(), np.int64)),
+        HashMap.from_pairs(hashes, np.fromiter(first_rows.values(), np.int64)),
         np.isin(np.arange(_NAME_LENGTHS), lengths).view(np.uint8),
         terms,
         network_rows([network for _, own in allowances for network in own]),
@@ -103,8 +103,8 @@ def _matcher(allowances: Sequence[tuple[Allowance, list[Network]]], key: HashKey
     )
 
 
-@helper
-def is_allowed(use: np.void, time: int, amount: float) -> bool:
+@inline
+def consume_allowance(use: np.void, time: int, amount: float) -> bool:
     """Take a query's bytes from its allowance, if they fit."""
     day = time // (DAY_SECONDS * SECOND)
     if day > use["day"]:
@@ -120,31 +120,31 @@ def is_allowed(use: np.void, time: int, amount: float) -> bool:
     return True
 
 
-class Allowed:
+class Allowances:
     """A query comes under one allowance: the longest suffix that fits, and then the first."""
 
     def __init__(
         self, allowances: Sequence[tuple[Allowance, list[Network]]], hash_key: HashKey
     ) -> None:
-        self.uses = np.zeros(len(allowances), USE)
+        self.usage = np.zeros(len(allowances), USAGE_ROW)
         if not allowances:
             return
         self._matcher = _matcher(allowances, hash_key)
-        self.uses["limit"] = [allowance.daily_bytes() for allowance, _ in allowances]
-        for use, (allowance, _) in zip(self.uses, allowances, strict=True):
+        self.usage["limit"] = [allowance.daily_bytes() for allowance, _ in allowances]
+        for use, (allowance, _) in zip(self.usage, allowances, strict=True):
             digest = hashlib.sha256(repr((allowance.name(), allowance.clients)).encode()).digest()
             use["id"] = int.from_bytes(digest[:7])
 
-    def choices(self, batch: Batch, names: np.ndarray) -> np.ndarray:
+    def matches(self, batch: Batch, names: np.ndarray) -> np.ndarray:
         """Empty if there are no allowances."""
-        out = np.empty(len(batch) if len(self.uses) else 0, np.int16)
+        out = np.empty(len(batch) if len(self.usage) else 0, np.int16)
         if len(out):
             _choose(batch.rows, batch.text, names, self._matcher, out)
         return out
 
-    def carry_on(self, earlier: Iterable[np.void]) -> None:
+    def restore_usage(self, earlier: Iterable[np.void]) -> None:
         """Neither a reload nor a restart fills an allowance up again."""
         for use in earlier:
-            is_same = self.uses["id"] == use["id"]
+            is_same = self.usage["id"] == use["id"]
             for field in (use.dtype.names or ())[2:]:
-                self.uses[field][is_same] = use[field]
+                self.usage[field][is_same] = use[field]

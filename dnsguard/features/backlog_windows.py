@@ -7,11 +7,11 @@ import numpy as np
 
 from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.times import SECOND, WINDOW_SECONDS
-from dnsguard.features.windows import Charged, Step, Windower
-from dnsguard.jit.hashmap import Lookup
+from dnsguard.features.windows import ChargedBatch, Windower, WindowResults
+from dnsguard.jit.hashmap import HashMap
 
 
-class Windowers:
+class BacklogAwareWindower:
     def __init__(self, key_slots: int) -> None:
         self._current, self._late = Windower(key_slots), Windower(key_slots, is_late=True)
         self._late_added_at = 0  # By the time of current traffic.
@@ -25,8 +25,8 @@ class Windowers:
         """How many queries were out of order, and so were counted in a later window."""
         return self._current.late_queries
 
-    def arrays(self) -> Checkpoint:
-        return self._current.arrays() | self._late.arrays()
+    def checkpoint(self) -> Checkpoint:
+        return self._current.checkpoint() | self._late.checkpoint()
 
     def resume(self, checkpoint: Checkpoint) -> None:
         self._current.resume(checkpoint)
@@ -36,26 +36,26 @@ class Windowers:
         self._current.rewind()
         self._late_added_at = 0
 
-    def use(self, baselines: Lookup) -> None:
-        self._current.use(baselines)
-        self._late.use(baselines)
+    def set_baselines(self, baselines: HashMap) -> None:
+        self._current.set_baselines(baselines)
+        self._late.set_baselines(baselines)
 
-    def add(self, charged: Charged) -> Iterator[Step]:
+    def add(self, charged: ChargedBatch) -> Iterator[WindowResults]:
         batch = charged.batch
         if (is_late := batch.is_late()).any():
             is_late &= batch.rows["time"] < self._current.window_start
             yield from self._add_late(charged, np.flatnonzero(is_late))
             charged = charged.at(np.flatnonzero(~is_late))
-            charged = charged._replace(batch=replace(charged.batch, until=batch.until))
+            charged = charged._replace(batch=replace(charged.batch, watermark=batch.watermark))
         elif self._late.now and self.now > self._late_added_at + WINDOW_SECONDS * SECOND:
             yield from self._close_late()  # The backlog has ended.
         yield from self._current.add(charged)
 
-    def close(self) -> Iterator[Step]:
+    def close(self) -> Iterator[WindowResults]:
         yield from self._close_late()
         yield from self._current.close()
 
-    def _add_late(self, charged: Charged, rows: np.ndarray) -> Iterator[Step]:
+    def _add_late(self, charged: ChargedBatch, rows: np.ndarray) -> Iterator[WindowResults]:
         if len(rows):
             times = charged.batch.rows["time"][rows]
             if times.min() < self._late.window_start:  # This is another source's backlog.
@@ -63,6 +63,6 @@ class Windowers:
             yield from self._late.add(charged.at(rows[np.argsort(times, kind="stable")]))
             self._late_added_at = self.now
 
-    def _close_late(self) -> Iterator[Step]:
+    def _close_late(self) -> Iterator[WindowResults]:
         yield from self._late.close()
         self._late.rewind()

@@ -25,7 +25,7 @@ class Pseudonyms:
         self._secret = secret
         self._given: dict[bytes, bytes] = {}  # In memory only, by the real address.
 
-    def of(self, address: bytes) -> bytes:
+    def pseudonym_of(self, address: bytes) -> bytes:
         if (found := self._given.get(address)) is None:
             if len(self._given) >= _REMEMBERED:
                 self._given = {}
@@ -39,6 +39,6 @@ class Pseudonyms:
     def applied_to(self, batch: Batch) -> Batch:
         batch = replace(batch, rows=batch[np.arange(len(batch))].rows)
         addresses, places = distinct_addresses(batch, "client")
-        words = np.frombuffer(b"".join(map(self.of, addresses)), "<i8").reshape(-1, 2)
-        batch.rows["client_head"], batch.rows["client_tail"] = words[places].T
+        words = np.frombuffer(b"".join(map(self.pseudonym_of, addresses)), "<i8").reshape(-1, 2)
+        batch.rows["client_hi"], batch.rows["client_lo"] = words[places].T
         return batch

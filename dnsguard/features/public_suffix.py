@@ -12,8 +12,8 @@ import numpy as np
 from publicsuffixlist import PSLFILE
 
 from dnsguard.core.names import labels_of
-from dnsguard.jit import Bytes, helper, kernel
-from dnsguard.jit.hashing import NAME_SEED, HashKey, hash_bytes, spread
+from dnsguard.jit import Bytes, inline, kernel
+from dnsguard.jit.hashing import NAME_SEED, HashKey, avalanche, hash_bytes
 from dnsguard.jit.primitives import byte
 
 # What a name in the table is.
@@ -28,10 +28,10 @@ REVERSE_ZONES = {b"in-addr.arpa": IS_IPV4_REVERSE, b"ip6.arpa": IS_IPV6_REVERSE}
 _NEWLINE, _DOT, _STAR, _BANG = b"\n.*!"
 
 
-@helper
+@inline
 def suffix_slot(suffixes: np.ndarray, path: int) -> int:
     """The slot that holds this name, or the empty one that it would take."""
-    slot = spread(path) & len(suffixes) - 1
+    slot = avalanche(path) & len(suffixes) - 1
     while suffixes[slot]["hash"] != path and suffixes[slot]["hash"] != 0:
         slot = slot + 1 & len(suffixes) - 1
     return slot

@@ -24,16 +24,16 @@ from dnsguard.features.public_suffix import (
     suffix_slot,
     suffix_table,
 )
-from dnsguard.jit import Bytes, Ints, helper, kernel
+from dnsguard.jit import Bytes, Ints, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, hash_bytes, hash_client, quick_hash
 from dnsguard.jit.memory import aligned
-from dnsguard.jit.primitives import append_bytes, byte, lower_case, prefetch, store, wide
+from dnsguard.jit.primitives import append_bytes, byte, lower_case, prefetch, store, to_i64
 
 NAME = np.dtype(
     [
         ("key_hash", "i8"),
         ("hash", "i8"),  # Of the whole lower-cased name.
-        ("spelling", "i8"),  # A hash that keeps case.
+        ("case_sensitive_hash", "i8"),  # A hash that keeps case.
         ("entropy", "f8"),
         ("first_path", "i4"),  # In `paths`: the hash of each longer suffix below the key.
         ("depth", "u1"),  # Labels below the key.
@@ -67,7 +67,7 @@ _C_LOG_C = np.array([round(c * math.log2(max(c, 1)) * _FIXED_POINT) for c in ran
 _C_LOG_C_STEP = np.diff(_C_LOG_C)
 
 
-class Names(NamedTuple):
+class ParsedNames(NamedTuple):
     rows: NameRows
     paths: Ints
 
@@ -93,7 +93,7 @@ class _Scratch(NamedTuple):
         return _Scratch(*(np.zeros(size, np.uint8) for size in (272, 256, 136)))
 
 
-@helper
+@inline
 def _split(text: np.ndarray, start: int, length: int, starts: np.ndarray) -> int:
     """Fill `starts`, and return the number of labels."""
     labels = at = 0
@@ -104,13 +104,13 @@ def _split(text: np.ndarray, start: int, length: int, starts: np.ndarray) -> int
     return labels
 
 
-@helper
+@inline
 def _hash_label(key: HashKey, parent: int, scratch: _Scratch, label: int) -> int:
     at = byte(scratch.starts, label) + 1
     return hash_bytes(key, parent, scratch.lowered, at, byte(scratch.starts, label + 1) - at)
 
 
-@helper
+@inline
 def _is_address_part(scratch: _Scratch, label: int, flags: int) -> bool:
     at, end = byte(scratch.starts, label) + 1, byte(scratch.starts, label + 1)
     first = byte(scratch.lowered, at)
@@ -125,7 +125,7 @@ def _is_address_part(scratch: _Scratch, label: int, flags: int) -> bool:
     return first != _ZERO or end - at == 1
 
 
-@helper
+@inline
 def _key_labels(
     suffixes: np.ndarray, scratch: _Scratch, paths: np.ndarray, first: int, labels: int
 ) -> tuple[int, bool]:
@@ -156,7 +156,7 @@ def _key_labels(
     return min(suffix + 1, labels), is_listed or labels == 0
 
 
-@helper
+@inline
 def _measure(
     text: np.ndarray, start: int, length: int, labels: int, scratch: _Scratch, name: np.void
 ) -> None:
@@ -181,7 +181,7 @@ def _measure(
     name["capitals"] = classes >> 16
 
 
-@helper
+@inline
 def _work_out(
     text: np.ndarray,
     query: np.void,
@@ -192,7 +192,7 @@ def _work_out(
     paths: np.ndarray,
     first: int,
 ) -> None:
-    start, length = query["start"], wide(query["name_length"])
+    start, length = query["start"], to_i64(query["name_length"])
     labels, path = _split(text, start, length, scratch.starts), NAME_SEED
     _measure(text, start, length, labels, scratch, name)
     for depth in range(labels):
@@ -216,8 +216,8 @@ def _hash_spellings(rows: Queries, text: Bytes, key: HashKey, names: NameRows) -
     """Return the names' length in all."""
     total = 0
     for index in range(len(rows)):
-        start, length = rows[index]["start"], wide(rows[index]["name_length"])
-        names[index]["spelling"] = quick_hash(key, NAME_SEED, text, start, length)
+        start, length = rows[index]["start"], to_i64(rows[index]["name_length"])
+        names[index]["case_sensitive_hash"] = quick_hash(key, NAME_SEED, text, start, length)
         total += length
     return total
 
@@ -230,16 +230,16 @@ def _describe(
     suffixes: Suffixes,
     scratch: _Scratch,
     memo: _Memo,
-    names: Names,
+    names: ParsedNames,
 ) -> int:
     paths, first, mask = names.paths, 0, len(memo.names) - 1
     for index in range(len(rows)):
-        coming = names.rows[min(index + _AHEAD, len(rows) - 1)]["spelling"] & mask
+        coming = names.rows[min(index + _AHEAD, len(rows) - 1)]["case_sensitive_hash"] & mask
         prefetch(memo.names, coming, _NAME_REACH)
         prefetch(memo.paths, coming * _MEMO_DEPTH, 8 * _MEMO_DEPTH)
         name = names.rows[index]
-        place = name["spelling"] & mask
-        if memo.names[place]["spelling"] == name["spelling"]:
+        place = name["case_sensitive_hash"] & mask
+        if memo.names[place]["case_sensitive_hash"] == name["case_sensitive_hash"]:
             names.rows[index] = memo.names[place]
             for step in range(_MEMO_DEPTH):
                 paths[first + step] = memo.paths[place * _MEMO_DEPTH + step]
@@ -252,7 +252,7 @@ def _describe(
                     memo.paths[place * _MEMO_DEPTH + step] = paths[first + step]
             name["is_rare"] = True
         name["first_path"] = first
-        first += wide(name["depth"])
+        first += to_i64(name["depth"])
     return first
 
 
@@ -276,15 +276,15 @@ def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
     return hashes
 
 
-class NameReader:
+class NameParser:
     def __init__(self, key: HashKey) -> None:
         self._key, self._suffixes = key, suffix_table(key)
         self._memo = _Memo(aligned(_MEMO_SIZE, NAME), aligned(_MEMO_SIZE * _MEMO_DEPTH, np.int64))
 
-    def describe(self, batch: Batch) -> Names:
+    def parse_names(self, batch: Batch) -> ParsedNames:
         rows = aligned(len(batch), NAME, np.empty)
         most_labels = _hash_spellings(batch.rows, batch.text, self._key, rows) // 2
-        names = Names(rows, np.empty(most_labels + _MEMO_DEPTH, np.int64))
+        names = ParsedNames(rows, np.empty(most_labels + _MEMO_DEPTH, np.int64))
         _describe(
             batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), self._memo, names
         )
@@ -295,15 +295,15 @@ _KEYS_AT_ONCE = 2**14  # Joining them takes 150 bytes a key.
 
 
 @functools.cache
-def _reader() -> NameReader:
+def _reader() -> NameParser:
     """One serves every call, since it builds the table of public suffixes."""
-    return NameReader(HashKey.from_secret(b""))
+    return NameParser(HashKey.from_secret(b""))
 
 
 def registered_domain(name: bytes) -> bytes:
     rows = np.zeros(1, QUERY)
     rows["name_length"] = len(name)
-    names = _reader().describe(Batch(rows, np.frombuffer(name + bytes(8), np.uint8)))
+    names = _reader().parse_names(Batch(rows, np.frombuffer(name + bytes(8), np.uint8)))
     return name[len(name) - int(names.rows["key_length"][0]) :]
 
 

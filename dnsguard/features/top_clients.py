@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dnsguard.jit import helper
+from dnsguard.jit import inline
 
 
-@helper
-def credit(window: np.void, tag: int, head: int, tail: int, amount: float) -> None:
+@inline
+def add_to_top_clients(window: np.void, tag: int, hi: int, lo: int, amount: float) -> None:
     tags, totals = window["client_tags"], window["client_bytes"]
     if tags[0] == tag:
         totals[0] += amount
@@ -19,5 +19,5 @@ def credit(window: np.void, tag: int, head: int, tail: int, amount: float) -> No
     total = totals[place] + amount
     if total > totals[0]:
         tags[place], totals[place], place = tags[0], totals[0], 0
-        window["client_head"], window["client_tail"] = head, tail
+        window["client_hi"], window["client_lo"] = hi, lo
     tags[place], totals[place] = tag, total

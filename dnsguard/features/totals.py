@@ -6,8 +6,8 @@ import numpy as np
 
 from dnsguard.core.times import SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import BURST, BYTES, FEATURES, WINDOW, WindowRows, Windows
-from dnsguard.features.top_clients import credit
-from dnsguard.jit import Floats, helper, kernel
+from dnsguard.features.top_clients import add_to_top_clients
+from dnsguard.jit import Floats, inline, kernel
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import prefetch
 
@@ -19,7 +19,7 @@ _EARLIER = np.dtype([("tag", "i4"), ("features", "f4", len(FEATURES))])
 _EarlierTotals = Annotated[np.ndarray, _EARLIER]
 
 
-@helper
+@inline
 def _earlier_entry(earlier: np.ndarray, window: np.void, span: int) -> np.void:
     """Find the entry for a window's key and span. Whatever else held its place is dropped."""
     number = window["time"] // span
@@ -32,18 +32,18 @@ def _earlier_entry(earlier: np.ndarray, window: np.void, span: int) -> np.void:
     return entry
 
 
-@helper
+@inline
 def _add_features(features: np.ndarray, added: np.ndarray) -> None:
     for feature in range(BURST):
         features[feature] += added[feature]
     features[BURST] = max(features[BURST], added[BURST])
 
 
-@helper
+@inline
 def _accumulate(total: np.void, window: np.void) -> None:
     _add_features(total["features"], window["features"])
     tag, amount = window["client_tags"][0], window["client_bytes"][0]
-    credit(total, tag, window["client_head"], window["client_tail"], amount)
+    add_to_top_clients(total, tag, window["client_hi"], window["client_lo"], amount)
     total["time"], total["baseline_row"] = window["time"], window["baseline_row"]
     total["start"], total["name_length"] = window["start"], window["name_length"]
     total["key_length"], total["is_late"] = window["key_length"], window["is_late"]

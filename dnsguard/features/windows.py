@@ -22,14 +22,14 @@ from dnsguard.core.windows import (
     WindowRows,
     Windows,
 )
-from dnsguard.features.meter.charge import Charges, is_plain_copy
-from dnsguard.features.qname import NameRows, Names
-from dnsguard.features.top_clients import credit
-from dnsguard.jit import Bytes, Floats, helper, kernel
+from dnsguard.features.meter.charge import Charges, is_redundant_forward
+from dnsguard.features.qname import NameRows, ParsedNames
+from dnsguard.features.top_clients import add_to_top_clients
+from dnsguard.jit import Bytes, Floats, inline, kernel
 from dnsguard.jit.hashing import tag_of
-from dnsguard.jit.hashmap import Lookup, look_up
+from dnsguard.jit.hashmap import HashMap, map_get
 from dnsguard.jit.memory import aligned
-from dnsguard.jit.primitives import BLOCK, append_bytes, copy_bytes, wide
+from dnsguard.jit.primitives import BLOCK, append_bytes, copy_bytes, to_i64
 
 MAX_OPEN_WINDOWS = 2**17  # Past this, the open ones close early, and their keys start new ones.
 _WINDOW = WINDOW_SECONDS * SECOND
@@ -57,25 +57,27 @@ class _Buffers(NamedTuple):
     place: Annotated[np.ndarray, _PLACE]
 
 
-class Charged(NamedTuple):
+class ChargedBatch(NamedTuple):
     batch: Batch
-    names: Names
+    names: ParsedNames
     charges: np.ndarray
 
-    def at(self, rows: np.ndarray) -> "Charged":
+    def at(self, rows: np.ndarray) -> "ChargedBatch":
         """Pick some of the queries by index."""
         names = self.names._replace(rows=rows_at(self.names.rows, rows))
-        return Charged(self.batch[rows], names, rows_at(self.charges.reshape(-1, 2), rows).ravel())
+        return ChargedBatch(
+            self.batch[rows], names, rows_at(self.charges.reshape(-1, 2), rows).ravel()
+        )
 
 
-class Step(NamedTuple):
+class WindowResults(NamedTuple):
     """What some queries led to. It is valid only until the next step."""
 
     closed: Windows
     bursts: Windows
 
 
-@helper
+@inline
 def _tick(place: np.void, time: int) -> None:
     if time >= place["window_end"]:
         place["window_end"], place["first_open"] = time - time % _WINDOW + _WINDOW, place["windows"]
@@ -84,7 +86,7 @@ def _tick(place: np.void, time: int) -> None:
     place["now"] = max(place["now"], time)
 
 
-@helper
+@inline
 def _add(
     buffers: _Buffers,
     charge: np.void,
@@ -94,7 +96,7 @@ def _add(
     name: np.void,
     client_tag: int,
 ) -> None:
-    place, row = buffers.place[0], wide(buffers.rows_by_slot[charge["slot"]])
+    place, row = buffers.place[0], to_i64(buffers.rows_by_slot[charge["slot"]])
     is_opening = not (
         place["first_open"] <= row < place["windows"]
         and buffers.windows[row]["key_hash"] == charge["key_hash"]
@@ -108,24 +110,26 @@ def _add(
         window["key_hash"], window["kind"] = charge["key_hash"], kind
         window["slot"], window["baseline_row"] = charge["slot"], charge["baseline_row"]
         window["client_tags"][0] = client_tag
-        window["client_head"], window["client_tail"] = query["client_head"], query["client_tail"]
+        window["client_hi"], window["client_lo"] = query["client_hi"], query["client_lo"]
     if is_opening or (charge["burst"] and amount > buffers.costliest[row]):
         buffers.costliest[row], window["start"] = amount, place["text"]
         window["name_length"], window["key_length"] = query["name_length"], name["key_length"]
-        append_bytes(text, query["start"], wide(query["name_length"]), buffers.text, place["text"])
+        append_bytes(
+            text, query["start"], to_i64(query["name_length"]), buffers.text, place["text"]
+        )
         place["text"] += query["name_length"]
     window["time"], features = place["now"], window["features"]
     features[BYTES] += amount
-    if kind == DOMAIN and is_plain_copy(query, charge):
+    if kind == DOMAIN and is_redundant_forward(query, charge):
         return
     features[QUERIES] += 1
-    features[LENGTH] += max(wide(query["name_length"]) - 1, 0)
+    features[LENGTH] += max(to_i64(query["name_length"]) - 1, 0)
     features[ENTROPY] += name["entropy"]
     features[SPECIAL] += name["special"]
-    credit(window, client_tag, query["client_head"], query["client_tail"], amount)
+    add_to_top_clients(window, client_tag, query["client_hi"], query["client_lo"], amount)
     before = features[BURST]
     features[BURST] = max(before, charge["burst"])
-    if before < charge["burst_line"] <= charge["burst"]:
+    if before < charge["burst_threshold"] <= charge["burst"]:
         buffers.bursts[place["bursts"]] = window
         place["bursts"] += 1
 
@@ -165,7 +169,7 @@ def _drop_closed(buffers: _Buffers, spare_text: Bytes) -> int:
         buffers.costliest[row] = buffers.costliest[closed + row]
         window = buffers.windows[row]
         buffers.rows_by_slot[window["slot"]] = row
-        length = wide(window["name_length"])
+        length = to_i64(window["name_length"])
         append_bytes(buffers.text, window["start"], length, spare_text, size)
         window["start"], size = size, size + length
     copy_bytes(spare_text, 0, size, buffers.text, 0)
@@ -175,9 +179,9 @@ def _drop_closed(buffers: _Buffers, spare_text: Bytes) -> int:
 
 
 @kernel
-def _look_up_baselines(windows: WindowRows, baselines: Lookup) -> int:
+def _look_up_baselines(windows: WindowRows, baselines: HashMap) -> int:
     for row in range(len(windows)):
-        windows[row]["baseline_row"] = look_up(baselines, windows[row]["key_hash"])
+        windows[row]["baseline_row"] = map_get(baselines, windows[row]["key_hash"])
     return 0
 
 
@@ -211,7 +215,7 @@ class Windower:
     def window_start(self) -> int:
         return int(self._place["window_end"]) - _WINDOW
 
-    def arrays(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         """The open windows, between two batches."""
         buffers, count = self._buffers, self._place["windows"]
         rows = buffers.windows[:count].copy()
@@ -232,28 +236,28 @@ class Windower:
         """Once all is closed, so that the next query may be of any time."""
         self._place["now"] = self._place["window_end"] = 0
 
-    def use(self, baselines: Lookup) -> None:
+    def set_baselines(self, baselines: HashMap) -> None:
         _look_up_baselines(self._buffers.windows[: self._place["windows"]], baselines)
 
-    def add(self, charged: Charged) -> Iterator[Step]:
+    def add(self, charged: ChargedBatch) -> Iterator[WindowResults]:
         (batch, names, charges), done = charged, 0
         while True:
             rest = batch.rows[done:], batch.text, names.rows[done:], charges[2 * done :]
             done += _add_all(*rest, self._buffers)
-            if done == len(batch) and batch.until >= self._place["window_end"]:
-                _tick(self._place, batch.until)
+            if done == len(batch) and batch.watermark >= self._place["window_end"]:
+                _tick(self._place, batch.watermark)
             yield from self._hand_over()
             if done == len(batch):
                 return
 
-    def close(self) -> Iterator[Step]:
+    def close(self) -> Iterator[WindowResults]:
         """Close the open windows now, as at the end of the input."""
         self._place["first_open"] = self._place["windows"]
         yield from self._hand_over()
 
-    def _hand_over(self) -> Iterator[Step]:
+    def _hand_over(self) -> Iterator[WindowResults]:
         buffers, place = self._buffers, self._place
         closed, bursts = buffers.windows[: place["first_open"]], buffers.bursts[: place["bursts"]]
         if len(closed) or len(bursts) or place["text"] > _OPEN_TEXT:
-            yield Step(Windows(closed, buffers.text), Windows(bursts, buffers.text))
+            yield WindowResults(Windows(closed, buffers.text), Windows(bursts, buffers.text))
             _drop_closed(buffers, self._spare_text)

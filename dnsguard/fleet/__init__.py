@@ -1,1 +1,1 @@
-"""Many sensors and one detector, joined by NATS JetStream. Only `link` needs the extra."""
+"""Many sensors and one detector, joined by NATS JetStream. Only `connection` needs the extra."""

@@ -11,9 +11,9 @@ import numpy as np
 from dnsguard.core.batch import ANSWER, FORWARDED, QUERY, Batch, Queries, text_size
 from dnsguard.core.names import MAX_LABEL, MAX_NAME
 from dnsguard.core.times import SECOND
-from dnsguard.jit import Bytes, Ints, helper, kernel
+from dnsguard.jit import Bytes, Ints, inline, kernel
 from dnsguard.jit.hashing import HashKey, quick_hash
-from dnsguard.jit.primitives import byte, copy_bytes, load, load_part, store, wide
+from dnsguard.jit.primitives import byte, copy_bytes, load, load_part, store, to_i64
 
 MAX_ROWS, MAX_TEXT = 2**14, 2**21
 LAST_TIME = 2**33 * SECOND
@@ -23,7 +23,7 @@ _ENDS, _PLANES = 32, 16
 _KEY = HashKey.from_secret(b"")  # No secret: the same rows must give the same bytes.
 _SHAPE = np.dtype(
     [
-        *(("envelope_length", "<i4"), ("unread_bytes", "<i4")),
+        *(("non_question_length", "<i4"), ("unread_bytes", "<i4")),
         *((name, "<u2") for name in ("type", "rcode", "answer_bytes")),
         *((name, "u1") for name in ("name_length", "cookie_bytes", "unknown_bytes", "content")),
         *(("flags", "u1"), ("spare", "u1")),
@@ -39,16 +39,16 @@ class _Parts(NamedTuple):
     text: Bytes
 
 
-@helper
+@inline
 def _copy_shape(source: np.void, target: np.void) -> None:
-    target["envelope_length"], target["type"] = source["envelope_length"], source["type"]
+    target["non_question_length"], target["type"] = source["non_question_length"], source["type"]
     target["unread_bytes"], target["rcode"] = source["unread_bytes"], source["rcode"]
     target["answer_bytes"], target["name_length"] = source["answer_bytes"], source["name_length"]
     target["cookie_bytes"], target["content"] = source["cookie_bytes"], source["content"]
     target["unknown_bytes"], target["flags"] = source["unknown_bytes"], source["flags"]
 
 
-@helper
+@inline
 def _number(data: np.ndarray, start: int, size: int, table: np.ndarray, new: int) -> int:
     """The number of an earlier entry with the same bytes as this one, or else `new`."""
     slot = 4 * (quick_hash(_KEY, 0, data, start, size) >> 8 & len(table) // 4 - 1)
@@ -71,20 +71,20 @@ def _split(
     count, ends, shapes, used, at = len(rows), 0, 0, 0, 0
     for index in range(count):
         row = rows[index]
-        store(seen, at, 8, row["client_head"])
-        store(seen, at + 8, 8, row["client_tail"])
-        store(seen, at + 16, 8, row["server_head"])
-        store(seen, at + 24, 8, row["server_tail"])
+        store(seen, at, 8, row["client_hi"])
+        store(seen, at + 8, 8, row["client_lo"])
+        store(seen, at + 16, 8, row["server_hi"])
+        store(seen, at + 24, 8, row["server_lo"])
         pair = _number(seen, at, _ENDS, table[: len(table) // 2], ends)
         if pair == ends:
             copy_bytes(seen, at, _ENDS, parts.ends, ends * _ENDS)
             ends, at = ends + 1, at + _ENDS
 
-        size, small = text_size(row), wide(row["name_length"]) << 8 | wide(row["cookie_bytes"])
-        store(seen, at, 8, wide(row["unread_bytes"]) << 32 | wide(row["type"]) << 16 | small)
-        store(seen, at + 8, 4, wide(row["rcode"]) << 16 | wide(row["answer_bytes"]))
-        marks = wide(row["content"]) << 8 | wide(row["flags"])
-        store(seen, at + 12, 4, wide(row["unknown_bytes"]) << 16 | marks)
+        size, small = text_size(row), to_i64(row["name_length"]) << 8 | to_i64(row["cookie_bytes"])
+        store(seen, at, 8, to_i64(row["unread_bytes"]) << 32 | to_i64(row["type"]) << 16 | small)
+        store(seen, at + 8, 4, to_i64(row["rcode"]) << 16 | to_i64(row["answer_bytes"]))
+        marks = to_i64(row["content"]) << 8 | to_i64(row["flags"])
+        store(seen, at + 12, 4, to_i64(row["unknown_bytes"]) << 16 | marks)
         copy_bytes(text, row["start"], size, seen, at + 16)
         shape = _number(seen, at, 16 + size, table[len(table) // 2 :], shapes)
         if shape == shapes:
@@ -101,16 +101,16 @@ def _split(
         for plane in range(4):
             store(parts.planes, (8 + plane) * count + index, 1, numbers >> 8 * plane)
         for plane in range(2):
-            store(parts.planes, (12 + plane) * count + index, 1, wide(row["port"]) >> 8 * plane)
-            store(parts.planes, (14 + plane) * count + index, 1, wide(row["id"]) >> 8 * plane)
+            store(parts.planes, (12 + plane) * count + index, 1, to_i64(row["port"]) >> 8 * plane)
+            store(parts.planes, (14 + plane) * count + index, 1, to_i64(row["id"]) >> 8 * plane)
     return 0
 
 
-@helper
+@inline
 def _is_sound(shape: np.void, text: np.ndarray, start: int) -> bool:
     """Whether a parser could have made it. Later stages rely on that."""
-    at, end = start, start + wide(shape["name_length"])
-    if shape["envelope_length"] < 0 or start + text_size(shape) > len(text):
+    at, end = start, start + to_i64(shape["name_length"])
+    if shape["non_question_length"] < 0 or start + text_size(shape) > len(text):
         return False
     while at < end and 0 < byte(text, at) <= MAX_LABEL:
         at += 1 + byte(text, at)
@@ -119,7 +119,7 @@ def _is_sound(shape: np.void, text: np.ndarray, start: int) -> bool:
     return bool(at == end and is_known and is_sized)
 
 
-@helper
+@inline
 def _short(planes: np.ndarray, plane: int, count: int, index: int) -> int:
     return byte(planes, plane * count + index) | byte(planes, (plane + 1) * count + index) << 8
 
@@ -153,12 +153,12 @@ def _join(parts: _Parts, time: int, unit: int, sensor: int, starts: Ints, rows: 
         if total > MAX_TEXT:
             return index
         row["time"], row["start"], row["sensor"] = time, starts[shape], sensor
-        row["client_head"], row["client_tail"] = (
+        row["client_hi"], row["client_lo"] = (
             load(parts.ends, at, 8),
             load(parts.ends, at + 8, 8),
         )
-        row["server_head"] = load(parts.ends, at + 16, 8)
-        row["server_tail"] = load(parts.ends, at + 24, 8)
+        row["server_hi"] = load(parts.ends, at + 16, 8)
+        row["server_lo"] = load(parts.ends, at + 24, 8)
         row["port"], row["id"] = _short(planes, 12, count, index), _short(planes, 14, count, index)
     return count
 

@@ -45,16 +45,16 @@ def is_store_full(error: Exception) -> bool:
     )
 
 
-class Link:
+class Connection:
     """Subclasses give the task. It starts again with each connection."""
 
     client: nats.NATS
 
-    def __init__(self, settings: Fleet, name: str, inbox: str = "_INBOX") -> None:
+    def __init__(self, settings: Fleet, name: str, consumer: str = "_INBOX") -> None:
         self.address, self.is_up, self.has_worked = settings.shown_server(), False, False
         self._settings, self._started = settings, time.monotonic()
         self._options = _credentials(settings)
-        self._options |= {"name": name, "inbox_prefix": inbox, "tls": _tls_context(settings)}
+        self._options |= {"name": name, "inbox_prefix": consumer, "tls": _tls_context(settings)}
         self._trouble, self._is_refused = "it has not answered", False
         self._said, self._reported = set[str](), list[Exception]()
         self._loop = asyncio.new_event_loop()
@@ -154,19 +154,19 @@ class Link:
             log.warning("Cannot use NATS at %s: %s. Trying on.", self.address, self._trouble)
 
 
-class _Probe(Link):
+class _Probe(Connection):
     async def work(self, stream: StreamInfo, jetstream: JetStreamContext) -> None:
         self.note_success()
 
 
 def probe(settings: Fleet) -> None:
     """Raise InputError unless the stream can be reached."""
-    link = _Probe(settings, "dnsguard check")
-    link.start()
+    connection = _Probe(settings, "dnsguard check")
+    connection.start()
     try:
-        link.wait_until_it_works()
+        connection.wait_until_it_works()
     finally:
-        link.stop()
+        connection.stop()
 
 
 async def _stream(jetstream: JetStreamContext) -> StreamInfo:

@@ -20,56 +20,56 @@ from dnsguard.fleet.connection import (
     REPLY_SECONDS,
     STREAM,
     SUBJECT,
-    Link,
+    Connection,
 )
 from dnsguard.fleet.purger import Purger
 
 log = logging.getLogger(__name__)
 
-MOST_BYTES = 2**27  # Fetched and not yet merged. Past it, nobody waits for a sensor that is behind.
+MAX_BYTES = 2**27  # Fetched and not yet merged. Past it, nobody waits for a sensor that is behind.
 _BYTES_EACH = 2**10
 _FETCHED, _FETCH_SECONDS = 32, 0.25
 _LAST_ACK_SECONDS = 2
 
 
-class Mark(NamedTuple):
+class StreamPosition(NamedTuple):
     """A message's place. Numbers start again in a new stream, and a clock may be set back."""
 
     number: int = 0
     stored: int = 0  # The server's time.
 
-    def covers(self, other: "Mark") -> bool:
+    def covers(self, other: "StreamPosition") -> bool:
         return other.number <= self.number and other.stored <= self.stored
 
 
-class Letter(NamedTuple):
+class StreamMessage(NamedTuple):
     sensor: str
     content: bytes
-    mark: Mark
-    previous: Mark
+    position: StreamPosition
+    previous: StreamPosition
 
     @property
     def size(self) -> int:
         return len(self.content) + _BYTES_EACH
 
 
-class Inbox(Link):
-    def __init__(self, settings: Fleet, name: str, saved: Mark | None) -> None:
+class Consumer(Connection):
+    def __init__(self, settings: Fleet, name: str, saved: StreamPosition | None) -> None:
         """With no mark from a checkpoint, it goes on from what was last acknowledged."""
         super().__init__(settings, name)
-        self.letters, self.is_behind, self.gaps = deque[Letter](), True, 0
-        self.first_mark, self._saved, self._fetched = saved, saved, saved or Mark()
+        self.messages, self.is_behind, self.gaps = deque[StreamMessage](), True, 0
+        self.start_position, self._saved, self._fetched = saved, saved, saved or StreamPosition()
         self._name, self._fetched_bytes, self._freed_bytes = name, 0, 0
         self._all_acknowledged = threading.Event()
 
     @property
     def is_full(self) -> bool:
-        return self._fetched_bytes - self._freed_bytes > MOST_BYTES
+        return self._fetched_bytes - self._freed_bytes > MAX_BYTES
 
-    def free(self, letter: Letter) -> None:
-        self._freed_bytes += letter.size
+    def free(self, stream_message: StreamMessage) -> None:
+        self._freed_bytes += stream_message.size
 
-    def acknowledge(self, saved: Mark) -> None:
+    def acknowledge(self, saved: StreamPosition) -> None:
         self._saved = saved
 
     def stop(self) -> None:
@@ -85,24 +85,26 @@ class Inbox(Link):
         count = await self._most_in_a_fetch()
         self.note_success()
         await self.client.subscribe(FULL_SUBJECT, cb=Purger(jetstream, self._name).make_room)
-        delivered, unacknowledged = 0, deque[tuple[Mark, Msg]]()
+        delivered, unacknowledged = 0, deque[tuple[StreamPosition, Msg]]()
         while True:
             for message in await self._fetch(consumer, count):
                 facts, delivered = message.metadata, delivered + 1
                 if facts.sequence.consumer != delivered:
                     raise ConnectionError("a message went missing on its way")
-                mark = Mark(facts.sequence.stream, round(facts.timestamp.timestamp() * 1e6) * 1000)
+                position = StreamPosition(
+                    facts.sequence.stream, round(facts.timestamp.timestamp() * 1e6) * 1000
+                )
                 if (
                     self._saved
-                    and mark.number == self._saved.number
-                    and not self._saved.covers(mark)
+                    and position.number == self._saved.number
+                    and not self._saved.covers(position)
                 ):
                     self._start_over()
                     return
-                self._take(message, mark)
-                self.is_behind &= facts.num_pending > 0 and mark.number < stream.state.last_seq
+                self._take(message, position)
+                self.is_behind &= facts.num_pending > 0 and position.number < stream.state.last_seq
                 message.data = b""
-                unacknowledged.append((mark, message))
+                unacknowledged.append((position, message))
             saved, last = self._saved, None
             while saved and unacknowledged and saved.covers(unacknowledged[0][0]):
                 _, last = unacknowledged.popleft()
@@ -119,13 +121,13 @@ class Inbox(Link):
         try:
             old = await jetstream.consumer_info(STREAM, self._name)
             if self._saved is None and old.ack_floor:
-                self.first_mark = self._saved = self._fetched = Mark(
+                self.start_position = self._saved = self._fetched = StreamPosition(
                     old.ack_floor.stream_seq, NEVER
                 )
             await jetstream.delete_consumer(STREAM, self._name)
         except NotFoundError:
             pass
-        saved = self._saved or Mark()
+        saved = self._saved or StreamPosition()
         if saved.number and stream.state.last_seq < max(saved.number, self._fetched.number):
             self._start_over()
         start = max(self._saved.number if self._saved else 0, 1)
@@ -145,8 +147,8 @@ class Inbox(Link):
         log.warning("The stream at %s has been replaced, or has lost its end.", self.address)
         stored = self._fetched.stored % NEVER
         self._saved, self._fetched, self.gaps = (
-            Mark(),
-            Mark(self._fetched.number, stored),
+            StreamPosition(),
+            StreamPosition(self._fetched.number, stored),
             self.gaps + 1,
         )
 
@@ -166,12 +168,14 @@ class Inbox(Link):
             self.is_behind &= bool((await consumer.consumer_info()).num_pending)
             return []
 
-    def _take(self, message: Msg, mark: Mark) -> None:
-        if self._fetched.covers(mark):
+    def _take(self, message: Msg, position: StreamPosition) -> None:
+        if self._fetched.covers(position):
             return
-        if self._fetched.number and (missed := mark.number - self._fetched.number - 1) > 0:
+        if self._fetched.number and (missed := position.number - self._fetched.number - 1) > 0:
             log.warning("%d batches left the stream before they were read.", missed)
             self.gaps += missed
-        letter = Letter(message.subject.removeprefix(SUBJECT), message.data, mark, self._fetched)
-        self._fetched, self._fetched_bytes = mark, self._fetched_bytes + letter.size
-        self.letters.append(letter)
+        stream_message = StreamMessage(
+            message.subject.removeprefix(SUBJECT), message.data, position, self._fetched
+        )
+        self._fetched, self._fetched_bytes = position, self._fetched_bytes + stream_message.size
+        self.messages.append(stream_message)

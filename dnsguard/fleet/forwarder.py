@@ -20,12 +20,18 @@ from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.paths import default_state_folder
 from dnsguard.errors import InputError
 from dnsguard.fleet.columns import MAX_ROWS
-from dnsguard.fleet.connection import FULL_SUBJECT, SUBJECT, Link, SmallLimitError, is_store_full
-from dnsguard.fleet.spool import Message, Spool
+from dnsguard.fleet.connection import (
+    FULL_SUBJECT,
+    SUBJECT,
+    Connection,
+    SmallLimitError,
+    is_store_full,
+)
+from dnsguard.fleet.spool import Spool, SpooledMessage
 from dnsguard.fleet.wire import Flags, header_of, pack, unpack, with_clock
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.live.feed import Feed
-from dnsguard.ingest.stats import LOST, Tally
+from dnsguard.ingest.stats import LOST, ParseStats
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +41,7 @@ _LAST_SECONDS = 5  # After a stop. What is left then waits in the spool.
 _HEADER_BYTES = 128  # A message's NATS header counts towards the server's limit too.
 
 
-class _Publisher(Link):
+class _Publisher(Connection):
     def __init__(self, settings: Fleet, sensor: str, spool: Spool) -> None:
         # With the usual prefix, a user that may hear its replies could hear the detector's too.
         super().__init__(settings, f"dnsguard forward {sensor}", f"_INBOX_{sensor}")
@@ -71,66 +77,68 @@ class _Publisher(Link):
             self._spool.remove(number)
 
 
-def _smaller(message: Message, limit: int) -> list[Message]:
+def _smaller(message: SpooledMessage, limit: int) -> list[SpooledMessage]:
     """Its two halves. One row that is too large counts as lost, or it would block all others."""
-    (flags, until, _), (batch, tally) = header_of(message.content), unpack(message.content, 0)
+    (flags, until, _), (batch, stats) = header_of(message.content), unpack(message.content, 0)
     if half := len(batch) // 2:
         middle = min(until, int(batch.rows["time"][half]))
         parts = [
-            *pack(batch[:half], Tally(), flags, middle),
-            *pack(batch[half:], tally, flags, until),
+            *pack(batch[:half], ParseStats(), flags, middle),
+            *pack(batch[half:], stats, flags, until),
         ]
     elif len(batch):
         log.warning("A query is too large for the %d bytes that NATS takes, and is lost.", limit)
-        tally.counts[LOST] += 1
-        parts = [*pack(Batch.join([]), tally, flags, until)]
+        stats.counts[LOST] += 1
+        parts = [*pack(Batch.join([]), stats, flags, until)]
     else:
         raise SmallLimitError(f"it takes no message of over {limit} bytes")
     return [
-        Message(message.id and f"{message.id}{index}", records, content)
+        SpooledMessage(message.id and f"{message.id}{index}", records, content)
         for index, (content, records) in enumerate(parts)
     ]
 
 
 class Forwarder:
     def __init__(self, settings: Fleet, sensor: str) -> None:
-        self._sensor, self._told, self._chain = sensor, Tally(), b""
+        self._sensor, self._told, self._chain = sensor, ParseStats(), b""
         self._was_full = False
         self.spool = Spool(_spool_folder(settings, sensor), settings.spool_mib * 2**20)
-        self.link = _Publisher(settings, sensor, self.spool)
+        self.connection = _Publisher(settings, sensor, self.spool)
 
     def __enter__(self) -> "Forwarder":
-        self.link.start()
+        self.connection.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.link.stop()
-        if self.spool.oldest() and self.link.has_worked:
+        self.connection.stop()
+        if self.spool.oldest() and self.connection.has_worked:
             log.warning("What is not sent yet waits in %s for the next start.", self.spool.folder)
         self.spool.close()
 
-    def _messages(self, batch: Batch, tally: Tally, flags: Flags, until: int) -> Iterator[Message]:
+    def _messages(
+        self, batch: Batch, stats: ParseStats, flags: Flags, until: int
+    ) -> Iterator[SpooledMessage]:
         """An id stands for all that was sent up to it, so the same files get the same ids."""
-        news, self._told = Tally(tally.counts - self._told.counts), tally
+        news, self._told = ParseStats(stats.counts - self._told.counts), stats
         for content, records in pack(batch, news, flags, until):
             subject = self._chain + self._sensor.encode() + content
             self._chain = hashlib.blake2b(subject, digest_size=12).digest()
-            yield Message(base64.b64encode(self._chain).decode(), records, content)
+            yield SpooledMessage(base64.b64encode(self._chain).decode(), records, content)
 
     def _announce(self, flags: Flags) -> None:
-        ((content, _),) = pack(Batch.join([]), Tally(), flags, 0)
-        self.spool.add([Message(None, 0, content)])
+        ((content, _),) = pack(Batch.join([]), ParseStats(), flags, 0)
+        self.spool.add([SpooledMessage(None, 0, content)])
 
     def _wait_while(self, condition: Callable[[], object]) -> None:
         while condition():
             try:
-                self.link.check()
+                self.connection.check()
             except InputError as error:
                 raise InputError(f"{error} What was read waits in {self.spool.folder}.") from None
             time.sleep(_POLL_SECONDS)
 
-    def _end_files(self, tally: Tally) -> None:
-        self.spool.add(self._messages(Batch.join([]), tally, Flags(0), 0))
+    def _end_files(self, stats: ParseStats) -> None:
+        self.spool.add(self._messages(Batch.join([]), stats, Flags(0), 0))
         self._announce(Flags.ENDED)
         self._wait_while(self.spool.oldest)
 
@@ -141,13 +149,13 @@ class Forwarder:
             for batch in batches:
                 self._wait_while(self.spool.is_full)
                 until = int(batch.rows["time"][-1])
-                self.spool.add(list(self._messages(batch, inputs.tally, Flags(0), until)))
+                self.spool.add(list(self._messages(batch, inputs.stats, Flags(0), until)))
         except InputError:  # Or the detector would take this sensor for one that fell silent.
-            self._end_files(inputs.tally)
+            self._end_files(inputs.stats)
             raise
-        self._end_files(inputs.tally)
-        log.info("%s bytes went to %s.", f"{self.link.sent_bytes:,}", self.link.address)
-        if known := self.link.known_records:
+        self._end_files(inputs.stats)
+        log.info("%s bytes went to %s.", f"{self.connection.sent_bytes:,}", self.connection.address)
+        if known := self.connection.known_records:
             log.info("It had %s of these records already, and they count once.", f"{known:,}")
 
     def send_live(self, feed: Feed, notify: Callable[[str], None]) -> None:
@@ -155,34 +163,34 @@ class Forwarder:
         self._chain = secrets.token_bytes(16)
         waiting, rows, until, sent_at = list[Batch](), 0, 0, -math.inf
         self._spool_live(feed, Batch.join([]), 0, feed.positions())  # Or a kill would skip lines.
-        log.info("Forwarding %s to %s.", feed.names(), self.link.address)
+        log.info("Forwarding %s to %s.", feed.source_names(), self.connection.address)
         notify("READY=1")
         for batch in feed:
-            self.link.check(math.inf)
+            self.connection.check(math.inf)
             waiting.append(batch)
-            rows, until = rows + len(batch), batch.until or until
+            rows, until = rows + len(batch), batch.watermark or until
             if batch.positions is not None:
                 self._spool_live(feed, Batch.join(waiting), until, batch.positions)
                 notify("WATCHDOG=1")
                 waiting, rows, sent_at = [], 0, time.monotonic()
             elif rows >= MAX_ROWS or time.monotonic() - sent_at >= BATCH_SECONDS:
-                feed.ask_for_positions()
+                feed.request_positions()
         deadline = time.monotonic() + _LAST_SECONDS
         self._wait_while(
-            lambda: self.link.is_up and time.monotonic() < deadline and self.spool.oldest()
+            lambda: self.connection.is_up and time.monotonic() < deadline and self.spool.oldest()
         )
 
     def _spool_live(self, feed: Feed, batch: Batch, until: int, positions: Checkpoint) -> None:
-        flags = Flags.LIVE if all(feed.which_are_up().values()) else Flags.LIVE | Flags.BLIND
+        flags = Flags.LIVE if all(feed.source_status().values()) else Flags.LIVE | Flags.SOURCE_DOWN
         self._told.counts[LOST] -= self.spool.dropped()
-        is_idle = not len(batch) and feed.tally.lost == self._told.lost and self.spool.oldest()
-        messages = [] if is_idle else list(self._messages(batch, feed.tally, flags, until))
+        is_idle = not len(batch) and feed.stats.lost == self._told.lost and self.spool.oldest()
+        messages = [] if is_idle else list(self._messages(batch, feed.stats, flags, until))
         is_full = bool(self.spool.add_live(messages, positions))
         if is_full and not self._was_full:
             log.warning(
                 "The spool is full, so its oldest queries are dropped, and counted as lost."
             )
-        self._was_full = is_full or (self._was_full and not self.link.is_up)
+        self._was_full = is_full or (self._was_full and not self.connection.is_up)
 
 
 def _spool_folder(settings: Fleet, sensor: str) -> Path:

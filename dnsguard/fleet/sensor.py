@@ -9,15 +9,15 @@ import numpy as np
 
 from dnsguard.core.batch import Batch
 from dnsguard.core.times import SECOND
-from dnsguard.fleet.consumer import Letter, Mark
+from dnsguard.fleet.consumer import StreamMessage, StreamPosition
 from dnsguard.fleet.wire import Flags, Header, unpack
-from dnsguard.ingest.stats import Tally
+from dnsguard.ingest.stats import ParseStats
 
 CLOCK_TOLERANCE = 4 * SECOND  # Less than would make the daemon think that its own clock went back.
 
 
 class Arrival(NamedTuple):
-    letter: Letter
+    stream_message: StreamMessage
     header: Header
     order: int  # Among all sensors'.
     seconds: float  # By the monotonic clock.
@@ -31,31 +31,33 @@ class Sensor:
     flags: Flags = Flags.ENDED  # Of its latest message.
     last_stored: int = 0
     # The last message that was opened, and how many of its rows are merged: -1 for all.
-    mark: Mark = field(default_factory=Mark)
-    given: int = -1
+    position: StreamPosition = field(default_factory=StreamPosition)
+    merged_rows: int = -1
 
     def __post_init__(self) -> None:
-        self.queue, self.heard = deque[Arrival](), time.monotonic()
-        self.until = self.skew = 0
+        self.queue, self.last_heard = deque[Arrival](), time.monotonic()
+        self.watermark = self.skew = 0
         self._last_skew: int | None = None
         self.is_late = self.is_ahead = False
         self._rest: Batch | None = None  # Of the first in the queue, once that is open.
         self._due = np.empty(0, np.int64)
 
-    def has_merged(self, mark: Mark) -> bool:
-        return self.mark.covers(mark) and (mark != self.mark or self.given < 0)
+    def has_merged(self, position: StreamPosition) -> bool:
+        return self.position.covers(position) and (
+            position != self.position or self.merged_rows < 0
+        )
 
-    def receive(self, letter: Letter, header: Header, order: int) -> None:
+    def receive(self, stream_message: StreamMessage, header: Header, order: int) -> None:
         """A slow link can make one message's clock seem wrong, so it takes two."""
-        skew = header.clock - letter.mark.stored if header.flags & Flags.LIVE else 0
+        skew = header.clock - stream_message.position.stored if header.flags & Flags.LIVE else 0
         least = skew if self._last_skew is None else min(skew, self._last_skew, key=abs)
         self.skew, self._last_skew = least * (abs(least) > CLOCK_TOLERANCE), skew
-        self.flags, self.last_stored, self.heard = (
+        self.flags, self.last_stored, self.last_heard = (
             header.flags,
-            letter.mark.stored,
+            stream_message.position.stored,
             time.monotonic(),
         )
-        self.queue.append(Arrival(letter, header, order, self.heard, self.skew))
+        self.queue.append(Arrival(stream_message, header, order, self.last_heard, self.skew))
 
     @property
     def is_open(self) -> bool:
@@ -65,10 +67,10 @@ class Sensor:
     def first_due(self) -> int:
         return int(self._due[0])
 
-    def open(self) -> Tally:
-        """Unpack the first message, and move `until` to its end. Return the counts that are new."""
-        letter, header, _, _, skew = self.queue[0]
-        batch, tally = unpack(letter.content, self.number)
+    def open(self) -> ParseStats:
+        """Unpack the first message, move the watermark to its end, and return its new counts."""
+        stream_message, header, _, _, skew = self.queue[0]
+        batch, stats = unpack(stream_message.content, self.number)
         times, latest = batch.rows["time"], time.time_ns() + CLOCK_TOLERANCE
         if skew:
             np.maximum(times - skew, 0, out=times)
@@ -78,34 +80,37 @@ class Sensor:
         if self.is_ahead:
             np.minimum(times, latest, out=times)
             np.minimum(due, latest, out=due)
-        is_resumed = letter.mark == self.mark
-        self.mark, self.given = letter.mark, self.given if is_resumed else 0
-        self._rest, self._due = batch[self.given :], due[self.given :]
-        self.until = max(min(header.until - skew, latest), int(due[-1]) if len(due) else 0)
-        return Tally() if is_resumed else tally
+        is_resumed = stream_message.position == self.position
+        self.position, self.merged_rows = (
+            stream_message.position,
+            self.merged_rows if is_resumed else 0,
+        )
+        self._rest, self._due = batch[self.merged_rows :], due[self.merged_rows :]
+        self.watermark = max(min(header.watermark - skew, latest), int(due[-1]) if len(due) else 0)
+        return ParseStats() if is_resumed else stats
 
     def take(self, until: int) -> tuple[Batch, np.ndarray]:
         """The open message's rows up to and at a time, and when each is due."""
         assert self._rest is not None
         count = int(np.searchsorted(self._due, until, "right"))
         taken = self._rest[:count], self._due[:count]
-        self._rest, self._due, self.given = (
+        self._rest, self._due, self.merged_rows = (
             self._rest[count:],
             self._due[count:],
-            self.given + count,
+            self.merged_rows + count,
         )
         return taken
 
     @property
-    def is_spent(self) -> bool:
+    def is_drained(self) -> bool:
         return not len(self._due)
 
-    def pop(self) -> Letter:
-        letter = self.queue.popleft().letter
-        self.mark, self.given, self._rest = letter.mark, -1, None
-        return letter
+    def pop(self) -> StreamMessage:
+        stream_message = self.queue.popleft().stream_message
+        self.position, self.merged_rows, self._rest = stream_message.position, -1, None
+        return stream_message
 
-    def trouble(self, wait_seconds: float) -> str:
+    def health_problem(self, wait_seconds: float) -> str:
         if self.skew:
             return "has a wrong clock, so its times are moved to the server's"
         if self.is_ahead:
@@ -114,6 +119,6 @@ class Sensor:
             return "is behind the others, so its queries are judged late"
         if self.flags & Flags.ENDED:
             return ""
-        if time.monotonic() - self.heard > wait_seconds:
+        if time.monotonic() - self.last_heard > wait_seconds:
             return "is silent"
-        return "has an interface that is down" if self.flags & Flags.BLIND else ""
+        return "has an interface that is down" if self.flags & Flags.SOURCE_DOWN else ""

@@ -20,11 +20,11 @@ from dnsguard.core.batch import Batch
 from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.times import NEVER, SECOND, WINDOW_SECONDS
 from dnsguard.fleet.connection import KEPT_SECONDS, STREAM
-from dnsguard.fleet.consumer import Inbox, Letter, Mark
+from dnsguard.fleet.consumer import Consumer, StreamMessage, StreamPosition
 from dnsguard.fleet.sensor import Sensor
 from dnsguard.fleet.wire import Flags, UnknownVersionError, header_of
 from dnsguard.ingest.live.source import LiveSource
-from dnsguard.ingest.order.merge import in_order
+from dnsguard.ingest.order.merge import merge_batches
 from dnsguard.ingest.stats import LOST, MALFORMED
 
 log = logging.getLogger(__name__)
@@ -49,36 +49,45 @@ class FleetSource(LiveSource):
         self._merged_until = self._gaps = 0
         saved = self._resume(checkpoint)
         name = hashlib.blake2b(key=secret, person=b"consumer", digest_size=8).hexdigest()
-        self._inbox = Inbox(settings, f"dnsguard-{name}", saved)
-        self._inbox.start()
-        self._inbox.wait_until_it_works()
-        self._last, self._order = self._inbox.first_mark or Mark(), itertools.count()
-        self._stirred = self._heard = time.monotonic()
+        self._consumer = Consumer(settings, f"dnsguard-{name}", saved)
+        self._consumer.start()
+        self._consumer.wait_until_it_works()
+        self._last, self._order = (
+            self._consumer.start_position or StreamPosition(),
+            itertools.count(),
+        )
+        self._last_activity = self._heard = time.monotonic()
         self._gathers_until, self._warned_at, self._is_closed = 0.0, -math.inf, False
 
-    def _resume(self, checkpoint: Checkpoint) -> Mark | None:
+    def _resume(self, checkpoint: Checkpoint) -> StreamPosition | None:
         if _POSITION not in checkpoint:
             return None
         saved = json.loads(checkpoint[_POSITION].tobytes())
-        for name, number, flags, last_stored, mark, given in saved["sensors"]:
+        for name, number, flags, last_stored, position, merged_rows in saved["sensors"]:
             self._sensors[name] = Sensor(
-                name, number, Flags(flags), last_stored, Mark(*mark), given
+                name, number, Flags(flags), last_stored, StreamPosition(*position), merged_rows
             )
             self.sensor_names[number] = name
         self._merged_until = saved["until"]
-        return Mark(*saved["done"])
+        return StreamPosition(*saved["done"])
 
     def position(self) -> Checkpoint:
         firsts = [sensor.queue[0] for sensor in self._sensors.values() if sensor.queue]
-        done = min(firsts, key=lambda first: first.order).letter.previous if firsts else self._last
+        done = (
+            min(firsts, key=lambda first: first.order).stream_message.previous
+            if firsts
+            else self._last
+        )
         sensors = list(map(astuple, self._sensors.values()))
         saved = {"done": done, "until": self._merged_until, "sensors": sensors}
         return {_POSITION: np.frombuffer(json.dumps(saved).encode(), np.uint8)}
 
     def acknowledge(self, positions: Checkpoint) -> None:
-        self._inbox.acknowledge(Mark(*json.loads(positions[_POSITION].tobytes())["done"]))
+        self._consumer.acknowledge(
+            StreamPosition(*json.loads(positions[_POSITION].tobytes())["done"])
+        )
         if self._is_closed:
-            self._inbox.stop()
+            self._consumer.stop()
 
     def close(self) -> Iterator[Batch]:
         """The link stays for the last acknowledgement."""
@@ -86,43 +95,51 @@ class FleetSource(LiveSource):
         self._is_closed = True
 
     def read(self) -> Iterator[Batch]:
-        inbox, deadline = self._inbox, time.monotonic() + _TURN_SECONDS
-        is_behind, self.is_up = inbox.is_behind and inbox.is_up and not inbox.is_full, inbox.is_up
-        for _ in range(len(inbox.letters)):
-            self._receive(inbox.letters.popleft())
-        gaps = inbox.gaps
-        self.tally.counts[LOST], self._gaps = self.tally.lost + gaps - self._gaps, gaps
-        if is_behind or not inbox.is_up:  # Then nobody's silence means anything.
-            self._stirred = time.monotonic()
+        consumer, deadline = self._consumer, time.monotonic() + _TURN_SECONDS
+        is_behind, self.is_up = (
+            consumer.is_behind and consumer.is_up and not consumer.is_full,
+            consumer.is_up,
+        )
+        for _ in range(len(consumer.messages)):
+            self._receive(consumer.messages.popleft())
+        gaps = consumer.gaps
+        self.stats.counts[LOST], self._gaps = self.stats.lost + gaps - self._gaps, gaps
+        if is_behind or not consumer.is_up:  # Then nobody's silence means anything.
+            self._last_activity = time.monotonic()
         while not is_behind and time.monotonic() < deadline and (batch := self._merge()):
             yield batch
         self._look_at_health()
 
-    def _receive(self, letter: Letter) -> None:
-        self._last = letter.mark
+    def _receive(self, stream_message: StreamMessage) -> None:
+        self._last = stream_message.position
         try:
-            header = header_of(letter.content)
-            if not SENSOR_NAME.fullmatch(letter.sensor):
+            header = header_of(stream_message.content)
+            if not SENSOR_NAME.fullmatch(stream_message.sensor):
                 raise ValueError("its subject names no sensor")
         except ValueError as error:
             is_newer = isinstance(error, UnknownVersionError)
-            self._set_aside(letter, "unknown_version" if is_newer else "malformed", error)
+            self._set_aside(stream_message, "unknown_version" if is_newer else "malformed", error)
         else:
-            if not (sensor := self._sensors.get(letter.sensor) or self._enrol(letter.sensor)):
-                self._set_aside(letter, "too_many_sensors", f"the limit is {MAX_SENSORS} sensors")
-            elif not sensor.has_merged(letter.mark):
-                self._note_arrival(sensor, letter, header.flags)
-                sensor.receive(letter, header, next(self._order))
+            if not (
+                sensor := self._sensors.get(stream_message.sensor)
+                or self._enrol(stream_message.sensor)
+            ):
+                self._set_aside(
+                    stream_message, "too_many_sensors", f"the limit is {MAX_SENSORS} sensors"
+                )
+            elif not sensor.has_merged(stream_message.position):
+                self._note_arrival(sensor, stream_message, header.flags)
+                sensor.receive(stream_message, header, next(self._order))
                 return
-        self._inbox.free(letter)
+        self._consumer.free(stream_message)
 
-    def _note_arrival(self, sensor: Sensor, letter: Letter, flags: Flags) -> None:
+    def _note_arrival(self, sensor: Sensor, stream_message: StreamMessage, flags: Flags) -> None:
         now = time.monotonic()
         if now - self._heard > self._wait / 2:  # The others may be just about to return too.
-            self._stirred = now
+            self._last_activity = now
         self._heard = now
         if sensor.flags & Flags.ENDED and not flags & Flags.LIVE:  # Or to start on their files.
-            age = max(time.time_ns() - letter.mark.stored, 0) / SECOND
+            age = max(time.time_ns() - stream_message.position.stored, 0) / SECOND
             self._gathers_until = max(self._gathers_until, now + self._wait / 2 - age)
 
     def _enrol(self, name: str) -> Sensor | None:
@@ -136,43 +153,45 @@ class FleetSource(LiveSource):
         self._sensors = dict(sorted((self._sensors | {name: Sensor(name, number)}).items()))
         return self._sensors[name]
 
-    def _set_aside(self, letter: Letter, reason: str, cause: object) -> None:
+    def _set_aside(self, stream_message: StreamMessage, reason: str, cause: object) -> None:
         self.set_aside[reason] += 1
-        self.tally.counts[[MALFORMED, LOST]] += 1  # It may have held any number of queries.
+        self.stats.counts[[MALFORMED, LOST]] += 1  # It may have held any number of queries.
         if time.monotonic() > self._warned_at + _WARNING_SECONDS:
-            self._warned_at, number = time.monotonic(), letter.mark.number
-            log.warning("Set aside %s #%d, from %.70a: %s.", STREAM, number, letter.sensor, cause)
+            self._warned_at, number = time.monotonic(), stream_message.position.number
+            log.warning(
+                "Set aside %s #%d, from %.70a: %s.", STREAM, number, stream_message.sensor, cause
+            )
 
     def _open(self, sensor: Sensor) -> None:
         """Up to its first message that has rows left."""
-        while sensor.queue and sensor.is_spent:
+        while sensor.queue and sensor.is_drained:
             try:
                 if not sensor.is_open:
-                    self.tally.counts += sensor.open().counts
+                    self.stats.counts += sensor.open().counts
             except ValueError as error:
-                self._set_aside(sensor.queue[0].letter, "malformed", error)
-            if sensor.is_spent:
-                self._inbox.free(sensor.pop())
+                self._set_aside(sensor.queue[0].stream_message, "malformed", error)
+            if sensor.is_drained:
+                self._consumer.free(sensor.pop())
 
     def _horizon(self) -> int:
         """The time up to which rows may go."""
-        now, sensors, is_full = time.monotonic(), self._sensors.values(), self._inbox.is_full
+        now, sensors, is_full = time.monotonic(), self._sensors.values(), self._consumer.is_full
         limits = [
-            sensor.until
+            sensor.watermark
             for sensor in sensors
             if not (sensor.queue or is_full or sensor.flags & Flags.ENDED)
-            and now - max(sensor.heard, self._stirred) < self._wait
+            and now - max(sensor.last_heard, self._last_activity) < self._wait
         ]
         if now < self._gathers_until and not is_full:
             limits.append(0)
         overdue = [
-            sensor.until
+            sensor.watermark
             for sensor in sensors
             for first in itertools.islice(sensor.queue, 1)
             if first.header.flags & Flags.LIVE and now - first.seconds > self._wait
         ]
         horizon = max([min(limits, default=NEVER), *overdue])
-        return min([horizon, *(sensor.until for sensor in sensors if sensor.queue)])
+        return min([horizon, *(sensor.watermark for sensor in sensors if sensor.queue)])
 
     def _merge(self) -> Batch | None:
         for sensor in self._sensors.values():
@@ -182,12 +201,12 @@ class FleetSource(LiveSource):
         is_first = not self._merged_until  # A trained state may be ahead of the stream's start.
         # With nobody left to wait for, the last window may close.
         last_end = self._merged_until and self._merged_until // _WINDOW * _WINDOW + _WINDOW
-        self.until = min(last_end if horizon == NEVER else horizon, now)
+        self.watermark = min(last_end if horizon == NEVER else horizon, now)
         if not live:  # Files may take time back.
             self._merged_until = min(self._merged_until, horizon or NEVER)
-        elif time.monotonic() - self._stirred > self._wait:  # No window waits longer, either.
-            promised = min(max(s.until for s in live), now) - int(self._wait * SECOND)
-            self.until = max(self.until, min([promised, *self._first_dues()]))
+        elif time.monotonic() - self._last_activity > self._wait:  # No window waits longer, either.
+            promised = min(max(s.watermark for s in live), now) - int(self._wait * SECOND)
+            self.watermark = max(self.watermark, min([promised, *self._first_dues()]))
         parts = {
             sensor.name: sensor.take(horizon)
             for sensor in self._sensors.values()
@@ -200,22 +219,24 @@ class FleetSource(LiveSource):
             self._sensors[name].is_late = bool(live and due[-1] < self._merged_until - _WINDOW)
         self._merged_until = min(max(self._merged_until, horizon), now)
         first = min(int(due[0]) for due in dues) if is_first or not live else 0
-        return replace(in_order(batches, dues), replayed_from=first)
+        return replace(merge_batches(batches, dues), replayed_from=first)
 
     def _first_dues(self) -> list[int]:
         return [sensor.first_due for sensor in self._sensors.values() if sensor.queue]
 
     def _is_heard(self, sensor: Sensor) -> bool:
-        return bool(sensor.queue) or time.monotonic() - sensor.heard < self._wait
+        return bool(sensor.queue) or time.monotonic() - sensor.last_heard < self._wait
 
     def _look_at_health(self) -> None:
         for name, sensor in list(self._sensors.items()):
-            if self._inbox.is_full and sensor.queue:  # It is the detector that is behind.
-                sensor.heard = time.monotonic()
-            sensor.is_late &= sensor.until < self._merged_until - _WINDOW
-            if (trouble := sensor.trouble(self._wait)) != self._troubles.get(name, ""):
-                log.warning("The sensor %s %s.", name, trouble or "is well again")
-                self._troubles[name] = trouble
+            if self._consumer.is_full and sensor.queue:  # It is the detector that is behind.
+                sensor.last_heard = time.monotonic()
+            sensor.is_late &= sensor.watermark < self._merged_until - _WINDOW
+            if (health_problem := sensor.health_problem(self._wait)) != self._troubles.get(
+                name, ""
+            ):
+                log.warning("The sensor %s %s.", name, health_problem or "has recovered")
+                self._troubles[name] = health_problem
             if not sensor.queue and self._last.stored - sensor.last_stored > KEPT_SECONDS * SECOND:
                 log.warning("The sensor %s has sent nothing for a week, and is forgotten.", name)
                 del self._sensors[name]

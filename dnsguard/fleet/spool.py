@@ -29,7 +29,7 @@ CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value);
 """
 
 
-class Message(NamedTuple):
+class SpooledMessage(NamedTuple):
     id: str | None  # By which the server knows one that it has already.
     records: int
     content: bytes
@@ -88,11 +88,11 @@ class Spool:
             FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
         return bool(database.execute(query).fetchone()[0] > self._most_bytes)
 
-    def add(self, messages: Iterable[Message]) -> None:
+    def add(self, messages: Iterable[SpooledMessage]) -> None:
         with self._transaction() as database:
             database.executemany("INSERT INTO messages VALUES (NULL, ?, ?, ?)", messages)
 
-    def add_live(self, messages: list[Message], positions: Checkpoint) -> int:
+    def add_live(self, messages: list[SpooledMessage], positions: Checkpoint) -> int:
         """They must tell of `dropped()`. The oldest make room; return the records in those."""
         saved, dropped = io.BytesIO(), 0
         np.savez(saved, allow_pickle=False, **positions)
@@ -105,16 +105,16 @@ class Spool:
             database.executemany("REPLACE INTO facts VALUES (?, ?)", facts)
         return dropped
 
-    def oldest(self) -> tuple[int, Message] | None:
+    def oldest(self) -> tuple[int, SpooledMessage] | None:
         with self._transaction() as database:
             return self._oldest(database)
 
     @staticmethod
-    def _oldest(database: sqlite3.Connection) -> tuple[int, Message] | None:
+    def _oldest(database: sqlite3.Connection) -> tuple[int, SpooledMessage] | None:
         row = database.execute("SELECT * FROM messages ORDER BY number LIMIT 1").fetchone()
-        return row and (row[0], Message(*row[1:]))
+        return row and (row[0], SpooledMessage(*row[1:]))
 
-    def replace_oldest(self, number: int, messages: list[Message]) -> None:
+    def replace_oldest(self, number: int, messages: list[SpooledMessage]) -> None:
         """They take its place at the front, unless it has been dropped meanwhile."""
         with self._transaction() as database:
             if database.execute("DELETE FROM messages WHERE number = ?", (number,)).rowcount:

@@ -17,14 +17,14 @@ from dnsguard.fleet.columns import (
     from_columns,
     to_columns,
 )
-from dnsguard.ingest.stats import LOST, Tally
+from dnsguard.ingest.stats import LOST, ParseStats
 from dnsguard.ingest.stream import zstd
 
 VERSION = 1  # Raise it with any change to the layout, to the outcomes or to a row's meaning.
 MAX_MESSAGE = 2**18
 _MAGIC = b"DNSG"
 _OUTER = struct.Struct("<4sBqI")  # Magic, version, the sender's clock, and a CRC-32 of the rest.
-_INNER = struct.Struct("<Bq")  # Flags and `until`.
+_INNER = struct.Struct("<Bq")  # Flags and `watermark`.
 _COUNTS = struct.Struct(f"<{LOST + 1}I")
 _WINDOW_LOG = 22
 _OWN_BLOCK = 256  # A column of so many bytes earns a code of its own.
@@ -33,12 +33,12 @@ _OWN_BLOCK = 256  # A column of so many bytes earns a code of its own.
 class Flags(enum.IntFlag):
     LIVE = 1  # Or else it is from files.
     ENDED = 2  # The files are all sent.
-    BLIND = 4  # An interface is down.
+    SOURCE_DOWN = 4  # An interface is down.
 
 
 class Header(NamedTuple):
     flags: Flags
-    until: int  # The sensor's promise that nothing earlier is still to come.
+    watermark: int  # The sensor's promise that nothing earlier is still to come.
     clock: int  # The sensor's, as it published.
 
 
@@ -46,7 +46,7 @@ class UnknownVersionError(ValueError):
     """The message may be sound, but is not for this release."""
 
 
-def sealed(body: list[bytes], flags: Flags, until: int) -> bytes:
+def build_message(body: list[bytes], flags: Flags, until: int) -> bytes:
     packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: _WINDOW_LOG})
     rest = _INNER.pack(flags, until)
     for part in body:
@@ -57,20 +57,20 @@ def sealed(body: list[bytes], flags: Flags, until: int) -> bytes:
     return _OUTER.pack(_MAGIC, VERSION, 0, zlib.crc32(rest)) + rest
 
 
-def body_of(batch: Batch, tally: Tally) -> list[bytes]:
-    return [_COUNTS.pack(*np.clip(tally.counts, 0, 2**32 - 1)), *to_columns(batch)]
+def body_of(batch: Batch, stats: ParseStats) -> list[bytes]:
+    return [_COUNTS.pack(*np.clip(stats.counts, 0, 2**32 - 1)), *to_columns(batch)]
 
 
-def pack(batch: Batch, tally: Tally, flags: Flags, until: int) -> Iterator[tuple[bytes, int]]:
+def pack(batch: Batch, stats: ParseStats, flags: Flags, until: int) -> Iterator[tuple[bytes, int]]:
     """As many messages as the limits call for, each with the records that would be lost with it."""
     if len(batch) <= MAX_ROWS and batch.text_bytes() <= MAX_TEXT:
-        message = sealed(body_of(batch, tally), flags, until)
+        message = build_message(body_of(batch, stats), flags, until)
         if len(message) <= MAX_MESSAGE:
-            yield message, len(batch) + tally.lost
+            yield message, len(batch) + stats.lost
             return
     half = len(batch) // 2
-    yield from pack(batch[:half], Tally(), flags, min(until, int(batch.rows["time"][half])))
-    yield from pack(batch[half:], tally, flags, until)
+    yield from pack(batch[:half], ParseStats(), flags, min(until, int(batch.rows["time"][half])))
+    yield from pack(batch[half:], stats, flags, until)
 
 
 def with_clock(message: bytes, clock: int) -> bytes:
@@ -95,7 +95,7 @@ def header_of(message: bytes) -> Header:
     return Header(Flags(flags & sum(Flags)), until, clock)
 
 
-def unpack(message: bytes, sensor: int) -> tuple[Batch, Tally]:
+def unpack(message: bytes, sensor: int) -> tuple[Batch, ParseStats]:
     """For a message with a sound header. Raise ValueError if the rest is not."""
     unpacker = zstd.ZstdDecompressor(
         options={zstd.DecompressionParameter.window_log_max: _WINDOW_LOG}
@@ -106,5 +106,5 @@ def unpack(message: bytes, sensor: int) -> tuple[Batch, Tally]:
         raise ValueError("it cannot be decompressed") from None
     if not unpacker.eof or len(body) < _COUNTS.size:
         raise ValueError("it is cut short, or expands past the limit")
-    tally = Tally(np.array(_COUNTS.unpack_from(body)))
-    return from_columns(np.frombuffer(body, np.uint8)[_COUNTS.size :], sensor), tally
+    stats = ParseStats(np.array(_COUNTS.unpack_from(body)))
+    return from_columns(np.frombuffer(body, np.uint8)[_COUNTS.size :], sensor), stats

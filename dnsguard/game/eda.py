@@ -99,7 +99,7 @@ def solve(
     """
     if trivial := game.trivial_solution():
         return trivial
-    random, space = np.random.default_rng(seed), Space.of(game)
+    random, space = np.random.default_rng(seed), Space.from_game(game)
     if is_monotone is None:
         is_monotone = game.is_exact and _reward_only_rises(game, space, random)
     net = Network(space, _WIDTHS, seed, has_skip=True, is_monotone=is_monotone)

@@ -92,7 +92,7 @@ def solve(
     """`details["trace"]` has each iteration's multiplier, false-positive rate and best response."""
     if trivial := game.trivial_solution():
         return trivial
-    random, space, extra = np.random.default_rng(seed), Space.of(game), 2 * game.dimensions
+    random, space, extra = np.random.default_rng(seed), Space.from_game(game), 2 * game.dimensions
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     for restarts in range(_MOST_RESTARTS):
         widths = 32 + extra, 32 + extra, 16 + extra

@@ -70,7 +70,7 @@ def best_response(
 
     It needs no gradient, so treats every classifier alike.
     """
-    random, space = np.random.default_rng(seed), Space.of(game)
+    random, space = np.random.default_rng(seed), Space.from_game(game)
     cover, count = game.draw_cover(covers, random), samples or 2000 * game.dimensions
     low, high = space.ends
 

@@ -22,7 +22,7 @@ class Space:
     upper: np.ndarray
 
     @staticmethod
-    def of(game: Game) -> "Space":
+    def from_game(game: Game) -> "Space":
         rows, value = game.benign.rows, cfs.solve(game).details["value"]
         # Decisions fall where the reward is about the value.
         near = rows[np.argsort(np.abs(game.observed_reward(rows) - value))[:200]]

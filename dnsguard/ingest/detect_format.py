@@ -4,16 +4,16 @@ import codecs
 from datetime import tzinfo
 
 from dnsguard.ingest import magic
-from dnsguard.ingest.reader import OtherLogError, Reader
+from dnsguard.ingest.reader import FormatReader, UnsupportedLogError
 from dnsguard.ingest.stream import Stream
 
 HEAD_BYTES = 4096
-_LEAST_HOLE = 16  # A dnstap file starts with fewer zeros than this.
+_MIN_HOLE = 16  # A dnstap file starts with fewer zeros than this.
 
 
 def skip_hole(stream: Stream) -> None:
     """Skip the zeros with which a log starts after it was emptied under its writer."""
-    if stream.need(_LEAST_HOLE) == bytes(_LEAST_HOLE):
+    if stream.need(_MIN_HOLE) == bytes(_MIN_HOLE):
         while stream.need(1) == b"\0":
             data = stream.data
             stream.consume(int((data != 0).argmax()) or len(data))
@@ -21,7 +21,7 @@ def skip_hole(stream: Stream) -> None:
 
 def reader_for(
     stream: Stream, zone: tzinfo | None, written: float | None, earlier_header: bytes = b""
-) -> Reader:
+) -> FormatReader:
     """Choose the reader for a stream.
 
     `written` is when the input was last written, in seconds, or None if it is being followed.
@@ -38,11 +38,11 @@ def reader_for(
 
         return DnstapFile(stream)
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise OtherLogError("is in UTF-16. Save it as UTF-8")
+        raise UnsupportedLogError("is in UTF-16. Save it as UTF-8")
     if b"\0" in head.lstrip(b"\0")[:64]:
-        raise OtherLogError("is in an unknown format")
+        raise UnsupportedLogError("is in an unknown format")
     if b"\r" in head.rstrip() and b"\n" not in head:
-        raise OtherLogError("has lines that end in CR alone. Save it with LF or CRLF")
+        raise UnsupportedLogError("has lines that end in CR alone. Save it with LF or CRLF")
     has_header = magic.is_zeek_table(head)
     header = b"" if has_header else magic.missing_zeek_header(head, earlier_header)
     if has_header or header:

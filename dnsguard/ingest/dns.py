@@ -10,46 +10,46 @@ from dnsguard.core.batch import GARBAGE, HAS_ID, HAS_RCODE, QUESTION, UNREAD
 from dnsguard.core.names import MAX_LABEL, MAX_NAME
 from dnsguard.ingest.sink import SPARE_QUESTIONS, Sink, keep_row, keep_unread, row_like
 from dnsguard.ingest.stats import CUT_SHORT, MALFORMED, NOT_A_QUERY, RESPONSE, USED
-from dnsguard.jit import helper, routine
-from dnsguard.jit.primitives import append_bytes, big_endian_16, byte, copy_bytes, load, wide
+from dnsguard.jit import inline, noinline
+from dnsguard.jit.primitives import append_bytes, big_endian_16, byte, copy_bytes, load, to_i64
 
-HEADER, _POINTER = 12, 0xC0
+HEADER_BYTES, _POINTER = 12, 0xC0
 _PLAIN_HEADER = 0x01000001  # Flags and three counts, as loaded: RD, and one question.
 _CLASS_IN, _TYPE_OPT, _OPT_FIXED = 1, 41, 11
 _COOKIE, _PADDING = 10, 12
 _PADDING_BLOCK = 128  # RFC 8467.
 
 
-@helper
+@inline
 def is_response(data: np.ndarray, start: int, end: int) -> bool:
-    return start + HEADER <= end and byte(data, start + 2) >= 0x80
+    return start + HEADER_BYTES <= end and byte(data, start + 2) >= 0x80
 
 
-@helper
+@inline
 def _read_question(
     data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void
 ) -> int:
     """Put the id and the first question in `row`, and return the outcome."""
-    at, length = start + HEADER, 1
+    at, length = start + HEADER_BYTES, 1
     while at < end:
         length = byte(data, at)
         # The first name has nothing to point back to, so a pointer is malformed too.
         if length == 0 or length > MAX_LABEL:
             break
         at += 1 + length
-    name_length = at - start - HEADER
+    name_length = at - start - HEADER_BYTES
     if length > MAX_LABEL or name_length > MAX_NAME or at + 5 > start + size:
         return MALFORMED
     if at + 5 > end:
         return CUT_SHORT
-    append_bytes(data, start + HEADER, name_length, sink.text, row["start"])
+    append_bytes(data, start + HEADER_BYTES, name_length, sink.text, row["start"])
     row["name_length"], row["type"] = name_length, big_endian_16(data, at + 1)
     row["id"] = big_endian_16(data, start)
     row["flags"] |= HAS_ID
     return USED
 
 
-@routine
+@noinline
 def read_response(
     data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void, content: int
 ) -> int:
@@ -64,10 +64,10 @@ def read_response(
     return USED if content == QUESTION else RESPONSE
 
 
-@helper
+@inline
 def read_query(data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void) -> int:
     """Read a message of `size` bytes, captured as far as `end`, and return its outcome."""
-    if start + HEADER <= end:
+    if start + HEADER_BYTES <= end:
         flags = byte(data, start + 2)
         if flags & 0x80:
             return keep_unread(sink, row, size, GARBAGE, RESPONSE)
@@ -78,8 +78,8 @@ def read_query(data: np.ndarray, start: int, size: int, end: int, sink: Sink, ro
     if outcome != USED:
         return keep_unread(sink, row, size, GARBAGE if outcome == MALFORMED else UNREAD, outcome)
 
-    name_length = wide(row["name_length"])
-    at = start + HEADER + name_length
+    name_length = to_i64(row["name_length"])
+    at = start + HEADER_BYTES + name_length
     row["unread_bytes"] = start + size - end
     is_plain = (
         at + 5 == end
@@ -98,7 +98,7 @@ def read_query(data: np.ndarray, start: int, size: int, end: int, sink: Sink, ro
     return USED
 
 
-@routine
+@noinline
 def _read_more_questions(
     data: np.ndarray, start: int, at: int, end: int, sink: Sink, first: np.void
 ) -> None:
@@ -114,7 +114,7 @@ def _read_more_questions(
         sink.filled[SPARE_QUESTIONS] -= 1
 
 
-@helper
+@inline
 def _expand_name(
     data: np.ndarray, start: int, at: int, end: int, text: np.ndarray, row: np.void
 ) -> int:
@@ -137,7 +137,7 @@ def _expand_name(
     return -1
 
 
-@routine
+@noinline
 def _copy_records(
     data: np.ndarray, at: int, end: int, size: int, text: np.ndarray, out: int, row: np.void
 ) -> None:
@@ -166,11 +166,11 @@ def _copy_records(
             at, out = stop, out + kept
     copy_bytes(data, at, end - at, text, out)
     out += end - at
-    row["envelope_length"] = out - row["start"] - wide(row["name_length"])
-    copy_bytes(data, cookie, wide(row["cookie_bytes"]), text, out)
+    row["non_question_length"] = out - row["start"] - to_i64(row["name_length"])
+    copy_bytes(data, cookie, to_i64(row["cookie_bytes"]), text, out)
 
 
-@helper
+@inline
 def _is_zero(data: np.ndarray, start: int, stop: int) -> bool:
     bits = 0
     for at in range(start, stop):

@@ -15,15 +15,15 @@ from dnsguard.ingest.reader import (
     LOOK_AHEAD,
     NO_KIND,
     UPSTREAM_QUERY,
-    Reader,
-    is_best,
+    FormatReader,
+    fallback_notes,
+    is_best_record_kind,
     scratch_sink,
-    stand_in_notes,
 )
-from dnsguard.ingest.sink import ROWS, Sink, admits_record, blank_row
+from dnsguard.ingest.sink import ROWS, Sink, blank_row, has_room_for_record
 from dnsguard.ingest.stats import FORWARDED_COPY, MALFORMED, NO_NAME, NO_TIME, NOT_A_QUERY, RESPONSE
-from dnsguard.ingest.stream import DamagedError, Stream
-from dnsguard.jit import Bytes, Ints, helper, kernel, routine
+from dnsguard.ingest.stream import CorruptInputError, Stream
+from dnsguard.jit import Bytes, Ints, inline, kernel, noinline
 from dnsguard.jit.primitives import big_endian_32, byte, load
 
 MAX_FRAME = 2**18  # A query and a response of 64 KiB each fit twice.
@@ -39,7 +39,7 @@ _QUERY_SECONDS, _QUERY_MESSAGE, _RESPONSE_SECONDS, _RESPONSE_MESSAGE = 8, 10, 12
 _AUTH_QUERY, _CLIENT_QUERY, _UPDATE_QUERY = 1, 5, 13  # Each one's response is the next number.
 
 
-@helper
+@inline
 def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     """Its low 56 bits, and where it ends: past `end` if it is cut."""
     value = shift = 0
@@ -51,7 +51,7 @@ def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     return 0, end + 1
 
 
-@routine
+@noinline
 def _read_fields(data: np.ndarray, at: int, end: int, fields: np.ndarray) -> bool:
     """Note each field f in fields[2 * f :] as its number, or its size and place. Absent is -1."""
     for place in range(2 * _FIELDS):
@@ -74,14 +74,14 @@ def _read_fields(data: np.ndarray, at: int, end: int, fields: np.ndarray) -> boo
     return at == end
 
 
-@helper
+@inline
 def _bytes_of(fields: np.ndarray, field: int) -> tuple[int, int]:
     """A field's place and size, which is 0 if it holds no bytes."""
     start = fields[2 * field + 1]
     return start, fields[2 * field] if start >= 0 else 0
 
 
-@helper
+@inline
 def _address(data: np.ndarray, fields: np.ndarray, field: int) -> tuple[int, int]:
     at, size = _bytes_of(fields, field)
     if size == 16:
@@ -89,13 +89,13 @@ def _address(data: np.ndarray, fields: np.ndarray, field: int) -> tuple[int, int
     return 0, mapped_ipv4(load(data, at, 4)) if size == 4 else 0
 
 
-@helper
+@inline
 def _time(fields: np.ndarray, field: int, otherwise: int) -> int:
     seconds, nanoseconds = fields[2 * field], fields[2 * field + 2]
     return int(seconds * SECOND + max(nanoseconds, 0)) if 0 < seconds < 2**32 else otherwise
 
 
-@helper
+@inline
 def _read_frame(
     data: np.ndarray,
     at: int,
@@ -119,7 +119,7 @@ def _read_frame(
         return RESPONSE if is_reply else NO_NAME
     if size > 0xFFFF:
         return MALFORMED
-    is_used = is_best(best, (CLIENT_QUERY if is_clients else UPSTREAM_QUERY) + is_reply)
+    is_used = is_best_record_kind(best, (CLIENT_QUERY if is_clients else UPSTREAM_QUERY) + is_reply)
     if not is_used and not is_clients:
         return RESPONSE if is_reply else FORWARDED_COPY
 
@@ -129,8 +129,8 @@ def _read_frame(
     row = blank_row(sink, _time(fields, first, _time(fields, second, arrival)))
     if row["time"] < 0:
         return NO_TIME if is_used else RESPONSE
-    row["client_head"], row["client_tail"] = _address(data, fields, _QUERY_ADDRESS)
-    row["server_head"], row["server_tail"] = _address(data, fields, _RESPONSE_ADDRESS)
+    row["client_hi"], row["client_lo"] = _address(data, fields, _QUERY_ADDRESS)
+    row["server_hi"], row["server_lo"] = _address(data, fields, _RESPONSE_ADDRESS)
     row["port"], row["flags"] = max(fields[2 * _QUERY_PORT], 0) & 0xFFFF, TO_RESOLVER * is_clients
     if is_reply:
         return read_response(data, at, size, at + size, sink, row, QUESTION if is_used else ANSWER)
@@ -141,7 +141,7 @@ def _read_frame(
 def _scan_frames(data: Bytes, arrival: int, fields: Ints, best: Ints, sink: Sink) -> int:
     """Read whole frames up to a control frame, and return how many bytes they took."""
     at = 0
-    while at + 4 <= len(data) and admits_record(sink):
+    while at + 4 <= len(data) and has_room_for_record(sink):
         size = big_endian_32(data, at)
         if not 0 < size <= min(MAX_FRAME, len(data) - at - 4):
             break
@@ -170,9 +170,11 @@ class FrameStream:
         if (size := big_endian_32(data, 0)) == 0:
             return self._read_control(data[: 8 + MAX_CONTROL_FRAME].tobytes())
         if not self.has_started:
-            raise DamagedError("it does not start as a Frame Stream does")
+            raise CorruptInputError("it does not start as a Frame Stream does")
         if size > MAX_FRAME:
-            raise DamagedError(f"a frame claims {size:,} bytes, and the limit is {MAX_FRAME:,}")
+            raise CorruptInputError(
+                f"a frame claims {size:,} bytes, and the limit is {MAX_FRAME:,}"
+            )
         if self.best[0] == NO_KIND:  # A resolver may ask the root before any client asks it.
             _scan_frames(data[:LOOK_AHEAD], arrival, self._fields, self.best, scratch_sink(sink))
         return _scan_frames(data, arrival, self._fields, self.best, sink)
@@ -181,7 +183,7 @@ class FrameStream:
         if len(frame) < 8:
             return 0
         if not 4 <= (size := int.from_bytes(frame[4:8])) <= MAX_CONTROL_FRAME:
-            raise DamagedError(
+            raise CorruptInputError(
                 f"a control frame claims {size:,} bytes, and the limit is {MAX_CONTROL_FRAME}"
             )
         if len(frame) < 8 + size:
@@ -189,7 +191,7 @@ class FrameStream:
         kind, fields = int.from_bytes(frame[8:12]), frame[12 : 8 + size]
         ours = struct.pack(">2I", _CONTENT_TYPE_FIELD, len(_CONTENT_TYPE)) + _CONTENT_TYPE
         if kind in (_READY, _START) and fields and ours not in fields:
-            raise DamagedError(f"its content type is not {_CONTENT_TYPE.decode()}")
+            raise CorruptInputError(f"its content type is not {_CONTENT_TYPE.decode()}")
         if kind == _READY:
             self.replies, self._is_two_way = _control_frame(_ACCEPT, ours), True
         elif kind == _START:
@@ -200,7 +202,7 @@ class FrameStream:
         return 8 + size
 
 
-class DnstapFile(Reader):
+class DnstapFile(FormatReader):
     lateness = LOG_LATENESS
 
     def __init__(self, stream: Stream) -> None:
@@ -211,4 +213,4 @@ class DnstapFile(Reader):
         return self._frames.scan(self.stream.data, -1, sink)
 
     def notes(self) -> list[str]:
-        return stand_in_notes(self._frames.best)
+        return fallback_notes(self._frames.best)

@@ -1,13 +1,13 @@
 """The likely cause when an input gives no query, or few."""
 
 from dnsguard.errors import InputError
-from dnsguard.ingest.stats import Tally
+from dnsguard.ingest.stats import ParseStats
 
 FORMATS = (
     "Give a pcap, a pcapng, dnstap, or a log of Zeek, Suricata, BIND, Unbound, dnsmasq or CoreDNS, "
     "plain or compressed (gz, bz2, xz, zst)."
 )
-WENT_BLIND = (
+BECAME_UNREADABLE = (
     "Its queries stopped while its other records went on, so those count as lost. Has its format "
     "changed, or was the logging of queries turned off?"
 )
@@ -29,14 +29,14 @@ _HINTS = {
 _ORDINARY = ("response", "other_line", "tcp_overhead", "duplicate", "forwarded")
 
 
-def likely_cause(tally: Tally) -> str:
+def likely_cause(stats: ParseStats) -> str:
     """The reason that counts most against the input."""
-    skipped = tally.skipped()
+    skipped = stats.skipped()
     return max(skipped, key=lambda why: min(skipped[why], 0.5 if why in _ORDINARY else 2**63))
 
 
-def hint(tally: Tally) -> str:
-    return _HINTS.get(likely_cause(tally), FORMATS) if tally.read else "Check that the capture ran."
+def hint(stats: ParseStats) -> str:
+    return _HINTS.get(likely_cause(stats), FORMATS) if stats.read else "Check that the capture ran."
 
 
 def unreadable(name: str, error: OSError) -> InputError:

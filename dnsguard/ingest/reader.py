@@ -7,9 +7,9 @@ import numpy as np
 from dnsguard.core.batch import Batch
 from dnsguard.core.times import SECOND
 from dnsguard.ingest.sink import ROWS, Sink
-from dnsguard.ingest.stats import Tally
-from dnsguard.ingest.stream import DamagedError, Stream
-from dnsguard.jit import helper
+from dnsguard.ingest.stats import ParseStats
+from dnsguard.ingest.stream import CorruptInputError, Stream
+from dnsguard.jit import inline
 
 LOG_LATENESS = 5 * SECOND  # A resolver's threads write side by side, and some after the reply.
 LOOK_AHEAD = 2**20  # So many bytes are searched for a better kind of record before any is used.
@@ -24,22 +24,22 @@ _STAND_IN_NOTES = {
 }
 
 
-@helper
-def is_best(best: np.ndarray, kind: int) -> bool:
+@inline
+def is_best_record_kind(best: np.ndarray, kind: int) -> bool:
     """Note a record's kind in best[0], and say whether the input has shown none better."""
     best[0] = min(best[0], kind)
     return bool(best[0] == kind)
 
 
-def stand_in_notes(best: np.ndarray) -> list[str]:
+def fallback_notes(best: np.ndarray) -> list[str]:
     return [note for kind, note in _STAND_IN_NOTES.items() if kind == best[0]]
 
 
-class OtherLogError(DamagedError):
+class UnsupportedLogError(CorruptInputError):
     """No DNS log that can be read. The message goes on from the input's name."""
 
 
-class Reader:
+class FormatReader:
     lateness = 0  # How far a row may trail the newest before it.
     is_recognised = True  # Any text may be a log, until its lines show otherwise.
 
@@ -61,24 +61,26 @@ class Reader:
         """The lines that the log's next file needs, should it come without a header."""
         return b""
 
-    def batches(self, tally: Tally, ports: np.ndarray, limit: float = np.inf) -> Iterator[Batch]:
+    def batches(
+        self, stats: ParseStats, ports: np.ndarray, limit: float = np.inf
+    ) -> Iterator[Batch]:
         """Read to the end, or until `limit` bytes are taken. No batch is empty."""
-        stream, sink = self.stream, Sink.empty(tally, ports)
+        stream, sink = self.stream, Sink.empty(stats, ports)
         while stream.consumed < limit:
             taken = self.scan(sink)
             stream.consume(taken)
             if sink.filled[ROWS]:
                 yield sink.batch()
-                sink = Sink.empty(tally, ports)
+                sink = Sink.empty(stats, ports)
             elif not taken:
                 was_last = stream.is_last
                 if not stream.refill() and was_last:
-                    yield from self.leftovers(tally, ports)
+                    yield from self.leftovers(stats, ports)
                     return
 
-    def leftovers(self, tally: Tally, ports: np.ndarray) -> Iterator[Batch]:
+    def leftovers(self, stats: ParseStats, ports: np.ndarray) -> Iterator[Batch]:
         while True:
-            self.flush(sink := Sink.empty(tally, ports))
+            self.flush(sink := Sink.empty(stats, ports))
             if not sink.filled[ROWS]:
                 return
             yield sink.batch()
@@ -86,4 +88,4 @@ class Reader:
 
 def scratch_sink(sink: Sink) -> Sink:
     """For a look ahead, whose rows and counts are thrown away."""
-    return Sink.empty(Tally(), sink.dns_ports)
+    return Sink.empty(ParseStats(), sink.dns_ports)

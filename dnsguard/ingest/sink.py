@@ -7,8 +7,8 @@ import numpy as np
 
 from dnsguard.core.batch import GARBAGE, QUERY, Batch, Queries, text_size
 from dnsguard.core.names import MAX_NAME
-from dnsguard.ingest.stats import LOG_HEALTH, Tally
-from dnsguard.jit import Bytes, Ints, helper
+from dnsguard.ingest.stats import LOG_HEALTH, ParseStats
+from dnsguard.jit import Bytes, Ints, inline
 
 BATCH_ROWS = 2**15
 MAX_EXTRA_QUESTIONS = 256  # In one record, after each message's first.
@@ -27,10 +27,10 @@ class Sink(NamedTuple):
     log_health: Annotated[np.ndarray, LOG_HEALTH]
 
     @staticmethod
-    def empty(tally: Tally, dns_ports: np.ndarray) -> "Sink":
+    def empty(stats: ParseStats, dns_ports: np.ndarray) -> "Sink":
         rows = np.empty(BATCH_ROWS + _RECORD_ROWS, QUERY)
         text = np.empty(_BATCH_TEXT + _RECORD_TEXT, np.uint8)
-        return Sink(rows, text, np.zeros(3, np.int64), tally.counts, dns_ports, tally.log_health)
+        return Sink(rows, text, np.zeros(3, np.int64), stats.counts, dns_ports, stats.log_health)
 
     def batch(self) -> Batch:
         return Batch(self.rows[: self.filled[ROWS]], self.text[: self.filled[TEXT]])
@@ -48,55 +48,55 @@ def port_table(ports: Iterable[int]) -> np.ndarray:
     return table
 
 
-@helper
-def admits_record(sink: Sink) -> bool:
+@inline
+def has_room_for_record(sink: Sink) -> bool:
     """Make ready for one more record, and say whether there is room for all that it may hold."""
     sink.filled[SPARE_QUESTIONS] = MAX_EXTRA_QUESTIONS
     return bool(sink.filled[ROWS] < BATCH_ROWS and sink.filled[TEXT] < _BATCH_TEXT)
 
 
-@helper
+@inline
 def blank_row(sink: Sink, time: int) -> np.void:
     """The next row, which counts only once it is passed to `keep_row`. Its addresses are stale."""
     row = sink.rows[sink.filled[ROWS]]
     row["time"], row["start"] = time, sink.filled[TEXT]
-    row["envelope_length"] = row["unread_bytes"] = 0
+    row["non_question_length"] = row["unread_bytes"] = 0
     row["port"] = row["type"] = row["id"] = row["rcode"] = row["answer_bytes"] = 0
     row["name_length"] = row["cookie_bytes"] = row["unknown_bytes"] = row["flags"] = 0
     row["sensor"] = 0
     return row
 
 
-@helper
-def copy_ends(source: np.void, target: np.void) -> None:
-    target["client_head"], target["client_tail"] = source["client_head"], source["client_tail"]
-    target["server_head"], target["server_tail"] = source["server_head"], source["server_tail"]
+@inline
+def copy_endpoints(source: np.void, target: np.void) -> None:
+    target["client_hi"], target["client_lo"] = source["client_hi"], source["client_lo"]
+    target["server_hi"], target["server_lo"] = source["server_hi"], source["server_lo"]
     target["port"] = source["port"]
 
 
-@helper
-def swap_ends(row: np.void) -> None:
-    row["client_head"], row["server_head"] = row["server_head"], row["client_head"]
-    row["client_tail"], row["server_tail"] = row["server_tail"], row["client_tail"]
+@inline
+def swap_endpoints(row: np.void) -> None:
+    row["client_hi"], row["server_hi"] = row["server_hi"], row["client_hi"]
+    row["client_lo"], row["server_lo"] = row["server_lo"], row["client_lo"]
 
 
-@helper
+@inline
 def row_like(sink: Sink, kept: np.void) -> np.void:
     """The next row, for another question of the same message."""
     row = blank_row(sink, kept["time"])
-    copy_ends(kept, row)
+    copy_endpoints(kept, row)
     row["id"], row["flags"] = kept["id"], kept["flags"]
     return row
 
 
-@helper
+@inline
 def keep_row(sink: Sink, row: np.void, content: int) -> None:
     row["content"] = content
     sink.filled[ROWS] += 1
     sink.filled[TEXT] += text_size(row)
 
 
-@helper
+@inline
 def keep_unread(sink: Sink, row: np.void, size: int, content: int, outcome: int) -> int:
     """Bytes that reach a DNS port can carry data even if they hold no question."""
     row["unread_bytes"] = size
@@ -104,7 +104,7 @@ def keep_unread(sink: Sink, row: np.void, size: int, content: int, outcome: int)
     return outcome
 
 
-@helper
+@inline
 def keep_nameless(sink: Sink, row: np.void, outcome: int) -> int:
     """Charge a query whose name cannot be read to its client, as if it were the longest name."""
     return keep_unread(sink, row, MAX_NAME, GARBAGE, outcome)

@@ -39,7 +39,7 @@ OUTCOMES = (
     UNKNOWN_LINK_TYPE,
     NO_TIME,
     NO_NAME,
-    COUNTED_APART,  # No outcome: what the record holds is counted by itself, now or later.
+    COUNTED_SEPARATELY,  # No outcome: what the record holds is counted by itself, now or later.
     LOST,  # No outcome either: records that never arrived, or pieces that found no room.
 ) = range(len(OUTCOMES) + 2)
 
@@ -50,22 +50,22 @@ LOG_HEALTH = np.dtype(
         ("longest_run", "i8"),
         ("skipped", "i8"),  # Records that gave no query while the log could be read.
         ("broken_score", "i8"),
-        ("is_blind", "i8"),
-        ("blind_spells", "i8"),
+        ("is_unreadable", "i8"),
+        ("unreadable_periods", "i8"),
     ]
 )
 
 
 @dataclass
-class Tally:
+class ParseStats:
     """Records by outcome, so that read = used + skipped."""
 
     counts: np.ndarray = field(default_factory=lambda: np.zeros(LOST + 1, np.int64))
     log_health: np.ndarray = field(default_factory=lambda: np.zeros(1, LOG_HEALTH))
 
     @staticmethod
-    def total(tallies: Iterable["Tally"]) -> "Tally":
-        return Tally(sum((tally.counts for tally in tallies), Tally().counts))
+    def total(all_stats: Iterable["ParseStats"]) -> "ParseStats":
+        return ParseStats(sum((stats.counts for stats in all_stats), ParseStats().counts))
 
     @property
     def read(self) -> int:
@@ -85,14 +85,14 @@ class Tally:
         return int(self.counts[[CUT_SHORT, MALFORMED, TOO_LONG, NO_TIME]].sum())
 
     @property
-    def is_much_broken(self) -> bool:
+    def is_largely_unparsed(self) -> bool:
         """Whether more than a tenth of what should have been queries could not be read."""
         return 9 * self.unparsed > self.used
 
     @property
-    def blind_spells(self) -> int:
+    def unreadable_periods(self) -> int:
         """How often a log's queries have stopped while its lines went on."""
-        return int(self.log_health["blind_spells"][0])
+        return int(self.log_health["unreadable_periods"][0])
 
     def skipped(self) -> dict[str, int]:
         return dict(zip(OUTCOMES[1:], self.counts[1 : len(OUTCOMES)].tolist(), strict=True))

@@ -33,7 +33,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
 _FAULTS: tuple[Any, ...] = (EOFError, OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
 
 
-class DamagedError(Exception):
+class CorruptInputError(Exception):
     """The input cannot be read past this point."""
 
 
@@ -104,7 +104,7 @@ class Stream:
         """Read on, and say whether there was more."""
         kept = len(self.data)
         if kept > MAX_RECORD:
-            raise DamagedError(f"a record is longer than the limit of {MAX_RECORD:,} bytes")
+            raise CorruptInputError(f"a record is longer than the limit of {MAX_RECORD:,} bytes")
         self._buffer[:kept] = self.data
         self._start, self._stop = 0, kept
         read = self._decompress if self._decompressor else self._read_plain

@@ -30,13 +30,13 @@ _Arguments = ParamSpec("_Arguments")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def helper(function: _Function) -> _Function:
+def inline(function: _Function) -> _Function:
     """Mark a function that kernels call, and that is copied into each caller."""
     SUBROUTINES[function] = True
     return function
 
 
-def routine(function: _Function) -> _Function:
+def noinline(function: _Function) -> _Function:
     """Mark a function that kernels call, and that is too large or too seldom run to inline."""
     SUBROUTINES[function] = False
     return function

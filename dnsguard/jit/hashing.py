@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnsguard.jit import helper
+from dnsguard.jit import inline
 from dnsguard.jit.primitives import BLOCK, fold, fold_block, load, load_part
 
 # Where each family of hashes starts, so that no two families share a value.
-NAME_SEED, CLIENT_SEED, POOL_SEED, TYPE_SEED, CASE_SEED, ENVELOPE_SEED = (
+NAME_SEED, CLIENT_SEED, POOL_SEED, TYPE_SEED, CASE_SEED, NON_QUESTION_SEED = (
     family << 40 for family in range(1, 7)
 )
 
@@ -25,12 +25,12 @@ class HashKey(NamedTuple):
         return HashKey(*struct.unpack("<qq", digest))
 
 
-@helper
+@inline
 def mix(key: HashKey, state: int, word: int) -> int:
     return fold(word ^ key.left, state ^ key.right)
 
 
-@helper
+@inline
 def hash_bytes(key: HashKey, state: int, data: np.ndarray, at: int, size: int) -> int:
     end = at + size
     state ^= size
@@ -39,7 +39,7 @@ def hash_bytes(key: HashKey, state: int, data: np.ndarray, at: int, size: int) -
     return mix(key, state, load_part(data, at, end - at))
 
 
-@helper
+@inline
 def quick_hash(key: HashKey, state: int, data: np.ndarray, at: int, size: int) -> int:
     """Faster than `hash_bytes` on whole names. The checkpoint's tables are keyed by that one."""
     state ^= key.right
@@ -48,17 +48,17 @@ def quick_hash(key: HashKey, state: int, data: np.ndarray, at: int, size: int) -
     return mix(key, state, size)
 
 
-@helper
-def hash_client(key: HashKey, head: int, tail: int) -> int:
-    return mix(key, mix(key, CLIENT_SEED, head), tail)
+@inline
+def hash_client(key: HashKey, hi: int, lo: int) -> int:
+    return mix(key, mix(key, CLIENT_SEED, hi), lo)
 
 
-@helper
-def spread(word: int) -> int:
+@inline
+def avalanche(word: int) -> int:
     """A hash stirred once more, so that each of its bits will do as a table index."""
     return fold(word, 0x2545F4914F6CDD1D)
 
 
-@helper
+@inline
 def tag_of(word: int) -> int:
     return word >> 32

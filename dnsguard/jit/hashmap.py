@@ -4,22 +4,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnsguard.jit import Ints, helper
+from dnsguard.jit import Ints, inline
 from dnsguard.jit.primitives import pick
 
 
-class Lookup(NamedTuple):
+class HashMap(NamedTuple):
     hashes: Ints  # Ascending.
     numbers: Ints
 
     @staticmethod
-    def of(hashes: np.ndarray, numbers: np.ndarray) -> "Lookup":
+    def from_pairs(hashes: np.ndarray, numbers: np.ndarray) -> "HashMap":
         order = np.argsort(hashes)
-        return Lookup(hashes[order], numbers[order])
+        return HashMap(hashes[order], numbers[order])
 
 
-@helper
-def look_up(lookup: Lookup, key_hash: int) -> int:
+@inline
+def map_get(lookup: HashMap, key_hash: int) -> int:
     """Its number, or -1."""
     low, count = 0, len(lookup.hashes)
     while count > 1:

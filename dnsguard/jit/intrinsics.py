@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, overload
 
 from dnsguard.jit import primitives
-from dnsguard.jit.primitives import BLOCK, SPAN
+from dnsguard.jit.primitives import BLOCK, MASK_BYTES
 
 _BYTE, _HALF, _WORD = map(ir.IntType, (8, 32, 64))
 _BLOCK = ir.VectorType(_BYTE, BLOCK)
@@ -157,9 +157,9 @@ def _fold_block(site: _Site, data: Any, at: Any, size: Any, secret: Any, state: 
     return state
 
 
-@_lowers(primitives.places_of)
+@_lowers(primitives.match_mask)
 def _places_of(site: _Site, data: Any, at: Any, size: Any, one: Any, other: Any) -> Any:
-    builder, span = site.builder, _WORD(SPAN)
+    builder, span = site.builder, _WORD(MASK_BYTES)
     block = site.block(data, at, builder.select(builder.icmp_signed("<", size, span), size, span))
     values = (site.repeated(builder.trunc(value, _BYTE), _BLOCK) for value in (one, other))
     return builder.bitcast(

@@ -4,10 +4,10 @@ import struct
 
 import numpy as np
 
-from dnsguard.jit import helper
+from dnsguard.jit import inline
 
 BLOCK = 64  # Nearly every name fits in one, so a loop over blocks ends where the processor expects.
-SPAN = BLOCK - 1  # A word has a bit for each of so many bytes, beside its sign.
+MASK_BYTES = BLOCK - 1  # A word has a bit for each of so many bytes, beside its sign.
 
 
 def _signed(word: int) -> int:
@@ -68,9 +68,9 @@ def fold_block(data: np.ndarray, at: int, size: int, secret: int, state: int) ->
     return state
 
 
-def places_of(data: np.ndarray, at: int, size: int, one: int, other: int) -> int:
+def match_mask(data: np.ndarray, at: int, size: int, one: int, other: int) -> int:
     """A bit for each of up to SPAN of the bytes, set if it is either value. Neither may be 0."""
-    block = _block(data, at, min(size, SPAN))
+    block = _block(data, at, min(size, MASK_BYTES))
     return sum(1 << place for place, value in enumerate(block) if value in (one, other))
 
 
@@ -79,18 +79,18 @@ def lowest_bit(word: int) -> int:
     return (int(word) & -int(word)).bit_length() - 1
 
 
-@helper
-def wide(field: int) -> int:
+@inline
+def to_i64(field: int) -> int:
     """An unsigned field as a signed word. numba would unify it with one as a float."""
     return int(np.int64(field))
 
 
-@helper
+@inline
 def byte(data: np.ndarray, at: int) -> int:
     return load(data, at, 1)
 
 
-@helper
+@inline
 def load_part(data: np.ndarray, at: int, size: int) -> int:
     """As `load`, for any size up to 7."""
     if at + 8 <= len(data):
@@ -101,18 +101,18 @@ def load_part(data: np.ndarray, at: int, size: int) -> int:
     return word
 
 
-@helper
+@inline
 def big_endian_16(data: np.ndarray, at: int) -> int:
     word = load(data, at, 2)
     return (word & 0xFF) << 8 | word >> 8
 
 
-@helper
+@inline
 def big_endian_32(data: np.ndarray, at: int) -> int:
     return big_endian_16(data, at) << 16 | big_endian_16(data, at + 2)
 
 
-@helper
+@inline
 def copy_bytes(source: np.ndarray, start: int, size: int, target: np.ndarray, at: int) -> None:
     """Copy forwards by words, touching nothing outside either range."""
     if size < 8:
@@ -125,14 +125,14 @@ def copy_bytes(source: np.ndarray, start: int, size: int, target: np.ndarray, at
     store(target, at + size - 8, 8, last)
 
 
-@helper
+@inline
 def append_bytes(source: np.ndarray, start: int, size: int, target: np.ndarray, at: int) -> None:
     """A faster copy, which may also write up to a block of zeros after the bytes."""
     for step in range(0, size, BLOCK):
         copy_block(source, start + step, size - step, target, at + step)
 
 
-@helper
+@inline
 def lower_case(source: np.ndarray, start: int, size: int, target: np.ndarray) -> None:
     """As `append_bytes`, to the start of `target`."""
     for step in range(0, size, BLOCK):

@@ -18,7 +18,7 @@ _LISTED = 5
 
 @dataclass(frozen=True)
 class Bounds:
-    """In bytes a day. None where no view in force bounds it."""
+    """In bytes a day. None where no active view bounds it."""
 
     leak: float | None = None  # Through one domain with no baseline.
     view: str | None = None  # That gives it.
@@ -73,13 +73,13 @@ def daily_bounds(model: Model, kind: KeyKind, rows: np.ndarray) -> np.ndarray:
     """For the keys in these rows of the baselines, where -1 is a key with none. It may be inf."""
     least = np.full(len(rows), np.inf)
     for index, rule in _bounding_rules(model, kind).items():
-        covered = _under_cover(rule, model.allowances(index, rows, BYTES))
+        covered = _under_cover(rule, model.baseline_limits(index, rows, BYTES))
         in_a_window = np.where(rows < 0, rule.value or 0, covered) + UNCHARGED_BYTES
         least = np.minimum(least, _windows_a_day(rule) * in_a_window)
     return least
 
 
-def widest_first(model: Model, kind: KeyKind) -> tuple[np.ndarray, np.ndarray]:
+def baselines_by_bound(model: Model, kind: KeyKind) -> tuple[np.ndarray, np.ndarray]:
     """The baseline rows of this kind of key, and their daily bounds."""
     rows = np.flatnonzero([key[0] == KEY_KINDS.index(kind) for key in model.keys])
     daily = daily_bounds(model, kind, rows)
@@ -91,7 +91,7 @@ def _familiar(
     model: Model, kind: KeyKind, quantile: float
 ) -> tuple[float | None, tuple[tuple[bytes, float], ...]]:
     """The bound at a quantile of the keys with a baseline, and the widest of them."""
-    rows, daily = widest_first(model, kind)
+    rows, daily = baselines_by_bound(model, kind)
     if not len(rows) or not _bounding_rules(model, kind):
         return None, ()
     widest = tuple((model.keys[row], float(daily[i])) for i, row in enumerate(rows[:_LISTED]))

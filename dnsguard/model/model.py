@@ -1,4 +1,4 @@
-"""The model: a rule for each view in force, the baselines, and the file that holds them.
+"""The model: a rule for each active view, the baselines, and the file that holds them.
 
 The file is a zip of numpy arrays with a JSON header. Nothing in it is pickled.
 """
@@ -14,6 +14,7 @@ from typing import IO, Any, Literal
 import numpy as np
 
 from dnsguard.core.keys import KEY_KINDS, pack_keys, unpack_keys
+from dnsguard.core.stored_names import fields_from, stored_form
 from dnsguard.core.windows import BURST, FEATURES, METER_VERSION
 from dnsguard.errors import InputError
 from dnsguard.model.classifier import Net, closed_form
@@ -40,28 +41,28 @@ class Rule:
     net_gain: float = 0.0  # How much less the net leaves an attacker under cover than CFS does.
 
     def probability(
-        self, features: np.ndarray, allowances: np.ndarray, is_familiar: np.ndarray
+        self, features: np.ndarray, allowances: np.ndarray, has_baseline: np.ndarray
     ) -> np.ndarray:
         excess = np.maximum(features - allowances, 0)
         if self.value is None or self.cover_value is None:
             chance = self.net(excess[:, self.view.columns]) if self.net else np.zeros(len(excess))
         else:
             reward = self.view.reward_of(excess)
-            value = np.where(is_familiar, self.cover_value, self.value)
+            value = np.where(has_baseline, self.cover_value, self.value)
             chance = closed_form(reward, value)
             if self.net:
                 scored = np.flatnonzero(reward > self.value)
-                floor = np.where(is_familiar[scored], 0, chance[scored])
+                floor = np.where(has_baseline[scored], 0, chance[scored])
                 chance[scored] = np.maximum(floor, self.net(excess[scored][:, self.view.columns]))
             chance[reward >= CERTAIN_MULTIPLE * value] = 1
-        chance[features[:, BURST] >= self.burst_line(allowances[:, BURST])] = 1
+        chance[features[:, BURST] >= self.burst_threshold(allowances[:, BURST])] = 1
         return chance
 
-    def burst_line(self, allowed_bursts: np.ndarray) -> np.ndarray:
+    def burst_threshold(self, allowed_bursts: np.ndarray) -> np.ndarray:
         """In single precision, as the key table holds it."""
         return (allowed_bursts + (self.view.certain_burst or np.inf)).astype(np.float32)
 
-    def stretched(self, factor: float) -> "Rule":
+    def scaled(self, factor: float) -> "Rule":
         """The rule that treats `factor` times the traffic as this one treats the traffic."""
         gain = factor ** len(self.view.reward)
         return replace(
@@ -85,7 +86,7 @@ class Learning:
     expected_incidents_per_day: float | None = None  # On traffic held out from the baselines.
     is_starter: bool = True
     is_learning: bool = True  # Whether its rules are the starter's, or its baselines may grow.
-    basis: str = ""  # A digest of the settings and exclusions that it was learned under.
+    settings_digest: str = ""  # A digest of the settings and exclusions that it was learned under.
     # Keys are in hex. False incidents a day beyond their share, by client.
     capped_clients: dict[str, float] = field(default_factory=dict)
     # The domains whose baselines rest on one or two clients, widest first, with those clients.
@@ -123,14 +124,16 @@ class Model:
         baselines[rows < 0] = 0
         return baselines
 
-    def allowances(self, rule: int, rows: np.ndarray, feature: int | slice = _ALL) -> np.ndarray:
+    def baseline_limits(
+        self, rule: int, rows: np.ndarray, feature: int | slice = _ALL
+    ) -> np.ndarray:
         return self.baseline_multiple * self.baselines_at(rule, rows, feature)
 
     def probability(self, rule: int, features: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return self.rules[rule].probability(features, self.allowances(rule, rows), rows >= 0)
+        return self.rules[rule].probability(features, self.baseline_limits(rule, rows), rows >= 0)
 
-    def stretched(self, factor: float) -> "Model":
-        return replace(self, rules=tuple(rule.stretched(factor) for rule in self.rules))
+    def scaled(self, factor: float) -> "Model":
+        return replace(self, rules=tuple(rule.scaled(factor) for rule in self.rules))
 
     def rows_of(self, keys: Sequence[bytes]) -> np.ndarray:
         """Where their baselines are; -1 for a key with none."""
@@ -141,13 +144,13 @@ class Model:
         """Kernels take a line for each kind of key with no baseline, then one for each baseline."""
         return np.array([*range(len(KEY_KINDS)), *(key[0] for key in self.keys)])
 
-    def without(self, keys: Collection[bytes]) -> "Model":
+    def without_keys(self, keys: Collection[bytes]) -> "Model":
         if not keys:
             return self
         kept = [row for row, key in enumerate(self.keys) if key not in keys]
         return replace(self, keys=[self.keys[row] for row in kept], baselines=self.baselines[kept])
 
-    def raised(self, floors: Sequence[tuple[bytes, np.ndarray]]) -> "Model":
+    def with_minimum_baselines(self, floors: Sequence[tuple[bytes, np.ndarray]]) -> "Model":
         """With these keys' baselines, by rules and features, at least this high."""
         if not floors:
             return self
@@ -166,7 +169,7 @@ class Model:
             "draw": self.draw,
             "baseline_multiple": self.baseline_multiple,
             "generation": self.generation,
-            "learning": asdict(self.learning),
+            "learning": stored_form(self.learning),
             "rules": [asdict(rule) for rule in self.rules],
         }
         text = json.dumps(header, default=np.ndarray.tolist).encode()
@@ -190,7 +193,7 @@ class Model:
                     header["baseline_multiple"],
                     unpack_keys(file["keys"].tobytes()),
                     file["baselines"],
-                    Learning(**header["learning"]),
+                    Learning(**fields_from(header["learning"])),
                     header["generation"],
                 ).check()
         except _DAMAGE as error:

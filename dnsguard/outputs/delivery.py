@@ -12,11 +12,11 @@ from dnsguard.store.outbox import Outbox
 
 log = logging.getLogger(__name__)
 
-_HANDED_OVER, _MOST_UNSTORED = 256, 2048
+_HANDED_OVER, _MAX_UNSTORED = 256, 2048
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10
 
 
-class Courier:
+class OutputWorker:
     def __init__(self, destination: Destination, delivered: int) -> None:
         self.destination, self.is_up = destination, True
         self.delivered = self.handed = self.marked = delivered  # Events, by number.
@@ -30,7 +30,7 @@ class Courier:
         self.queue.extend(events)
         self._wake.set()
 
-    def withhold(self, is_chosen: Callable[[int, str], bool]) -> None:
+    def drop_queued(self, is_chosen: Callable[[int, str], bool]) -> None:
         """Each leaves an empty line in its place, as the thread may be sending the first."""
         with self._changing:
             self.queue = deque(
@@ -38,7 +38,7 @@ class Courier:
             )
 
     def drop_expired(self, events: set[int]) -> None:
-        self.withhold(lambda number, _: number in events)
+        self.drop_queued(lambda number, _: number in events)
         if count := sum(number > self.delivered for number in events):
             kind = self.destination.kind
             log.error("%d events expired before the %s output got them.", count, kind)
@@ -94,46 +94,46 @@ class Delivery:
 
     def __init__(self, outbox: Outbox, outputs: Outputs) -> None:
         self._outbox = outbox
-        self.couriers: dict[str, Courier] = {}
-        self.use(outputs)
+        self.workers: dict[str, OutputWorker] = {}
+        self.reconfigure(outputs)
 
-    def use(self, outputs: Outputs) -> None:
+    def reconfigure(self, outputs: Outputs) -> None:
         """What waits for an output goes to its new address."""
-        couriers = {}
+        workers = {}
         for destination in destinations(outputs):
-            kept = self.couriers.get(kind := destination.kind)
-            couriers[kind] = kept or Courier(destination, self._outbox.delivered(kind))
-            couriers[kind].destination = destination
-        for kind in self.couriers.keys() - couriers.keys():
-            self.couriers[kind].stop()
-        self.couriers = couriers
+            kept = self.workers.get(kind := destination.kind)
+            workers[kind] = kept or OutputWorker(destination, self._outbox.delivered(kind))
+            workers[kind].destination = destination
+        for kind in self.workers.keys() - workers.keys():
+            self.workers[kind].stop()
+        self.workers = workers
 
     def pump(self) -> None:
         if expired := self._outbox.take_expired():
-            for courier in self.couriers.values():
-                courier.drop_expired(expired)
-        for courier in self.couriers.values():
-            if (room := _HANDED_OVER - len(courier.queue)) > 0 and (
-                events := self._outbox.after(courier.handed, room)
+            for worker in self.workers.values():
+                worker.drop_expired(expired)
+        for worker in self.workers.values():
+            if (room := _HANDED_OVER - len(worker.queue)) > 0 and (
+                events := self._outbox.after(worker.handed, room)
             ):
-                courier.handed = events[-1][0]
-                courier.take(events)
-            courier.waiting = len(courier.queue) + self._outbox.count_after(courier.handed)
-        for kind, courier in self.couriers.items():
-            if (delivered := courier.delivered) != courier.marked:
+                worker.handed = events[-1][0]
+                worker.take(events)
+            worker.waiting = len(worker.queue) + self._outbox.count_after(worker.handed)
+        for kind, worker in self.workers.items():
+            if (delivered := worker.delivered) != worker.marked:
                 self._outbox.mark_delivered(kind, delivered)
-                courier.marked = delivered
+                worker.marked = delivered
 
     def send_unstored(self, lines: list[str]) -> None:
         """When the state cannot take them, they wait in memory."""
-        for courier in self.couriers.values():
-            room = max(_MOST_UNSTORED - len(courier.queue), 0)
-            courier.take([(0, line) for line in lines[:room]])
-            courier.dropped += len(lines[room:])
+        for worker in self.workers.values():
+            room = max(_MAX_UNSTORED - len(worker.queue), 0)
+            worker.take([(0, line) for line in lines[:room]])
+            worker.dropped += len(lines[room:])
 
-    def withhold(self, is_chosen: Callable[[str], bool]) -> None:
-        for courier in self.couriers.values():
-            courier.withhold(lambda _, line: is_chosen(line))
+    def drop_queued(self, is_chosen: Callable[[str], bool]) -> None:
+        for worker in self.workers.values():
+            worker.drop_queued(lambda _, line: is_chosen(line))
 
     def is_busy(self) -> bool:
-        return any(c.is_up and (c.queue or c.waiting) for c in self.couriers.values())
+        return any(c.is_up and (c.queue or c.waiting) for c in self.workers.values())

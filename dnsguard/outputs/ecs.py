@@ -10,8 +10,8 @@ from dnsguard.core.keys import CLIENT, KEY_KINDS, key_text
 from dnsguard.core.names import name_text
 from dnsguard.core.times import SECOND
 from dnsguard.detect.incident import Alert, Incident
-from dnsguard.outputs.ecs_evidence import evidence
-from dnsguard.store.incidents import Record
+from dnsguard.outputs.ecs_evidence import evidence_fields
+from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.models import Decision
 
 ECS_VERSION = "8.11.0"
@@ -19,18 +19,20 @@ ECS_VERSION = "8.11.0"
 Event = dict[str, Any]
 
 
-def _envelope(time: int, kind: str, event_id: str, action: str, message: str, **more: Any) -> Event:
+def _envelope(
+    time: int, kind: str, event_id: str, action: str, incident_message: str, **more: Any
+) -> Event:
     return {
         "@timestamp": time_text(time),
         "ecs": {"version": ECS_VERSION},
         "event": {"kind": kind, "id": event_id, "action": action, "module": "dnsguard"}
         | {"category": ["intrusion_detection", "network"], "type": ["info"]}
         | {name: value for name, value in more.items() if value},
-        "message": message,
+        "message": incident_message,
     }
 
 
-def flagged_amount(features: dict[str, float], seconds: int) -> tuple[str, str]:
+def trigger_amount(features: dict[str, float], seconds: int) -> tuple[str, str]:
     """The feature that tells most, and its span. A burst outlasts the window that it crosses in."""
     if features["burst"] > features["bytes"]:
         return "burst", "in a burst"
@@ -46,24 +48,24 @@ def _subject(incident: Incident) -> str:
     )
 
 
-def message(incident: Incident, *, is_flag: bool, why: str = "") -> str:
+def incident_message(incident: Incident, *, at_trigger: bool, why: str = "") -> str:
     """Who, where, how much and against what: at the flag, or over all of the evidence."""
-    flag, dossier = incident.flag, incident.dossier
-    if flag is None:
+    trigger, evidence = incident.trigger, incident.evidence
+    if trigger is None:
         return f"{_subject(incident)} opened an incident whose evidence is not kept{why}."
-    feature, span = flagged_amount(flag.features, flag.window_seconds)
-    usual = flag.baseline[feature]
+    feature, span = trigger_amount(trigger.features, trigger.window_seconds)
+    usual = trigger.baseline[feature]
     against = f"its baseline is {bytes_text(usual)} {span}" if usual else "it has no baseline"
-    amount = f"{bytes_text(flag.features[feature])} {span}"
-    if dossier.queries and not is_flag:
-        seconds = max((dossier.last_time - dossier.first_time) / SECOND, 1)
-        amount = f"{bytes_text(dossier.total)} in {duration_text(seconds)}"
+    amount = f"{bytes_text(trigger.features[feature])} {span}"
+    if evidence.queries and not at_trigger:
+        seconds = max((evidence.last_time - evidence.first_time) / SECOND, 1)
+        amount = f"{bytes_text(evidence.total)} in {duration_text(seconds)}"
     return f"{_subject(incident)} were charged {amount}, and {against}{why}."
 
 
-def _why(alert: Alert, record: Record | None) -> str:
+def _why(alert: Alert, record: IncidentRecord | None) -> str:
     if alert.reason == "client":
-        return f"; {address_text(bytes.fromhex(alert.incident.told_clients[-1]))} has joined in"
+        return f"; {address_text(bytes.fromhex(alert.incident.reported_clients[-1]))} has joined in"
     return {
         None: "",
         "volume": "; that is ten times as much as when last told, or more",
@@ -75,10 +77,10 @@ def _why(alert: Alert, record: Record | None) -> str:
     }[alert.reason]
 
 
-def incident_facts(incident: Incident, record: Record | None, is_open: bool) -> Event:
+def incident_facts(incident: Incident, record: IncidentRecord | None, is_open: bool) -> Event:
     """The fields that an event and `incidents show` share."""
-    flag, verdict = incident.flag, record and record.verdict
-    question = {"name": name_text(bytes.fromhex(flag.name))} if flag and flag.name else {}
+    trigger, verdict = incident.trigger, record and record.verdict
+    question = {"name": name_text(bytes.fromhex(trigger.name))} if trigger and trigger.name else {}
     if incident.key[0] != CLIENT:
         question["registered_domain"] = key_text(incident.key)
     client = incident.key[1:].hex() if incident.key[0] == CLIENT else incident.client
@@ -91,27 +93,27 @@ def incident_facts(incident: Incident, record: Record | None, is_open: bool) -> 
             **({"verdict": verdict, "note": record.note} if record and verdict else {}),
         }
     }
-    if flag:
-        start = flag.time - flag.time % (flag.window_seconds * SECOND)
+    if trigger:
+        start = trigger.time - trigger.time % (trigger.window_seconds * SECOND)
         own |= {
-            "view": flag.view,
-            "window": {"start": time_text(start), "seconds": flag.window_seconds},
-            "features": {name: round(value, 3) for name, value in flag.features.items()},
-            "baseline": {name: round(value, 3) for name, value in flag.baseline.items()},
-            "probability": round(flag.probability, 6),
-            "decision": "certain" if flag.probability >= 1 else "drawn",
-            "model": {"generation": flag.generation, "learning": flag.is_learning},
+            "view": trigger.view,
+            "window": {"start": time_text(start), "seconds": trigger.window_seconds},
+            "features": {name: round(value, 3) for name, value in trigger.features.items()},
+            "baseline": {name: round(value, 3) for name, value in trigger.baseline.items()},
+            "probability": round(trigger.probability, 6),
+            "decision": "certain" if trigger.probability >= 1 else "drawn",
+            "model": {"generation": trigger.generation, "learning": trigger.is_learning},
         }
     return {
         **({"dns": {"question": question}} if question else {}),
         **({"source": {"ip": address_text(bytes.fromhex(client))}} if client else {}),
-        "dnsguard": own | {"evidence": evidence(incident.key, incident.dossier)},
+        "dnsguard": own | {"evidence": evidence_fields(incident.key, incident.evidence)},
     }
 
 
-def incident_event(alert: Alert, record: Record | None = None) -> Event:
+def incident_event(alert: Alert, record: IncidentRecord | None = None) -> Event:
     """`record` is for one that a verdict closes."""
-    text = message(alert.incident, is_flag=not alert.reason, why=_why(alert, record))
+    text = incident_message(alert.incident, at_trigger=not alert.reason, why=_why(alert, record))
     action, is_open = f"incident-{alert.action}", alert.action != "closed"
     head = _envelope(alert.time, "alert", alert.id, action, text, reason=alert.reason)
     return head | incident_facts(alert.incident, record, is_open)
@@ -139,5 +141,5 @@ def event_line(event: Event) -> str:
 
 
 def decision_message(decision: Decision) -> str:
-    done = "put back in force" if decision.action == "rolled-back" else decision.action
+    done = "made active again" if decision.action == "rolled-back" else decision.action
     return f"Model {decision.generation} was {done}. {decision.reason}"

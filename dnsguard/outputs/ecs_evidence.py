@@ -8,7 +8,7 @@ from dnsguard.core.formatting import time_text
 from dnsguard.core.keys import CLIENT
 from dnsguard.core.names import labels_of, name_text
 from dnsguard.core.times import SECOND
-from dnsguard.detect.evidence.evidence import Dossier
+from dnsguard.detect.evidence.evidence import Evidence
 from dnsguard.detect.tracker import SHOWN_CLIENTS
 from dnsguard.features.pseudonyms import is_pseudonym
 from dnsguard.features.public_suffix import is_public_suffix
@@ -40,12 +40,17 @@ def _mix(
     return [{field: name, "count": count} for name, count in shown]
 
 
-def _timeline(dossier: Dossier) -> dict[str, Any]:
-    steps = {int(start): (int(count), round(size)) for start, count, size in dossier.timeline}
-    starts = range(min(steps), max(steps) + 1, dossier.step)
+def _timeline(evidence: Evidence) -> dict[str, Any]:
+    steps = {int(start): (int(count), round(size)) for start, count, size in evidence.timeline}
+    starts = range(min(steps), max(steps) + 1, evidence.step_seconds)
     counts, sizes = zip(*(steps.get(start, (0, 0)) for start in starts), strict=True)
     start = time_text(starts[0] * SECOND, "seconds")
-    return {"start": start, "step_seconds": dossier.step, "queries": counts, "bytes": sizes}
+    return {
+        "start": start,
+        "step_seconds": evidence.step_seconds,
+        "queries": counts,
+        "bytes": sizes,
+    }
 
 
 def _tshark_filter(key: bytes) -> str | None:
@@ -65,24 +70,24 @@ def _tshark_filter(key: bytes) -> str | None:
     return f'dns matches "(?i){wire.decode()}"'
 
 
-def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
+def evidence_fields(key: bytes, evidence: Evidence) -> dict[str, Any]:
     facts: dict[str, Any] = {"tshark_filter": _tshark_filter(key)}
-    if dossier.sensors:
-        facts["sensors"] = dossier.sensors
-    if not dossier.queries:
+    if evidence.sensors:
+        facts["sensors"] = evidence.sensors
+    if not evidence.queries:
         return facts
-    subtree, answers = dossier.dominant_subtree(), int(sum(dossier.rcodes.values()))
-    shown = {dossier.first_name, dossier.costliest_name}
+    subtree, answers = evidence.dominant_subtree(), int(sum(evidence.rcodes.values()))
+    shown = {evidence.first_name, evidence.costliest_name}
     return {
-        "since": time_text(dossier.first_time),
-        "until": time_text(dossier.last_time),
-        "first_seen": time_text(dossier.first_seen * SECOND, "seconds"),
-        "queries": dossier.queries,
-        "distinct_names": dossier.distinct_names,
-        "distinct_names_estimated": dossier.is_estimated,
+        "since": time_text(evidence.first_time),
+        "until": time_text(evidence.last_time),
+        "first_seen": time_text(evidence.first_seen * SECOND, "seconds"),
+        "queries": evidence.queries,
+        "distinct_names": evidence.distinct_names,
+        "distinct_names_estimated": evidence.is_estimated,
         "bytes_charged": {
             part: round(amount, 1)
-            for part, amount in {"total": dossier.total, **dossier.parts}.items()
+            for part, amount in {"total": evidence.total, **evidence.parts}.items()
         },
         "subtree": subtree and {"name": name_text(subtree[0]), "share": round(subtree[1], 3)},
         "clients": [
@@ -96,20 +101,20 @@ def evidence(key: bytes, dossier: Dossier) -> dict[str, Any]:
                 "port": client.port or None,
                 "time": time_text(client.time, "microseconds"),
             }
-            for address, client in list(dossier.clients.items())[:SHOWN_CLIENTS]
+            for address, client in list(evidence.clients.items())[:SHOWN_CLIENTS]
         ],
-        "types": _mix("type", dossier.types, _TYPES, "TYPE", dossier.named),
-        "timeline": _timeline(dossier),
+        "types": _mix("type", evidence.types, _TYPES, "TYPE", evidence.named_queries),
+        "timeline": _timeline(evidence),
         "names": {
-            "first": _name(dossier.first_name),
-            "costliest": _name(dossier.costliest_name),
-            "later": [_name(name) for name in dossier.later_names if name not in shown],
+            "first": _name(evidence.first_name),
+            "costliest": _name(evidence.costliest_name),
+            "later": [_name(name) for name in evidence.later_names if name not in shown],
         },
         "responses": {
             "count": answers,
-            "codes": _mix("code", dossier.rcodes, _RCODES, "RCODE", answers),
-            "mean_bytes": round(dossier.answer_bytes / answers, 1),
-            "largest_bytes": dossier.largest_answer,
+            "codes": _mix("code", evidence.rcodes, _RCODES, "RCODE", answers),
+            "mean_bytes": round(evidence.answer_bytes / answers, 1),
+            "largest_bytes": evidence.largest_answer,
         }
         if answers
         else None,

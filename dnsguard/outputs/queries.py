@@ -10,15 +10,15 @@ from dnsguard.core.batch import QUESTION, Batch, Queries
 from dnsguard.core.distinct_addresses import distinct_addresses
 from dnsguard.core.names import ESCAPED_ALWAYS, ESCAPING
 from dnsguard.core.times import SECOND
-from dnsguard.jit import Bytes, Ints, helper, kernel
-from dnsguard.jit.primitives import byte, copy_bytes, store, wide
+from dnsguard.jit import Bytes, Ints, inline, kernel
+from dnsguard.jit.primitives import byte, copy_bytes, store, to_i64
 
 _DOT, _BACKSLASH, _TAB, _NEWLINE, _ZERO = b".\\\t\n0"
 _LONGEST_FIXED_PART = 72  # A time, an address, a type and the separators.
 _TEN, _POWERS = np.uint64(10), 10 ** np.arange(19)
 
 
-@helper
+@inline
 def _write_digits(number: int, width: int, out: np.ndarray, at: int) -> int:
     """Write a number with at least `width` digits, and return where it ends."""
     digits, rest = width, np.uint64(number)  # Unsigned, for a quicker division.
@@ -30,13 +30,13 @@ def _write_digits(number: int, width: int, out: np.ndarray, at: int) -> int:
     return at + digits
 
 
-@helper
+@inline
 def _write_byte(value: int, out: np.ndarray, at: int) -> int:
     store(out, at, 1, value)
     return at + 1
 
 
-@helper
+@inline
 def _write_name(text: np.ndarray, start: int, length: int, out: np.ndarray, at: int) -> int:
     next_label = start + 1 + byte(text, start) if length else 0
     for place in range(start + 1, start + length):
@@ -64,7 +64,7 @@ def _write_lines(
         copy_bytes(addresses, start, size, out, at)
         at = _write_byte(_TAB, out, at + size)
         at = _write_byte(_TAB, out, _write_name(text, row["start"], row["name_length"], out, at))
-        at = _write_byte(_NEWLINE, out, _write_digits(wide(row["type"]), 1, out, at))
+        at = _write_byte(_NEWLINE, out, _write_digits(to_i64(row["type"]), 1, out, at))
     return at
 
 

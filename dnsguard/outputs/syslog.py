@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from dnsguard.config import Outputs
 
-_MOST_BYTES = 7900  # rsyslog cuts a message at 8,096 by default.
+_MAX_BYTES = 7900  # rsyslog cuts a message at 8,096 by default.
 _DAEMON, _WARNING, _NOTICE = 3, 4, 5  # RFC 5424's facility and severities.
 _PORT = 514
 _HANG_UP_SECONDS, _REFUSAL_SECONDS = 1, 0.02
@@ -40,7 +40,7 @@ def _within_limit(line: str) -> str:
     event = json.loads(line)
     facts = event["dnsguard"].get("evidence", {})
     for part in ("timeline", "names", "subtree"):
-        if len(line) > _MOST_BYTES and facts.pop(part, None):
+        if len(line) > _MAX_BYTES and facts.pop(part, None):
             event["dnsguard"]["shortened"] = True
             line = json.dumps(event, separators=(",", ":"))
     return line.rstrip()

@@ -14,7 +14,7 @@ from dnsguard.features.totals import Totals
 from dnsguard.model.views import View
 from dnsguard.pipeline import Pipeline
 
-_MOST_LABELS = 2**19
+_MAX_LABELS = 2**19
 _DECIMALS = (0, 0, 6, 0, 3, 3)  # By feature.
 _ROW = np.dtype(
     [
@@ -75,7 +75,7 @@ class WindowPrinter:
                 self._growing = [self._latest_looks()]
 
     def _label(self, looks: Windows) -> None:
-        if len(self._labels) > _MOST_LABELS + sum(map(len, self._growing)):
+        if len(self._labels) > _MAX_LABELS + sum(map(len, self._growing)):
             waiting = np.concatenate(self._growing)["hash"].tolist()
             self._labels = {key_hash: self._labels[key_hash] for key_hash in waiting}
         rows = dict(zip(looks.rows["key_hash"].tolist(), range(len(looks)), strict=True))

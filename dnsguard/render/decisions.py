@@ -10,7 +10,7 @@ from dnsguard.store.models import Models
 
 
 def decision_facts(models: Models) -> list[dict[str, Any]]:
-    kept, standing = {0, *models.kept()}, models.standing()
+    kept, standing = {0, *models.kept()}, models.active_decision()
     return [
         {
             "generation": decision.generation,
@@ -33,4 +33,4 @@ def print_decisions(facts: Sequence[dict[str, Any]]) -> None:
             f"{row['action']:<11}  {f'bound {bytes_text(leak)} a day' if leak else ''}".rstrip()
         )
         print(textwrap.fill(row["reason"], 79, initial_indent="    ", subsequent_indent="    "))
-    print("* is in force." if facts else "No model has been learned, so the starter is in force.")
+    print("* is active." if facts else "No model has been learned, so the starter is active.")

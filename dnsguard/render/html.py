@@ -12,7 +12,7 @@ from dnsguard.model.model import Draw
 from dnsguard.outputs.ecs import Event
 from dnsguard.render import incidents, model_text
 
-MOST_INCIDENTS = 500  # With evidence. The table at the top lists all.
+MAX_INCIDENTS = 500  # With evidence. The table at the top lists all.
 
 
 def report_page(
@@ -39,7 +39,7 @@ def report_page(
     return environment.from_string(template).render(
         events=sorted(events, key=lambda event: -incidents.total_charged(event)),
         draw=draw,
-        most=MOST_INCIDENTS,
+        most=MAX_INCIDENTS,
         model=model,
         sections={"What can leak": []} | model_text.sections(model),  # That one first.
         notes=notes,

@@ -11,7 +11,7 @@ from dnsguard.core.times import SECOND
 from dnsguard.model.model import Draw
 from dnsguard.outputs.ecs import Event
 from dnsguard.render.tables import print_table
-from dnsguard.store.incidents import Record
+from dnsguard.store.incidents import IncidentRecord
 
 PART_NAMES = {"new_names": "new names", "edns": "EDNS", "other": "unread bytes"}
 _BARS = " .:-=+*#"
@@ -55,7 +55,7 @@ def print_findings(closings: Sequence[Event], draw: Draw) -> None:
     _print(("Opened (UTC)", "Domain", "Client", ">Total charged", ">Chance"), rows)
 
 
-def record_facts(record: Record) -> dict[str, Any]:
+def record_facts(record: IncidentRecord) -> dict[str, Any]:
     client = record.key[1:] if record.key[0] == CLIENT else record.client
     return {
         "id": record.id,
@@ -70,7 +70,7 @@ def record_facts(record: Record) -> dict[str, Any]:
     }
 
 
-def print_records(records: Sequence[Record]) -> None:
+def print_records(records: Sequence[IncidentRecord]) -> None:
     rows = [
         (
             *(row["id"][:8], moment_text(row["opened"])[:-3], row["domain"] or "(any)"),

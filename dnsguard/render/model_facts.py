@@ -1,4 +1,4 @@
-"""The model in force, its budget and its bounds: as JSON."""
+"""The active model, its budget and its bounds: as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -14,7 +14,7 @@ from dnsguard.core.times import SECOND
 from dnsguard.model.bounds import bounds_of, daily_bounds
 from dnsguard.model.model import STARTER_PATH, Learning, Model
 from dnsguard.render.status import allowance_text
-from dnsguard.store.feedback import FOREVER, Exclusion, Lesson
+from dnsguard.store.feedback import FOREVER, Exclusion, VerdictBaseline
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import Timeline, learning_state
 
@@ -26,10 +26,14 @@ def _learning(model: Model, timeline: Timeline) -> Learning:
     return replace(learning_state(timeline), waiting=waiting, is_starter=True, is_learning=True)
 
 
-def _to_review(model: Model, lessons: Sequence[Lesson]) -> list[dict[str, Any]]:
+def _to_review(model: Model, verdict_baselines: Sequence[VerdictBaseline]) -> list[dict[str, Any]]:
     """Baselines that an attacker could have earned: from one or two clients, or by a verdict."""
     sources = {bytes.fromhex(key): clients for key, clients in model.learning.to_review.items()}
-    vouched = {lesson.key for lesson in lessons if lesson.key[0] == DOMAIN}
+    vouched = {
+        verdict_baseline.key
+        for verdict_baseline in verdict_baselines
+        if verdict_baseline.key[0] == DOMAIN
+    }
     rows = model.rows_of(keys := list(dict.fromkeys([*sources, *sorted(vouched)])))
     sizes = daily_bounds(model, "domain", rows)
     return [
@@ -57,7 +61,7 @@ def exclusion_text(exclusion: Exclusion) -> str:
 def summary(store: Store | None, config: Config, health: Health | None = None) -> dict[str, Any]:
     """Of the starter, if there is no state. The health is the state's, unless one is given."""
     model = store.model() if store else Model.load(STARTER_PATH)
-    timeline = Timeline.of(store, config) if store else Timeline([], config)
+    timeline = Timeline.from_store(store, config) if store else Timeline([], config)
     learning = _learning(model, timeline)
     bounds, health = bounds_of(model), health or (store.health.last_day() if store else Health())
     return {
@@ -106,13 +110,15 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
         "widest_covers": [
             {"domain": key_text(key), "bytes_per_day": size} for key, size in bounds.widest_covers
         ],
-        "baselines_to_review": _to_review(model, store.guidance.lessons() if store else []),
+        "baselines_to_review": _to_review(
+            model, store.feedback.verdict_baselines() if store else []
+        ),
         "capped_clients": [
             {"client": key_text(bytes.fromhex(key)), "incidents_per_day_beyond_cap": beyond}
             for key, beyond in learning.capped_clients.items()
         ],
         "allowances": list(map(allowance_text, config.allowances)),
-        "exclusions": list(map(exclusion_text, store.guidance.exclusions() if store else [])),
+        "exclusions": list(map(exclusion_text, store.feedback.exclusions() if store else [])),
         "degraded": bounds.is_degraded(health),
         "health": asdict(health),
     }

@@ -38,7 +38,7 @@ def _hours(hours: float) -> str:
 def _about_model(facts: dict[str, Any]) -> list[str]:
     history = f"{_hours(facts['history_hours'])} of history"
     if facts["starter"]:
-        return [f"Still learning: the starter's rules are in force, with {history} so far."]
+        return [f"Still learning: the starter's rules are active, with {history} so far."]
     lines = [f"Learned from {history}, up to {facts['history_end']}."]
     if facts["learning_hours"]:
         count, period = f"{facts['baselines']:,} baselines", _hours(facts["learning_hours"])
@@ -55,8 +55,8 @@ def _about_model(facts: dict[str, Any]) -> list[str]:
 
 
 def _about_views(facts: dict[str, Any]) -> list[str]:
-    in_force = ", ".join(view["name"] for view in facts["views"])
-    return [f"In force: {in_force}."] + [
+    active = ", ".join(view["name"] for view in facts["views"])
+    return [f"Active: {active}."] + [
         f"{view['name']} is learned at the first retrain with {_hours(needed)} of history, "
         f"{_hours(max(needed - facts['history_hours'], 0))} of traffic from now."
         for view in facts["waiting_views"]
@@ -66,7 +66,7 @@ def _about_views(facts: dict[str, Any]) -> list[str]:
 
 def _about_bounds(facts: dict[str, Any]) -> list[str]:
     if facts["leak_bound_bytes_per_day"] is None:
-        return ["No bound: no view in force holds the meter's bytes to a value."]
+        return ["No bound: no active view holds the meter's bytes to a value."]
 
     def size(key: str) -> str:
         return bytes_text(facts[key])
@@ -81,7 +81,7 @@ def _about_bounds(facts: dict[str, Any]) -> list[str]:
         f"An incident is certain at {size('certain_bytes_per_window')} in one window of "
         f"{facts['leak_bound_view']}, so at {size('certain_bytes_per_day')} a day"
         + (f", or at a burst of {bytes_text(burst)}." if burst else "."),
-        f"Ramping up until he is caught, he moves {size('ramping_bytes_per_day')} in a day.",
+        f"Ramping up until caught, the attacker moves {size('ramping_bytes_per_day')} in a day.",
     ]
     if facts["new_client_bytes_per_day"] is None:
         lines.append("Over many domains: no bound until a client view is learned.")

@@ -1,4 +1,4 @@
-"""Sentences on what is in force, which several commands and the daemon's log share."""
+"""Sentences on what is active, which several commands and the daemon's log share."""
 
 import time
 
@@ -16,7 +16,7 @@ def status_line(model: Model) -> str:
     leak = bounds_of(model).leak
     bound = f"a leak bound of {bytes_text(leak)} a day" if leak else "no leak bound"
     learning = ", still learning" if model.learning.is_learning else ""
-    return f"{name} in force{learning}, with {bound} (see `dnsguard model show`)."
+    return f"{name} active{learning}, with {bound} (see `dnsguard model show`)."
 
 
 def allowance_text(allowance: Allowance) -> str:

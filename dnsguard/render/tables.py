@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-_MOST_FOLDED_ROWS = 200  # rich lays out 1,500 rows a second.
+_MAX_FOLDED_ROWS = 200  # rich lays out 1,500 rows a second.
 _WIDEST_COLUMN = 40
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A title that starts with `>` is aligned to the right. Only names and addresses fold."""
-    if len(rows := list(rows)) > _MOST_FOLDED_ROWS:
+    if len(rows := list(rows)) > _MAX_FOLDED_ROWS:
         _print_plainly(titles, rows)
         return
     from rich import box

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from dnsguard.errors import InputError
-from dnsguard.store.files import create_in_state, make_folder_in_state, write_whole
+from dnsguard.store.files import create_in_state, make_folder_in_state, write_atomically
 from dnsguard.store.store import Store
 
 _FILES = ("secret", "checkpoint.npz", "changes.npz", "absences.npz")
@@ -35,7 +35,7 @@ def back_up(store: Store, path: Path) -> None:
             archive.write(copy, "state.db")
 
     try:
-        write_whole(path, write)
+        write_atomically(path, write)
     except (OSError, sqlite3.Error) as error:
         raise InputError(f"Cannot write {path}: {error}.") from None
 

@@ -92,7 +92,15 @@ _MIGRATIONS = (
     CREATE INDEX history_by_time ON history (first, last, meter_started);
     CREATE TABLE losses (hour INTEGER PRIMARY KEY, first INTEGER NOT NULL, last INTEGER NOT NULL);
     ALTER TABLE incidents ADD COLUMN subtrees TEXT;
-    DELETE FROM requests
+    DELETE FROM requests;
+    ALTER TABLE requests RENAME TO commands;
+    ALTER TABLE commands RENAME COLUMN is_heard TO is_applied;
+    ALTER TABLE incidents RENAME COLUMN is_heard TO is_applied;
+    ALTER TABLE incidents RENAME COLUMN lesson TO verdict_baseline;
+    ALTER TABLE history RENAME COLUMN leaders TO top_clients;
+    ALTER TABLE lessons RENAME TO verdict_baselines;
+    ALTER TABLE verdict_baselines RENAME COLUMN is_settled TO is_final;
+    ALTER TABLE verdict_baselines RENAME COLUMN strength TO weight
     """,
 )
 SCHEMA_VERSION = len(_MIGRATIONS)

@@ -12,12 +12,14 @@ from dnsguard.core.windows import BURST, FEATURES
 from dnsguard.model.model import Model
 from dnsguard.model.views import View
 
-LESSON_SPANS = np.array([WINDOW_SECONDS, 600, HOUR_SECONDS, 6 * HOUR_SECONDS, DAY_SECONDS])
+VERDICT_BASELINE_SPANS = np.array(
+    [WINDOW_SECONDS, 600, HOUR_SECONDS, 6 * HOUR_SECONDS, DAY_SECONDS]
+)
 FOREVER = 2**33  # In epoch seconds.
 
 
 @dataclass(frozen=True)
-class Lesson:
+class VerdictBaseline:
     """The baseline that a benign verdict gives to a key."""
 
     id: int
@@ -25,13 +27,13 @@ class Lesson:
     first: int
     last: int
     peaks: np.ndarray  # Its largest window of each of LESSON_SPANS, by features.
-    is_settled: bool  # Whether the days after it have replaced the estimate.
-    strength: float  # Below 1 as it fades.
+    is_final: bool  # Whether the days after it have replaced the estimate.
+    weight: float  # Below 1 as it fades.
 
     def baseline(self, view: View) -> np.ndarray:
-        scaled = self.peaks * np.ceil(view.seconds / LESSON_SPANS)[:, None]
+        scaled = self.peaks * np.ceil(view.seconds / VERDICT_BASELINE_SPANS)[:, None]
         scaled[:, BURST] = self.peaks[:, BURST]
-        return self.strength * scaled.min(axis=0) * (KEY_KINDS[self.key[0]] == view.key)
+        return self.weight * scaled.min(axis=0) * (KEY_KINDS[self.key[0]] == view.key)
 
 
 @dataclass(frozen=True)
@@ -43,37 +45,44 @@ class Exclusion:
     reason: str
 
 
-class Guidance:
+class AnalystFeedback:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def lessons(self) -> list[Lesson]:
+    def verdict_baselines(self) -> list[VerdictBaseline]:
         """Those that no exclusion overrules."""
         query = (
-            "SELECT id, key, first, last, peaks, is_settled, strength FROM lessons l "
-            "WHERE strength > 0 AND NOT EXISTS (SELECT 1 FROM exclusions e "
-            "WHERE e.key = l.key AND e.first < l.last AND l.first < e.last)"
+            "SELECT id, key, first, last, peaks, is_final, weight FROM verdict_baselines v "
+            "WHERE weight > 0 AND NOT EXISTS (SELECT 1 FROM exclusions e "
+            "WHERE e.key = v.key AND e.first < v.last AND v.first < e.last)"
         )
         return [
-            Lesson(id_, key, first, last, np.frombuffer(peaks).reshape(-1, len(FEATURES)), *rest)
+            VerdictBaseline(
+                id_, key, first, last, np.frombuffer(peaks).reshape(-1, len(FEATURES)), *rest
+            )
             for id_, key, first, last, peaks, *rest in self._database.execute(query)
         ]
 
-    def add_lesson(self, key: bytes, first: int, last: int, peaks: np.ndarray) -> int:
-        query = "INSERT INTO lessons (key, first, last, peaks) VALUES (?, ?, ?, ?)"
+    def add_verdict_baseline(self, key: bytes, first: int, last: int, peaks: np.ndarray) -> int:
+        query = "INSERT INTO verdict_baselines (key, first, last, peaks) VALUES (?, ?, ?, ?)"
         return self._database.execute(query, (key, first, last, peaks.tobytes())).lastrowid or 0
 
-    def revise(self, lesson: Lesson) -> None:
+    def update_verdict_baseline(self, verdict_baseline: VerdictBaseline) -> None:
         self._database.execute(
-            "UPDATE lessons SET peaks = ?, is_settled = ?, strength = ? WHERE id = ?",
-            (lesson.peaks.tobytes(), lesson.is_settled, lesson.strength, lesson.id),
+            "UPDATE verdict_baselines SET peaks = ?, is_final = ?, weight = ? WHERE id = ?",
+            (
+                verdict_baseline.peaks.tobytes(),
+                verdict_baseline.is_final,
+                verdict_baseline.weight,
+                verdict_baseline.id,
+            ),
         )
 
-    def withdraw(self, lesson: int) -> None:
-        self._database.execute("DELETE FROM lessons WHERE id = ?", (lesson,))
+    def delete_verdict_baseline(self, verdict_baseline: int) -> None:
+        self._database.execute("DELETE FROM verdict_baselines WHERE id = ?", (verdict_baseline,))
 
     def forget(self, is_chosen: Callable[[bytes], bool]) -> None:
-        for table in ("lessons", "exclusions"):
+        for table in ("verdict_baselines", "exclusions"):
             keys = self._database.execute(f"SELECT key FROM {table} WHERE key IS NOT NULL")
             chosen = [row for row in keys if is_chosen(*row)]
             self._database.executemany(f"DELETE FROM {table} WHERE key = ?", chosen)
@@ -95,8 +104,11 @@ class Guidance:
         """With no wait for a retrain, whichever model is pinned. Lessons count up to `seconds`."""
         banned = {e.key for e in self.exclusions() if e.key and (e.first, e.last) == (0, FOREVER)}
         raised = [
-            (lesson.key, np.array([lesson.baseline(rule.view) for rule in model.rules]))
-            for lesson in self.lessons()
-            if lesson.last <= seconds
+            (
+                verdict_baseline.key,
+                np.array([verdict_baseline.baseline(rule.view) for rule in model.rules]),
+            )
+            for verdict_baseline in self.verdict_baselines()
+            if verdict_baseline.last <= seconds
         ]
-        return model.without(banned).raised(raised)
+        return model.without_keys(banned).with_minimum_baselines(raised)

@@ -57,7 +57,7 @@ def unusable_part(folder: Path) -> Path | None:
     return None
 
 
-def write_whole(
+def write_atomically(
     path: Path, write: Callable[[IO[bytes]], object], *, is_of_state: bool = False
 ) -> None:
     """Write a file that only its owner can read, and that is never seen half written.

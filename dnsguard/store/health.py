@@ -27,7 +27,7 @@ class HealthLog:
         ).fetchone()
         return Health(*figures) if count else None
 
-    def forget_after(self, seconds: int) -> None:
+    def delete_after(self, seconds: int) -> None:
         self._database.execute("DELETE FROM health WHERE hour > ?", (seconds // HOUR_SECONDS,))
 
     def last_day(self) -> Health:

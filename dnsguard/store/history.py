@@ -15,13 +15,13 @@ from dnsguard.store.database import transaction
 
 # Every longer window is a sum of these. `seconds` is a multiple of 20, unless the row is a further
 # part of its window, from traffic that came late.
-PAST_WINDOW = np.dtype([("key", "<i4"), ("seconds", "<u4"), ("features", "<f4", len(FEATURES))])
-UNKNOWN = -1  # In place of a client's number.
+STORED_WINDOW = np.dtype([("key", "<i4"), ("seconds", "<u4"), ("features", "<f4", len(FEATURES))])
+UNKNOWN_CLIENT = -1  # In place of a client's number.
 # Chunks from before schema 3 all count as charged by one meter.
 _METER_STARTED = (
     "coalesce(meter_started, (SELECT value FROM settings WHERE name = 'first_meter_started'))"
 )
-_CONTENT = f"keys, windows, clients, leaders, {_METER_STARTED}"
+_CONTENT = f"keys, windows, clients, top_clients, {_METER_STARTED}"
 
 Span = tuple[int, int]  # In seconds: from the start of one window to the end of another.
 
@@ -31,7 +31,7 @@ def span_of(seconds: np.ndarray) -> Span:
     return first * WINDOW_SECONDS, (last + 1) * WINDOW_SECONDS
 
 
-def hull(span: Span, other: Span | None) -> Span:
+def covering_span(span: Span, other: Span | None) -> Span:
     return (min(span[0], other[0]), max(span[1], other[1])) if other else span
 
 
@@ -42,7 +42,7 @@ class Chunk:
     keys: list[bytes]
     windows: np.ndarray
     clients: list[bytes]  # As keys.
-    leaders: np.ndarray  # For each window, the client charged most: an index into `clients`.
+    top_clients: np.ndarray  # For each window, the client charged most: an index into `clients`.
     # When the meter that charged them saw its first query. None is the meter of the hour before.
     meter_started: int | None = None
     lost: Span | None = None  # When windows of this hour came that were not kept.
@@ -51,16 +51,18 @@ class Chunk:
         """Of all its windows, whether kept or lost."""
         if self.lost and not len(self.windows):
             return self.lost
-        return hull(span_of(self.windows["seconds"]), self.lost)
+        return covering_span(span_of(self.windows["seconds"]), self.lost)
 
 
 def _chunk(
-    keys: bytes, windows: bytes, clients: bytes | None, leaders: bytes, started: int
+    keys: bytes, windows: bytes, clients: bytes | None, top_clients: bytes, started: int
 ) -> Chunk:
-    rows = np.frombuffer(windows, PAST_WINDOW)
+    rows = np.frombuffer(windows, STORED_WINDOW)
     if clients is None:  # Schema 1 kept none.
-        return Chunk(unpack_keys(keys), rows, [], np.full(len(rows), UNKNOWN, "<i4"), started)
-    led_by = np.frombuffer(leaders, "<i4")
+        return Chunk(
+            unpack_keys(keys), rows, [], np.full(len(rows), UNKNOWN_CLIENT, "<i4"), started
+        )
+    led_by = np.frombuffer(top_clients, "<i4")
     return Chunk(unpack_keys(keys), rows, unpack_keys(clients), led_by, started)
 
 
@@ -77,7 +79,7 @@ class History:
                 "INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?)",
                 (
                     *(first, last, pack_keys(chunk.keys), chunk.windows.tobytes()),
-                    *(pack_keys(chunk.clients), chunk.leaders.tobytes()),
+                    *(pack_keys(chunk.clients), chunk.top_clients.tobytes()),
                     chunk.meter_started or self._meter_before(last) or first,
                 ),
             )
@@ -93,7 +95,9 @@ class History:
         """Add all but the windows that would change a finished learning period, and count those."""
         is_after = chunk.windows["seconds"] >= self.learned_until()
         if not is_after.all():
-            chunk = replace(chunk, windows=chunk.windows[is_after], leaders=chunk.leaders[is_after])
+            chunk = replace(
+                chunk, windows=chunk.windows[is_after], top_clients=chunk.top_clients[is_after]
+            )
         self.add(chunk)
         return len(is_after) - len(chunk.windows)
 
@@ -148,7 +152,7 @@ class History:
 
         One that was stored twice comes once: the fuller, or else that of the earlier meter.
         """
-        parts = [(0, np.empty(0, PAST_WINDOW))]
+        parts = [(0, np.empty(0, STORED_WINDOW))]
         for packed, *rest in self._select(_CONTENT, start, end):
             if key in packed and key in (chunk := _chunk(packed, *rest)).keys:
                 own = chunk.windows[chunk.windows["key"] == chunk.keys.index(key)]
@@ -168,7 +172,7 @@ class History:
                     self._database.execute("DELETE FROM history WHERE rowid = ?", (row,))
                     self.add(chunk)
 
-    def forget(self, start: int, end: int) -> None:
+    def delete_between(self, start: int, end: int) -> None:
         for table in ("history", "losses"):
             query = f"DELETE FROM {table} WHERE first >= ? AND first < ?"
             self._database.execute(query, (start, end))

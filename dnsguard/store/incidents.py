@@ -12,7 +12,7 @@ Verdict = Literal["benign", "malicious", "exercise"]
 
 
 @dataclass(frozen=True)
-class Record:
+class IncidentRecord:
     """Times are in seconds."""
 
     id: str
@@ -25,35 +25,35 @@ class Record:
     verdict: Verdict | None = None
     note: str | None = None
     judged: int | None = None
-    lesson: int | None = None  # What its verdict gave rise to.
+    verdict_baseline: int | None = None  # What its verdict gave rise to.
     exclusion: int | None = None
 
 
-_COLUMNS = ", ".join(field.name for field in fields(Record))
+_COLUMNS = ", ".join(field.name for field in fields(IncidentRecord))
 
 
 class Incidents:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
 
-    def _where(self, condition: str, *values: object) -> list[Record]:
+    def _where(self, condition: str, *values: object) -> list[IncidentRecord]:
         query = f"SELECT {_COLUMNS} FROM incidents WHERE {condition} ORDER BY opened, id"
-        return [Record(*row) for row in self._database.execute(query, values)]
+        return [IncidentRecord(*row) for row in self._database.execute(query, values)]
 
-    def listed(self) -> list[Record]:
+    def all(self) -> list[IncidentRecord]:
         return self._where("1")
 
-    def still_open(self) -> list[Record]:
+    def still_open(self) -> list[IncidentRecord]:
         return self._where("closed IS NULL")
 
-    def of_key(self, key: bytes) -> list[Record]:
+    def of_key(self, key: bytes) -> list[IncidentRecord]:
         return self._where("key = ?", key)
 
     def last_opened(self, now: int) -> int:
         query = "SELECT coalesce(max(opened), 0) FROM incidents WHERE opened <= ?"
         return int(self._database.execute(query, (now,)).fetchone()[0])
 
-    def named(self, start: str) -> Record:
+    def by_id_prefix(self, start: str) -> IncidentRecord:
         """By its id, or enough of the start of it."""
         found = self._where("substr(id, 1, ?) = ?", len(start := start.strip()), start.lower())
         if not start or len(found) != 1:
@@ -61,7 +61,7 @@ class Incidents:
             raise InputError(f"{count} with {start!a}. `dnsguard incidents list` shows them.")
         return found[0]
 
-    def save(self, record: Record, state: str) -> None:
+    def save(self, record: IncidentRecord, state: str) -> None:
         """A verdict may have come meanwhile from another process, and stays."""
         with transaction(self._database):
             self._database.execute(
@@ -72,14 +72,14 @@ class Incidents:
             )
             self._database.execute("REPLACE INTO evidence VALUES (?, ?)", (record.id, state))
 
-    def state(self, incident_id: str) -> str | None:
+    def evidence_json(self, incident_id: str) -> str | None:
         query = "SELECT state FROM evidence WHERE incident = ?"
         return next(iter(self._database.execute(query, (incident_id,)).fetchone() or ()), None)
 
-    def judge(self, record: Record) -> None:
+    def save_verdict(self, record: IncidentRecord) -> None:
         self._database.execute(
-            "UPDATE incidents SET closed = ?, verdict = ?, note = ?, judged = ?, lesson = ?, "
-            "exclusion = ?, is_heard = 0 WHERE id = ?",
+            "UPDATE incidents SET closed = ?, verdict = ?, note = ?, judged = ?, "
+            "verdict_baseline = ?, exclusion = ?, is_applied = 0 WHERE id = ?",
             (record.closed, *astuple(record)[-5:], record.id),
         )
 
@@ -96,12 +96,12 @@ class Incidents:
             "UPDATE incidents SET subtrees = ? WHERE id = ?", (saved, incident_id)
         )
 
-    def unheard(self) -> list[Record]:
+    def pending(self) -> list[IncidentRecord]:
         """Those whose verdicts the daemon has not acted on."""
-        return self._where("NOT is_heard")
+        return self._where("NOT is_applied")
 
-    def mark_heard(self, record: Record) -> None:
-        query = "UPDATE incidents SET is_heard = 1 WHERE id = ? AND verdict = ?"
+    def mark_applied(self, record: IncidentRecord) -> None:
+        query = "UPDATE incidents SET is_applied = 1 WHERE id = ? AND verdict = ?"
         self._database.execute(query, (record.id, record.verdict))
 
     def delete(self, incident_id: str) -> None:

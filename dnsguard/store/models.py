@@ -1,4 +1,4 @@
-"""The state's models, and the decisions that say which one is in force."""
+"""The state's models, and the decisions that say which one is active."""
 
 import sqlite3
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from dnsguard.errors import InputError
 from dnsguard.model.bounds import bounds_of
 from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.store.database import transaction
-from dnsguard.store.files import write_whole
+from dnsguard.store.files import write_atomically
 
 KEPT_MODELS = 10
 
@@ -49,13 +49,13 @@ class Models:
     def last_retrain(self) -> Decision:
         return self._last("action IN ('promoted', 'refused')")
 
-    def standing(self) -> Decision:
-        """The one that names the model in force."""
+    def active_decision(self) -> Decision:
+        """The one that names the active model."""
         return self._last("action != 'refused'")
 
     @property
     def is_pinned(self) -> bool:
-        return self.standing().action in _PINNING
+        return self.active_decision().action in _PINNING
 
     def unreported(self) -> list[Decision]:
         return self._decisions("WHERE NOT is_reported ORDER BY id")
@@ -75,7 +75,7 @@ class Models:
 
     def load(self, generation: int) -> Model:
         """As it was learned."""
-        if generation not in (0, self.standing().generation, *(kept := self.kept())):
+        if generation not in (0, self.active_decision().generation, *(kept := self.kept())):
             listed = ", ".join(map(str, [0, *kept]))
             raise InputError(f"The state keeps no model {generation}. Give one of: {listed}.")
         return Model.load(self._path(generation))
@@ -84,11 +84,11 @@ class Models:
         """Keep a new model. A pin refuses what would have been promoted."""
         with transaction(self._database):
             if action == "promoted" and self.is_pinned:
-                pinned = self.standing().generation
+                pinned = self.active_decision().generation
                 action, reason = "refused", f"Model {pinned} is pinned."
             (last,) = self._database.execute("SELECT max(generation) FROM decisions").fetchone()
             model = replace(model, generation=(last or 0) + 1)
-            write_whole(self._path(model.generation), model.save, is_of_state=True)
+            write_atomically(self._path(model.generation), model.save, is_of_state=True)
             decision = self.decide(model, action, reason, seconds)
         self._delete_old()
         return decision
@@ -100,24 +100,24 @@ class Models:
         )
         return Decision(cursor.lastrowid or 0, *facts)
 
-    def in_force_before(self) -> int | None:
-        """The newest model that was once in force, and is older than the one that is."""
+    def previously_active(self) -> int | None:
+        """The newest model that was once active, and is older than the one that is."""
         served = {d.generation for d in self.decisions() if d.action != "refused"}
-        in_force = self.standing().generation
-        return max((g for g in served.intersection(self.kept()) if g < in_force), default=None)
+        active = self.active_decision().generation
+        return max((g for g in served.intersection(self.kept()) if g < active), default=None)
 
-    def in_force_at(self, seconds: int) -> int:
+    def active_at(self, seconds: int) -> int:
         return self._last(f"action != 'refused' AND seconds <= {seconds:d}").generation
 
     def rewrite(self, change: Callable[[Model], Model]) -> None:
         for generation in self.kept():
-            write_whole(
+            write_atomically(
                 self._path(generation), change(self.load(generation)).save, is_of_state=True
             )
 
     def delete_oldest(self) -> bool:
-        """Whether there was one besides that in force."""
-        spare = [g for g in self.kept() if g != self.standing().generation]
+        """Whether there was one besides the active one."""
+        spare = [g for g in self.kept() if g != self.active_decision().generation]
         if spare:
             self._path(spare[0]).unlink(missing_ok=True)
         return bool(spare)

@@ -7,11 +7,11 @@ import numpy as np
 from dnsguard.core.keys import client_key
 from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import BYTES, Windows
-from dnsguard.store.history import PAST_WINDOW, Chunk, Span, hull, span_of
+from dnsguard.store.history import STORED_WINDOW, Chunk, Span, covering_span, span_of
 
 # Past half of either limit, an hour takes no small window of a key with no baseline, and past the
 # whole of it no large one. Keys with baselines may go on to twice the limit on windows.
-MOST_KEYS_AN_HOUR, MOST_WINDOWS_AN_HOUR = 2**18, 2**21
+MAX_KEYS_AN_HOUR, MAX_WINDOWS_AN_HOUR = 2**18, 2**21
 _SMALL_BYTES = 100
 _CHUNK_ROWS = 2**17
 _OPEN_HOURS = 8  # Late traffic comes in between that of the current hour.
@@ -31,7 +31,9 @@ class _Numbering:
         self.keys: list[bytes] = []
         self._numbers: dict[int, int] = {}
 
-    def of(self, hashes: np.ndarray, keys_at: Callable[[np.ndarray], list[bytes]]) -> np.ndarray:
+    def numbers_for(
+        self, hashes: np.ndarray, keys_at: Callable[[np.ndarray], list[bytes]]
+    ) -> np.ndarray:
         distinct, firsts, inverse = np.unique(hashes, True, True)
         known = self._numbers
         numbers = np.array([known.setdefault(h, len(known)) for h in distinct.tolist()], "<i4")
@@ -53,36 +55,36 @@ class _Hour:
 
     def add(self, windows: Windows, known_hashes: np.ndarray) -> int:
         """Return how many are kept."""
-        windows_share = self._window_count / MOST_WINDOWS_AN_HOUR
-        if (share := max(len(self._key_hashes) / MOST_KEYS_AN_HOUR, windows_share)) > 0.5:
+        windows_share = self._window_count / MAX_WINDOWS_AN_HOUR
+        if (share := max(len(self._key_hashes) / MAX_KEYS_AN_HOUR, windows_share)) > 0.5:
             rows = windows.rows
             is_known = (rows["baseline_row"] >= 0) | np.isin(rows["key_hash"], known_hashes)
             is_large = rows["features"][:, BYTES] > _SMALL_BYTES
             is_kept = np.where(is_known, windows_share < 2, is_large & (share < 1))
             if not is_kept.all():
-                self._lost = hull(span_of(windows.seconds()[~is_kept]), self._lost)
+                self._lost = covering_span(span_of(windows.seconds()[~is_kept]), self._lost)
             windows = windows[is_kept]
         if len(windows):
             self._keep(windows)
         return len(windows)
 
     def _keep(self, windows: Windows) -> None:
-        part, rows = np.empty(len(windows), PAST_WINDOW), windows.rows
+        part, rows = np.empty(len(windows), STORED_WINDOW), windows.rows
 
         def spell(new: np.ndarray) -> list[bytes]:
             self._count_keys(rows["key_hash"][new])
             return windows[new].keys()
 
-        part["key"] = self._keys.of(rows["key_hash"], spell)
+        part["key"] = self._keys.numbers_for(rows["key_hash"], spell)
         part["seconds"], part["features"] = _stored_seconds(windows), rows["features"]
-        leaders = self._clients.of(
+        top_clients = self._clients.numbers_for(
             rows["client_tags"][:, 0], lambda new: list(map(client_key, windows[new].clients()))
         )
-        self._parts.append((part, leaders))
+        self._parts.append((part, top_clients))
         self._window_count += len(part)
 
     def _count_keys(self, hashes: np.ndarray) -> None:
-        if len(hashes) and len(self._key_hashes) < MOST_KEYS_AN_HOUR:
+        if len(hashes) and len(self._key_hashes) < MAX_KEYS_AN_HOUR:
             both = np.sort(np.append(self._key_hashes, hashes), kind="stable")
             self._key_hashes = both[np.append(True, both[1:] != both[:-1])]
 
@@ -91,12 +93,12 @@ class _Hour:
         self._start_chunk()
         if not parts and not lost:
             return None
-        nothing = np.empty(0, PAST_WINDOW), np.empty(0, "<i4")
-        windows, leaders = map(np.concatenate, zip(nothing, *parts, strict=True))
-        return Chunk(keys, windows, clients, leaders, lost=lost)
+        nothing = np.empty(0, STORED_WINDOW), np.empty(0, "<i4")
+        windows, top_clients = map(np.concatenate, zip(nothing, *parts, strict=True))
+        return Chunk(keys, windows, clients, top_clients, lost=lost)
 
 
-class Recorder:
+class HistoryRecorder:
     def __init__(
         self, save: Callable[[Chunk], None], known_hashes: np.ndarray = _NO_HASHES
     ) -> None:

@@ -12,13 +12,13 @@ import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.core.checkpoint import CHANGED_SLOTS, Checkpoint, with_changes
-from dnsguard.errors import DamageError, InputError
+from dnsguard.errors import DamagedStateError, InputError
 from dnsguard.model.model import Model
 from dnsguard.store import lock
-from dnsguard.store.commands import Requests
+from dnsguard.store.commands import DaemonCommands
 from dnsguard.store.database import Access, connect, connect_in_memory, transaction
-from dnsguard.store.feedback import Guidance
-from dnsguard.store.files import create_in_state, make_folder_in_state, write_whole
+from dnsguard.store.feedback import AnalystFeedback
+from dnsguard.store.files import create_in_state, make_folder_in_state, write_atomically
 from dnsguard.store.health import HealthLog
 from dnsguard.store.history import History
 from dnsguard.store.incidents import Incidents
@@ -52,24 +52,24 @@ class Store:
                 raise OSError("its secret is damaged")
             self._use(folder, secret, connect(path, access, is_checked=is_checked))
         except (OSError, sqlite3.Error) as error:
-            raise DamageError(
+            raise DamagedStateError(
                 f"Cannot open the state {folder}: {error}. Check its owner, or restore it."
             ) from None
 
     def _use(self, folder: Path, secret: bytes, database: sqlite3.Connection) -> None:
         self.folder, self.secret, self._database = folder, secret, database
-        self.is_lasting = True
-        self.history, self.guidance = History(database), Guidance(database)
+        self.is_persistent = True
+        self.history, self.feedback = History(database), AnalystFeedback(database)
         self.models = Models(database, folder / "models")
         self.incidents, self.health = Incidents(database), HealthLog(database)
-        self.outbox, self.requests = Outbox(database), Requests(database)
+        self.outbox, self.commands = Outbox(database), DaemonCommands(database)
 
     @staticmethod
     def in_memory(folder: Path, secret: bytes) -> "Store":
         """It stands in for the one in `folder`, and writes nothing there."""
         store = Store.__new__(Store)
         store._use(folder, secret, connect_in_memory())
-        store.is_lasting, store._lock = False, None
+        store.is_persistent, store._lock = False, None
         return store
 
     def _claim(self, folder: Path) -> None:
@@ -86,7 +86,7 @@ class Store:
                 raise OSError("state.db is empty or gone")
             if not (folder / "secret").exists():
                 secret = secrets.token_bytes(SECRET_BYTES)
-                write_whole(folder / "secret", lambda f: f.write(secret), is_of_state=True)
+                write_atomically(folder / "secret", lambda f: f.write(secret), is_of_state=True)
             create_in_state(path).close()
         make_folder_in_state(folder / "models")
 
@@ -108,7 +108,7 @@ class Store:
         if self._lock is not None:
             os.close(self._lock)
 
-    def edits(self) -> int:
+    def data_version(self) -> int:
         """A number that changes whenever another process has written to the database."""
         return int(self._database.execute("PRAGMA data_version").fetchone()[0])
 
@@ -120,7 +120,7 @@ class Store:
         query = "SELECT value FROM settings WHERE name = 'pseudonyms'"
         is_on = bool(self._database.execute(query).fetchone())
         if config.pseudonyms and not is_on:
-            if self.history.spans() or self.incidents.listed():
+            if self.history.spans() or self.incidents.all():
                 raise InputError(
                     f"{self.folder} holds real addresses already. Pseudonyms need a new state."
                 )
@@ -156,8 +156,8 @@ class Store:
         return not self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
     def model(self) -> Model:
-        """The model in force."""
-        return self.guidance.applied_to(self.models.load(self.models.standing().generation))
+        """The active model."""
+        return self.feedback.applied_to(self.models.load(self.models.active_decision().generation))
 
     def arrays(self, name: str) -> dict[str, np.ndarray] | None:
         if not (path := self.folder / f"{name}.npz").exists():
@@ -169,11 +169,13 @@ class Store:
             return None
         except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is damaged"
-            raise DamageError(f"Cannot read {path}: {cause}.") from None
+            raise DamagedStateError(f"Cannot read {path}: {cause}.") from None
 
     def save_arrays(self, name: str, arrays: dict[str, np.ndarray]) -> None:
         path = self.folder / f"{name}.npz"
-        write_whole(path, lambda f: np.savez(f, allow_pickle=False, **arrays), is_of_state=True)
+        write_atomically(
+            path, lambda f: np.savez(f, allow_pickle=False, **arrays), is_of_state=True
+        )
 
     def checkpoint(self) -> Checkpoint | None:
         return with_changes(self.arrays("checkpoint"), self.arrays("changes"))

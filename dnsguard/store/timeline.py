@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.config.settings import LEAST_LEARNING_HOURS
+from dnsguard.config.settings import MIN_LEARNING_HOURS
 from dnsguard.core.keys import KeyKind
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, WINDOW_SECONDS
 from dnsguard.model.model import Learning
@@ -19,8 +19,8 @@ from dnsguard.store.feedback import FOREVER
 from dnsguard.store.history import Span
 from dnsguard.store.store import Store
 
-LEAST_BLOCKS = 3
-SHORT_BLOCK = LEAST_LEARNING_HOURS * HOUR_SECONDS // LEAST_BLOCKS
+MIN_BLOCKS = 3
+SHORT_BLOCK = MIN_LEARNING_HOURS * HOUR_SECONDS // MIN_BLOCKS
 _NEARLY = 0.95  # Logs of whole hours start and end a little off the hour.
 _Seconds = TypeVar("_Seconds", int, np.ndarray)
 
@@ -31,7 +31,7 @@ def hours_needed(config: Config, view: View) -> float:
         block = view.seconds
     else:
         block = SHORT_BLOCK if SHORT_BLOCK % view.seconds == 0 else DAY_SECONDS
-    return LEAST_BLOCKS * block / HOUR_SECONDS
+    return MIN_BLOCKS * block / HOUR_SECONDS
 
 
 def clients_usable_from(meter_started: _Seconds) -> _Seconds:
@@ -50,10 +50,10 @@ class Timeline:
     meter_starts: dict[int, int] = field(default_factory=dict)
 
     @staticmethod
-    def of(store: Store, config: Config, until: int = FOREVER) -> "Timeline":
+    def from_store(store: Store, config: Config, until: int = FOREVER) -> "Timeline":
         """Nor is an excluded hour, so later ones make up the learning period."""
         spans = [span for span in store.history.spans() if span[0] < until]
-        for left_out in store.guidance.exclusions():
+        for left_out in store.feedback.exclusions():
             if left_out.key is None:
                 spans = [s for s in spans if s[0] < left_out.first or left_out.last < s[1]]
         return Timeline(spans, config, store.history.losses(), store.history.meter_starts())
@@ -132,7 +132,7 @@ class Timeline:
     @property
     def recent_start(self) -> int:
         """Between the learning period and this, the history is of no more use."""
-        recent = self.spans[-int(max(self.config.history_days, LEAST_BLOCKS) * 24) - 1 :][0][0]
+        recent = self.spans[-int(max(self.config.history_days, MIN_BLOCKS) * 24) - 1 :][0][0]
         return self.end - -(-(self.end - recent) // DAY_SECONDS) * DAY_SECONDS
 
     def block_starts(self, length: int) -> list[int]:
@@ -158,20 +158,20 @@ def learning_state(timeline: Timeline) -> Learning:
     )
 
 
-def note_learning_end(store: Store, config: Config) -> None:
+def record_learning_end(store: Store, config: Config) -> None:
     """Once the period is over, traffic that is dated before its end is no longer taken in."""
-    timeline = Timeline.of(store, config, int(time.time()) + DAY_SECONDS)
+    timeline = Timeline.from_store(store, config, int(time.time()) + DAY_SECONDS)
     if config.baseline_multiple and len(timeline.spans) >= timeline.learning_hours:
         # Its last hour may be the current one, which still grows.
         last_window = timeline.spans[-1][1] - WINDOW_SECONDS
         store.history.finish_learning(min(timeline.learning_end, last_window))
 
 
-def forget_unused(store: Store, config: Config) -> None:
+def delete_unused_history(store: Store, config: Config) -> None:
     """Keep the learning period, which the baselines rest on, and the recent days.
 
     A period that was finished under a longer `learning_hours` is kept whole.
     """
-    if (timeline := Timeline.of(store, config)).spans:
+    if (timeline := Timeline.from_store(store, config)).spans:
         learned = max(timeline.learning_end, store.history.learned_until())
-        store.history.forget(learned, timeline.recent_start - DAY_SECONDS)
+        store.history.delete_between(learned, timeline.recent_start - DAY_SECONDS)

@@ -9,51 +9,68 @@ from dnsguard.config import Config
 from dnsguard.core.keys import DOMAIN, KeyKind
 from dnsguard.core.windows import BYTES, FEATURES
 from dnsguard.model.views import View
-from dnsguard.store.history import UNKNOWN
+from dnsguard.store.history import UNKNOWN_CLIENT
 from dnsguard.store.store import Store
 from dnsguard.train import decay
-from dnsguard.train.dataset import Block, Reader, Rows
+from dnsguard.train.dataset import Block, FeatureRows, HistoryReader
 from dnsguard.train.screen import screened
-from dnsguard.train.verdict_baselines import settled
+from dnsguard.train.verdict_baselines import finalized
 
 # A quiet site could afford less, but an incident over a few names would tell an analyst nothing.
-LEAST_VALUES: dict[KeyKind, float] = {"domain": 100.0, "client": 1000.0}
-MOST_BASELINES = 2**19  # The daemon holds them all, so a flood must not add to them without end.
+MIN_VALUES: dict[KeyKind, float] = {"domain": 100.0, "client": 1000.0}
+MAX_BASELINES = 2**19  # The daemon holds them all, so a flood must not add to them without end.
 _REVIEWED, _RESTING_SHARE = 100, 0.9
 
 
 class Baselines:
     def __init__(
-        self, store: Store, config: Config, reader: Reader, taught: Sequence[Block], end: int
+        self,
+        store: Store,
+        config: Config,
+        reader: HistoryReader,
+        training_blocks: Sequence[Block],
+        end: int,
     ) -> None:
         """This also brings the state's record of absences, and its lessons, up to `end`."""
-        self._reader, self._taught = reader, taught
-        lessons = [settled(store, lesson, end) for lesson in store.guidance.lessons()]
-        self._vouched = reader.keys.of([lesson.key for lesson in lessons])
+        self._reader, self._training_blocks = reader, training_blocks
+        verdict_baselines = [
+            finalized(store, verdict_baseline, end)
+            for verdict_baseline in store.feedback.verdict_baselines()
+        ]
+        self._vouched = reader.keys.numbers_for(
+            [verdict_baseline.key for verdict_baseline in verdict_baselines]
+        )
         self._keys = list(reader.keys)
-        self._peaks = {v.name: [block.peaks[v.name] for block in taught] for v in config.views}
-        if config.defences.screen and taught:
+        self._peaks = {
+            v.name: [block.peaks[v.name] for block in training_blocks] for v in config.views
+        }
+        if config.defences.screen and training_blocks:
             self._peaks = {
-                view.name: screened(self._peaks[view.name], store.secret, LEAST_VALUES[view.key])
+                view.name: screened(self._peaks[view.name], store.secret, MIN_VALUES[view.key])
                 for view in config.views
             }
         self._strengths = np.zeros(len(self._keys), np.float32)
-        for block in taught:
-            self._strengths[block.parties.keys] = 1
+        for block in training_blocks:
+            self._strengths[block.major_clients.keys] = 1
         known = np.flatnonzero(self._strengths)
-        left = decay.strengths(
+        left = decay.decay_weights(
             store,
             [self._keys[number] for number in (*known.tolist(), *self._vouched)],
-            np.array([0] * len(known) + [lesson.id for lesson in lessons], np.int64),
+            np.array(
+                [0] * len(known) + [verdict_baseline.id for verdict_baseline in verdict_baselines],
+                np.int64,
+            ),
             end,
         )
         self._strengths[known] = left[: len(known)]
-        self.lessons = [
-            replace(lesson, strength=strength)
-            for lesson, strength in zip(lessons, left[len(known) :].tolist(), strict=True)
+        self.verdict_baselines = [
+            replace(verdict_baseline, weight=weight)
+            for verdict_baseline, weight in zip(
+                verdict_baselines, left[len(known) :].tolist(), strict=True
+            )
         ]
-        for lesson in self.lessons:
-            store.guidance.revise(lesson)
+        for verdict_baseline in self.verdict_baselines:
+            store.feedback.update_verdict_baseline(verdict_baseline)
         self._last: tuple[str, list[int], np.ndarray] = "", [], np.empty(0)
 
     def _learned(self, view: View, blocks: list[int]) -> np.ndarray:
@@ -67,22 +84,22 @@ class Baselines:
         self._last = view.name, blocks, largest
         return largest
 
-    def met_by(self, rows: Rows, view: View, blocks: list[int]) -> np.ndarray:
+    def for_rows(self, rows: FeatureRows, view: View, blocks: list[int]) -> np.ndarray:
         """The baselines of these rows' keys from only some of the taught blocks, and lessons."""
         own = self._learned(view, blocks)[rows.keys] * self._strengths[rows.keys, None]
         for row in np.flatnonzero(np.isin(self._vouched, rows.keys)):
             is_its = rows.keys == self._vouched[row]
-            own[is_its] = np.maximum(own[is_its], self.lessons[row].baseline(view))
+            own[is_its] = np.maximum(own[is_its], self.verdict_baselines[row].baseline(view))
         return own
 
     def for_model(self, views: Sequence[View]) -> tuple[list[bytes], np.ndarray]:
-        """Without the lessons, which are laid over whichever model is in force."""
-        known, every = np.flatnonzero(self._strengths), list(range(len(self._taught)))
+        """Without the lessons, which are laid over whichever model is active."""
+        known, every = np.flatnonzero(self._strengths), list(range(len(self._training_blocks)))
         baselines = np.stack([self._learned(view, every)[known] for view in views], axis=1)
         baselines *= self._strengths[known, None, None]
         kept = np.flatnonzero(baselines.any(axis=(1, 2)))
         widest = np.argsort(-baselines[kept, :, BYTES].max(axis=1), kind="stable")
-        kept = np.sort(kept[widest[:MOST_BASELINES]])
+        kept = np.sort(kept[widest[:MAX_BASELINES]])
         return [self._keys[number] for number in known[kept].tolist()], baselines[kept]
 
     def to_review(self, views: Sequence[View]) -> dict[str, list[str]]:
@@ -90,21 +107,21 @@ class Baselines:
         longest = max(
             (v for v in views if v.key == "domain"), key=lambda v: v.seconds, default=None
         )
-        if not longest or not self._taught:
+        if not longest or not self._training_blocks:
             return {}
-        every = list(range(len(self._taught)))
+        every = list(range(len(self._training_blocks)))
         sizes = self._learned(longest, every)[:, BYTES] * self._strengths
         widest = np.argsort(-sizes, kind="stable")[: 50 * _REVIEWED]
-        widest = widest[sizes[widest] > LEAST_VALUES["domain"]]
+        widest = widest[sizes[widest] > MIN_VALUES["domain"]]
         totals = dict.fromkeys(widest.tolist(), 0.0)
         amounts: dict[int, dict[int, float]] = {key: {} for key in totals}
-        for parties in (block.parties for block in self._taught):
-            rows = np.flatnonzero(np.isin(parties.keys, widest))
-            columns = (column[rows].tolist() for column in vars(parties).values())
+        for major_clients in (block.major_clients for block in self._training_blocks):
+            rows = np.flatnonzero(np.isin(major_clients.keys, widest))
+            columns = (column[rows].tolist() for column in vars(major_clients).values())
             for key, total, clients, shares in zip(*columns, strict=True):
                 totals[key] += total
                 for client, share in zip(clients, shares, strict=True):
-                    if client != UNKNOWN:
+                    if client != UNKNOWN_CLIENT:
                         amounts[key][client] = amounts[key].get(client, 0) + share
         clients, found = list(self._reader.clients), {}
         for key, led in amounts.items():

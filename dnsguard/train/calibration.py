@@ -16,23 +16,26 @@ from dnsguard.game import Classifier, Game, Sample, best_response, solve
 from dnsguard.game.cfs import least_within_budget
 from dnsguard.model.classifier import Net, closed_form
 from dnsguard.model.model import CERTAIN_MULTIPLE, Rule
-from dnsguard.train.false_positives import Benign, HeldOut, Spending
+from dnsguard.train.false_positives import CalibrationSet, FalsePositiveEstimator, HoldoutRows
 
 _BURST_SHARE = 0.8  # The most of the budget that the burst rule may take before its line rises.
 # With fewer flagged keys than this to expect, or fewer rows, there is no tail to learn from.
-_LEAST_NET_SPENDING, _LEAST_NET_ROWS = 0.01, 16
+_MIN_NET_SPENDING, _MIN_NET_ROWS = 0.01, 16
 _EDA_STEPS = 500
 _LOWEST_VALUE, _HIGHEST_VALUE = 1e-3, 1e30
 
 
 def calibrate(
-    benign: Benign, spendings: Sequence[Spending], least: float | None, cover_ratio: float
+    benign: CalibrationSet,
+    estimators: Sequence[FalsePositiveEstimator],
+    least: float | None,
+    cover_ratio: float,
 ) -> list[Rule]:
     """A rule for each view, within the budget in every spending. `least` is the value's floor."""
     has_floor, least = least is not None, least or _LOWEST_VALUE
 
     def allows(rules: Sequence[Rule], share: float = 1.0) -> bool:
-        return all(spending.allows(rules, share) for spending in spendings)
+        return all(estimator.is_within_budget(rules, share) for estimator in estimators)
 
     def raised_bursts(factor: float) -> list[Rule]:
         lines = [view.certain_burst and view.certain_burst * factor for view in benign.views]
@@ -45,13 +48,13 @@ def calibrate(
 
     value = _least(lambda value: allows(closed_forms(value)), least)
     rules = [
-        _with_net(rule, spendings[0].binding_rows(index), benign, has_floor)
+        _with_net(rule, estimators[0].binding_rows(index), benign, has_floor)
         for index, rule in enumerate(closed_forms(value))
     ]
     if any(rule.net for rule in rules):
         shrink = max(0.5, (least / value) ** (1 / len(rules[0].view.reward)))
-        factor = _least(lambda f: allows([rule.stretched(f) for rule in rules]), shrink)
-        rules = [rule.stretched(factor) for rule in rules]
+        factor = _least(lambda f: allows([rule.scaled(f) for rule in rules]), shrink)
+        rules = [rule.scaled(factor) for rule in rules]
     return rules
 
 
@@ -59,7 +62,7 @@ def _least(is_within: Callable[[float], bool], low: float) -> float:
     return least_within_budget(is_within, low, _HIGHEST_VALUE)
 
 
-def _with_net(rule: Rule, spending: HeldOut, traffic: Benign, has_floor: bool) -> Rule:
+def _with_net(rule: Rule, estimator: HoldoutRows, traffic: CalibrationSet, has_floor: bool) -> Rule:
     """The rule with an EDA net that spends what CFS spent, unless CFS alone does better."""
     assert rule.value is not None and rule.cover_value is not None
     view, ceiling = rule.view, CERTAIN_MULTIPLE * rule.cover_value
@@ -69,11 +72,13 @@ def _with_net(rule: Rule, spending: HeldOut, traffic: Benign, has_floor: bool) -
         return rows[:, factors].prod(axis=1)
 
     if has_floor:  # The net decides only for familiar keys, past the value and short of certainty.
-        is_open = (view.reward_of(spending.excess) > rule.value) & (spending.probability(rule) < 1)
-        spending = spending[spending.is_familiar & is_open]
-    benign = Sample(spending.excess[:, view.columns], spending.weights)
-    chances = spending.probability(rule)
-    if chances @ benign.weights < _LEAST_NET_SPENDING or len(benign) < _LEAST_NET_ROWS:
+        is_open = (view.reward_of(estimator.excess) > rule.value) & (
+            estimator.probability(rule) < 1
+        )
+        estimator = estimator[estimator.has_baseline & is_open]
+    benign = Sample(estimator.excess[:, view.columns], estimator.weights)
+    chances = estimator.probability(rule)
+    if chances @ benign.weights < _MIN_NET_SPENDING or len(benign) < _MIN_NET_ROWS:
         return rule
     if not len(cover := traffic.cover(view)):
         return rule

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnsguard.store.history import UNKNOWN
+from dnsguard.store.history import UNKNOWN_CLIENT
 from dnsguard.train.dataset import Block
 
 _SLACK = 2  # A client may use this many times its share of the traffic.
-_LEAST_SAY = 0.02  # In the level of traffic.
+_MIN_SAY = 0.02  # In the level of traffic.
 _STEP, _DAYS_BEFORE_A_STEP = 1.3, 3
 
 
@@ -18,13 +18,13 @@ def _queries(block: Block, clients: int) -> np.ndarray:
 
 def traffic_shares(blocks: Sequence[Block], clients: int, large_bytes: float) -> np.ndarray:
     """Of the queries, or of the keys large enough to spend the budget, whichever is more."""
-    queries, parties, keys = np.zeros(clients), np.zeros(clients), 0
+    queries, major_clients, keys = np.zeros(clients), np.zeros(clients), 0
     for block in blocks:
         queries += _queries(block, clients)
-        large = block.parties.clients[block.parties.totals > large_bytes]
-        parties += np.bincount(large[large != UNKNOWN], minlength=clients)
-        keys += int(np.any(large != UNKNOWN, axis=1).sum())
-    return np.maximum(queries / max(queries.sum(), 1), parties / max(keys, 1))
+        large = block.major_clients.clients[block.major_clients.totals > large_bytes]
+        major_clients += np.bincount(large[large != UNKNOWN_CLIENT], minlength=clients)
+        keys += int(np.any(large != UNKNOWN_CLIENT, axis=1).sum())
+    return np.maximum(queries / max(queries.sum(), 1), major_clients / max(keys, 1))
 
 
 def caps(shares: np.ndarray, least: float | None) -> np.ndarray:
@@ -44,6 +44,6 @@ def _level(block: Block, say: np.ndarray) -> float:
 
 def last_step_up(days: Sequence[Block], shares: np.ndarray) -> int | None:
     """The latest day that was far busier than all before it. A few clients cannot stage one."""
-    levels = [_level(day, caps(shares, _LEAST_SAY)[:-1]) for day in days]
+    levels = [_level(day, caps(shares, _MIN_SAY)[:-1]) for day in days]
     steps = range(_DAYS_BEFORE_A_STEP, len(days))
     return max((d for d in steps if levels[d] > _STEP * max(levels[:d]) > 0), default=None)

@@ -12,35 +12,35 @@ from dnsguard.core.times import WINDOW_SECONDS
 from dnsguard.core.windows import BURST, BYTES, QUERIES
 from dnsguard.game.sample import thin
 from dnsguard.model.views import View
-from dnsguard.store.history import PAST_WINDOW, UNKNOWN, Chunk, Span
+from dnsguard.store.history import STORED_WINDOW, UNKNOWN_CLIENT, Chunk, Span
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import clients_usable_from
-from dnsguard.train.repeated_windows import Stored, each_once, run_starts
+from dnsguard.train.repeated_windows import StoredWindows, deduplicated, run_starts
 
 # A client is party to a key's block if it led more than a fifth of the bytes. To push a familiar
 # domain past three times its baseline, one of three hostile clients has to.
-MOST_PARTIES = 4
+MAX_MAJOR_CLIENTS = 4
 _SAMPLED_WINDOWS = 2**16
 
 
 @dataclass(frozen=True)
-class Rows:
-    keys: np.ndarray  # Numbers in `Reader.keys`.
+class FeatureRows:
+    keys: np.ndarray  # Numbers in `HistoryReader.keys`.
     features: np.ndarray
     weights: np.ndarray
 
-    def __getitem__(self, which: np.ndarray) -> "Rows":
-        return Rows(self.keys[which], self.features[which], self.weights[which])
+    def __getitem__(self, which: np.ndarray) -> "FeatureRows":
+        return FeatureRows(self.keys[which], self.features[which], self.weights[which])
 
 
 @dataclass(frozen=True)
-class Parties:
+class MajorClients:
     keys: np.ndarray  # In order.
     totals: np.ndarray  # Each key's bytes.
-    clients: np.ndarray  # For each key, numbers in `Reader.clients`, filled up with UNKNOWN.
+    clients: np.ndarray  # For each key, numbers in `HistoryReader.clients`, filled up with UNKNOWN.
     amounts: np.ndarray  # The bytes that each of those led.
 
-    def of(self, keys: np.ndarray) -> np.ndarray:
+    def for_keys(self, keys: np.ndarray) -> np.ndarray:
         return self.clients[np.searchsorted(self.keys, keys)]
 
 
@@ -48,9 +48,9 @@ class Parties:
 class Block:
     start: int
     end: int
-    peaks: dict[str, Rows]  # By view: for each key, in order, the largest of each feature.
-    samples: dict[str, Rows]  # By view: windows, thinned.
-    parties: Parties
+    peaks: dict[str, FeatureRows]  # By view: for each key, in order, the largest of each feature.
+    samples: dict[str, FeatureRows]  # By view: windows, thinned.
+    major_clients: MajorClients
     queries: np.ndarray  # By client.
 
 
@@ -59,16 +59,16 @@ class _Numbers(dict[bytes, int]):
         self[key] = number = len(self)
         return number
 
-    def of(self, keys: Sequence[bytes]) -> np.ndarray:
+    def numbers_for(self, keys: Sequence[bytes]) -> np.ndarray:
         return np.fromiter(map(self.__getitem__, keys), np.int32, len(keys))
 
 
-class Reader:
+class HistoryReader:
     """It leaves out what is excluded, and remembers blocks: the past must not change under it."""
 
     def __init__(self, store: Store, views: Sequence[View]) -> None:
         self._history, self._views = store.history, views
-        self.exclusions = store.guidance.exclusions()
+        self.exclusions = store.feedback.exclusions()
         self.keys, self.clients = _Numbers(), _Numbers()
         self._blocks: dict[tuple[int, int, int, tuple[Span, ...]], Block] = {}
 
@@ -88,14 +88,14 @@ class Reader:
     def _read(self, start: int, end: int, last_new_meter: int, lost: Sequence[Span]) -> Block:
         stored = self._windows(start, end)
         # Before losses are cut out, or the day after a flood would look like a rise in traffic.
-        is_led = (stored.kinds == DOMAIN) & (stored.leaders != UNKNOWN)
+        is_led = (stored.kinds == DOMAIN) & (stored.top_clients != UNKNOWN_CLIENT)
         queries = np.bincount(
-            stored.leaders[is_led], stored.windows["features"][:, QUERIES][is_led]
+            stored.top_clients[is_led], stored.windows["features"][:, QUERIES][is_led]
         )
         if lost:
             edges_passed = np.searchsorted(np.ravel(lost), stored.windows["seconds"], "right")
             stored = stored.at(np.flatnonzero(edges_passed % 2 == 0))
-        windows, leaders, kinds, meter_starts = stored
+        windows, top_clients, kinds, meter_starts = stored
         usable_from = clients_usable_from(np.minimum(meter_starts, np.int64(last_new_meter)))
         kinds[(kinds == CLIENT) & (windows["seconds"] < usable_from)] = len(KEY_KINDS)
         random, peaks, samples = np.random.default_rng(0), {}, {}
@@ -107,26 +107,28 @@ class Reader:
                 keys, features = roll_up(own["key"], periods, all_features)
                 firsts = run_starts(keys)
                 peak = np.maximum.reduceat(features, firsts, 1) if len(keys) else features
-                peaks[view.name] = Rows(keys[firsts], peak.T.copy(), np.ones(len(firsts)))
+                peaks[view.name] = FeatureRows(keys[firsts], peak.T.copy(), np.ones(len(firsts)))
                 kept, weights = thin(
                     view.reward_of(features.T), np.ones(len(keys)), _SAMPLED_WINDOWS, random
                 )
-                samples[view.name] = Rows(keys[kept], features.T[kept], weights)
-        return Block(start, end, peaks, samples, _parties(windows, leaders), queries)
+                samples[view.name] = FeatureRows(keys[kept], features.T[kept], weights)
+        return Block(start, end, peaks, samples, _major_clients(windows, top_clients), queries)
 
-    def _windows(self, start: int, end: int) -> Stored:
-        parts = [Stored(*(np.empty(0, t) for t in (PAST_WINDOW, np.int32, np.uint8, np.uint32)))]
+    def _windows(self, start: int, end: int) -> StoredWindows:
+        parts = [
+            StoredWindows(*(np.empty(0, t) for t in (STORED_WINDOW, np.int32, np.uint8, np.uint32)))
+        ]
         parts += map(self._numbered, self._history.chunks(start, end))
-        return each_once(Stored(*map(np.concatenate, zip(*parts, strict=True))))
+        return deduplicated(StoredWindows(*map(np.concatenate, zip(*parts, strict=True))))
 
-    def _numbered(self, chunk: Chunk) -> Stored:
+    def _numbered(self, chunk: Chunk) -> StoredWindows:
         rows = np.flatnonzero(~self._is_excluded(chunk))
         windows = rows_at(chunk.windows, rows)
         kinds = np.array([key[0] for key in chunk.keys], np.uint8)[windows["key"]]
-        windows["key"] = self.keys.of(chunk.keys)[windows["key"]]
-        leaders = np.append(self.clients.of(chunk.clients), np.int32(UNKNOWN))
+        windows["key"] = self.keys.numbers_for(chunk.keys)[windows["key"]]
+        top_clients = np.append(self.clients.numbers_for(chunk.clients), np.int32(UNKNOWN_CLIENT))
         meter_starts = np.full(len(rows), chunk.meter_started, np.uint32)
-        return Stored(windows, leaders[chunk.leaders[rows]], kinds, meter_starts)
+        return StoredWindows(windows, top_clients[chunk.top_clients[rows]], kinds, meter_starts)
 
     def _is_excluded(self, chunk: Chunk) -> np.ndarray:
         """A client takes along the windows that it led, and a domain its leaders' own."""
@@ -140,10 +142,12 @@ class Reader:
             if key is not None:
                 is_own = np.array([other == key for other in chunk.keys])[chunk.windows["key"]]
                 is_led = np.array([*(other == key for other in chunk.clients), False])
-                chosen &= is_own | is_led[chunk.leaders]
-                moments = chunk.leaders.astype(np.int64) << 32 | seconds
+                chosen &= is_own | is_led[chunk.top_clients]
+                moments = chunk.top_clients.astype(np.int64) << 32 | seconds
                 is_client = np.array([k[0] == CLIENT for k in chunk.keys])[chunk.windows["key"]]
-                chosen |= is_client & np.isin(moments, moments[chosen & (chunk.leaders != UNKNOWN)])
+                chosen |= is_client & np.isin(
+                    moments, moments[chosen & (chunk.top_clients != UNKNOWN_CLIENT)]
+                )
             excluded |= chosen
         return excluded
 
@@ -160,16 +164,18 @@ def roll_up(
     return keys[firsts], totals
 
 
-def _parties(windows: np.ndarray, leaders: np.ndarray) -> Parties:
+def _major_clients(windows: np.ndarray, top_clients: np.ndarray) -> MajorClients:
     firsts, amounts = run_starts(windows["key"]), windows["features"][:, BYTES].astype(float)
-    shape = len(firsts), leaders.max(initial=0) + 2
-    led = sparse.csr_array((amounts, leaders - UNKNOWN, np.append(firsts, len(windows))), shape)
+    shape = len(firsts), top_clients.max(initial=0) + 2
+    led = sparse.csr_array(
+        (amounts, top_clients - UNKNOWN_CLIENT, np.append(firsts, len(windows))), shape
+    )
     led.sum_duplicates()
     pairs, totals = led.tocoo(), led.sum(axis=1)
-    is_party = pairs.data > totals[pairs.row] * 1.000001 / (MOST_PARTIES + 1)
+    is_party = pairs.data > totals[pairs.row] * 1.000001 / (MAX_MAJOR_CLIENTS + 1)
     rows = pairs.row[is_party]
     places = rows, np.arange(len(rows)) - np.searchsorted(rows, rows)
-    clients = np.full((len(firsts), MOST_PARTIES), UNKNOWN, np.int32)
+    clients = np.full((len(firsts), MAX_MAJOR_CLIENTS), UNKNOWN_CLIENT, np.int32)
     shares = np.zeros(clients.shape, np.float32)
-    clients[places], shares[places] = pairs.col[is_party] + UNKNOWN, pairs.data[is_party]
-    return Parties(windows["key"][firsts], totals, clients, shares)
+    clients[places], shares[places] = pairs.col[is_party] + UNKNOWN_CLIENT, pairs.data[is_party]
+    return MajorClients(windows["key"][firsts], totals, clients, shares)

@@ -9,28 +9,31 @@ import numpy as np
 
 from dnsguard.core.keys import pack_keys, unpack_keys
 from dnsguard.core.times import HOUR_SECONDS
-from dnsguard.store.recovery import arrays_or_set_aside
+from dnsguard.store.recovery import arrays_or_quarantine
 from dnsguard.store.store import Store
 
 GRACE_DAYS, HALVING_DAYS, GONE_DAYS = 21, 7, 49
-# Hours are counted only while there was traffic. A lesson has an entry of its own.
-_ABSENCE = np.dtype([("lesson", "<i8"), ("hours", "<i4"), ("longest", "<i4")])
+_VERDICT_ID = "lesson"  # The name that released files give to this field.
+# Hours are counted only while there was traffic. A verdict's baseline has an entry of its own.
+_ABSENCE = np.dtype([(_VERDICT_ID, "<i8"), ("hours", "<i4"), ("longest", "<i4")])
 _FILE = "absences"
 
 
-def strengths(store: Store, keys: Sequence[bytes], lessons: np.ndarray, end: int) -> np.ndarray:
+def decay_weights(
+    store: Store, keys: Sequence[bytes], verdict_baselines: np.ndarray, end: int
+) -> np.ndarray:
     """Bring each key's record up to `end`, and return the share of its baseline that is left.
 
-    `lessons` has the id of the lesson that each baseline comes from, or 0.
+    `verdict_baselines` has the id of the lesson that each baseline comes from, or 0.
     """
     absences, start = np.zeros(len(keys), _ABSENCE), 0
-    absences["lesson"] = lessons
+    absences[_VERDICT_ID] = verdict_baselines
     is_counted = np.ones(len(keys), bool)
-    if saved := arrays_or_set_aside(store, _FILE):
+    if saved := arrays_or_quarantine(store, _FILE):
         start, before = min(int(saved["end"]), end), saved["absences"]
-        known = zip(unpack_keys(saved["keys"].tobytes()), before["lesson"].tolist(), strict=True)
+        known = zip(unpack_keys(saved["keys"].tobytes()), before[_VERDICT_ID].tolist(), strict=True)
         places = dict(zip(known, range(len(before)), strict=True))
-        entries = zip(keys, lessons.tolist(), strict=True)
+        entries = zip(keys, verdict_baselines.tolist(), strict=True)
         rows = np.array([places.get(entry, -1) for entry in entries], np.int64)
         is_counted = rows >= 0
         absences[is_counted] = before[rows[is_counted]]

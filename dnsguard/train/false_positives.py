@@ -19,49 +19,51 @@ AS_SEEN = ((1.0, 1.0),)
 # By chance alone a few clients pass their caps, so the value may go this far past what caps give.
 _LEEWAY = 1.3
 _ROUNDING = 1e-6
-_LEAST_CAP_DAYS = 3  # With less history, one incident would be more than a client's share.
+_MIN_CAP_DAYS = 3  # With less history, one incident would be more than a client's share.
 
 
-def may_pass(view: View, excess: np.ndarray, least: float) -> np.ndarray:
+def may_be_flagged(view: View, excess: np.ndarray, least: float) -> np.ndarray:
     """Whether any rule could flag these rows."""
     excess = SMOOTHED[-1][0] * excess
     return (view.reward_of(excess) > least) | (excess[:, BURST] >= (view.certain_burst or np.inf))
 
 
 @dataclass(frozen=True)
-class HeldOut:
+class HoldoutRows:
     """Windows, beside baselines that never saw them."""
 
     features: np.ndarray
-    allowances: np.ndarray
-    is_familiar: np.ndarray
+    baseline_limits: np.ndarray
+    has_baseline: np.ndarray
     weights: np.ndarray
     keys: np.ndarray
     blocks: np.ndarray
-    parties: np.ndarray
+    major_clients: np.ndarray
 
     @staticmethod
-    def join(parts: Sequence["HeldOut"]) -> "HeldOut":
-        return HeldOut(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
+    def join(parts: Sequence["HoldoutRows"]) -> "HoldoutRows":
+        return HoldoutRows(
+            *map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True))
+        )
 
-    def __getitem__(self, which: np.ndarray) -> "HeldOut":
-        return HeldOut(*(column[which] for column in vars(self).values()))
+    def __getitem__(self, which: np.ndarray) -> "HoldoutRows":
+        return HoldoutRows(*(column[which] for column in vars(self).values()))
 
     @property
     def excess(self) -> np.ndarray:
-        return np.maximum(self.features - self.allowances, 0)
+        return np.maximum(self.features - self.baseline_limits, 0)
 
     def probability(self, rule: Rule) -> np.ndarray:
-        return rule.probability(self.features, self.allowances, self.is_familiar)
+        return rule.probability(self.features, self.baseline_limits, self.has_baseline)
 
 
 @dataclass(frozen=True)
-class Benign:
+class CalibrationSet:
     """Held-out traffic for the views of one kind of key, less the rows that no rule can flag."""
 
     views: Sequence[View]
-    peaks: Sequence[HeldOut]  # By view, with the same key and block in the same row of each.
-    windows: Sequence[HeldOut]  # By view.
+    peaks: Sequence[HoldoutRows]  # By view, with the same key and block in the same row of each.
+    windows: Sequence[HoldoutRows]  # By view.
     window_counts: np.ndarray  # By view and block.
     seconds: np.ndarray  # By block.
     follows: np.ndarray  # By block: whether it is the day after the one before it.
@@ -69,10 +71,10 @@ class Benign:
     cover: Callable[[View], Sample]
 
 
-class Spending:
+class FalsePositiveEstimator:
     def __init__(
         self,
-        benign: Benign,
+        benign: CalibrationSet,
         blocks: np.ndarray,
         config: Config,
         per_day: float | None,
@@ -82,12 +84,12 @@ class Spending:
         self._phi, self._per_day = config.phi, per_day
         self._is_per_key, self._sizes = config.draw == "day", len(smoothing)
         self.days = max(benign.seconds[blocks].sum(), 1) / DAY_SECONDS
-        caps = benign.caps * max(_LEAST_CAP_DAYS * DAY_SECONDS / max(benign.seconds.sum(), 1), 1)
+        caps = benign.caps * max(_MIN_CAP_DAYS * DAY_SECONDS / max(benign.seconds.sum(), 1), 1)
         self._caps = np.where(caps < 1, caps, np.inf)
         self._window_counts = benign.window_counts[:, blocks].sum(axis=1)
         self.windows = [rows[blocks[rows.blocks]] for rows in benign.windows]
         self.peaks = [
-            HeldOut.join(
+            HoldoutRows.join(
                 [
                     replace(
                         rows,
@@ -108,32 +110,32 @@ class Spending:
         """Expected incidents by row, with the rows' parties."""
         if not self._is_per_key:
             return self._flagged(rules)
-        chances = np.max(list(map(HeldOut.probability, self.peaks, rules)), axis=0)
+        chances = np.max(list(map(HoldoutRows.probability, self.peaks, rules)), axis=0)
         chances = chances.reshape(self._sizes, -1)
         # A key that was flagged yesterday has its incident already.
         chances = chances * (1 - self._goes_on * chances[:, self._yesterdays])
-        return [(chances.ravel() * self.peaks[0].weights, self.peaks[0].parties)]
+        return [(chances.ravel() * self.peaks[0].weights, self.peaks[0].major_clients)]
 
     def _flagged(self, rules: Sequence[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
         pairs = zip(self.windows, rules, strict=True)
-        return [(rows.probability(rule) * rows.weights, rows.parties) for rows, rule in pairs]
+        return [(rows.probability(rule) * rows.weights, rows.major_clients) for rows, rule in pairs]
 
-    def _by_client(self, costs: np.ndarray, parties: np.ndarray) -> np.ndarray:
-        weights = np.repeat(costs, parties.shape[1])
-        return np.bincount(parties.ravel() % len(self._caps), weights, len(self._caps))
+    def _by_client(self, costs: np.ndarray, major_clients: np.ndarray) -> np.ndarray:
+        weights = np.repeat(costs, major_clients.shape[1])
+        return np.bincount(major_clients.ravel() % len(self._caps), weights, len(self._caps))
 
-    def _total(self, costs: np.ndarray, parties: np.ndarray, budget: float) -> float:
+    def _total(self, costs: np.ndarray, major_clients: np.ndarray, budget: float) -> float:
         """Each row is scaled down as far as the greediest of its parties needs, for this budget."""
-        parties, costs = parties[costs > 0], costs[costs > 0]
-        scales = self._caps * budget / np.maximum(self._by_client(costs, parties), 1e-300)
-        return float(costs @ np.minimum(scales[parties].min(axis=1), 1))
+        major_clients, costs = major_clients[costs > 0], costs[costs > 0]
+        scales = self._caps * budget / np.maximum(self._by_client(costs, major_clients), 1e-300)
+        return float(costs @ np.minimum(scales[major_clients].min(axis=1), 1))
 
     def incidents(self, rules: Sequence[Rule]) -> float:
         """A day, with no client counted past its cap."""
         budget = (self._per_day or np.inf) * self.days
         return sum(self._total(*part, budget) for part in self._openings(rules)) / self.days
 
-    def spent(self, rules: Sequence[Rule]) -> float:
+    def expected_false_positives(self, rules: Sequence[Rule]) -> float:
         """The same, but all of them if the budget holds even so."""
         total = float(sum(costs.sum() for costs, _ in self._openings(rules)) / self.days)
         return (
@@ -144,12 +146,12 @@ class Spending:
         """The incidents a day that each client has past its cap, if that broke the budget."""
         spent = sum(self._by_client(*part) for part in self._openings(rules)) / self.days
         beyond = np.maximum(spent - self._caps * (self._per_day or np.inf), 0)[:-1]
-        return beyond * (self.spent(rules) == self.incidents(rules))
+        return beyond * (self.expected_false_positives(rules) == self.incidents(rules))
 
-    def allows(self, rules: Sequence[Rule], share: float = 1.0) -> bool:
+    def is_within_budget(self, rules: Sequence[Rule], share: float = 1.0) -> bool:
         if self._is_within(rules, share, np.inf):
             return True
-        tighter = [rule.stretched(1 / _LEEWAY) for rule in rules]
+        tighter = [rule.scaled(1 / _LEEWAY) for rule in rules]
         return bool(np.isfinite(self._caps).any()) and self._is_within(tighter, share, 1)
 
     def _is_within(self, rules: Sequence[Rule], share: float, cap_scale: float) -> bool:
@@ -167,7 +169,7 @@ class Spending:
             if budget
         )
 
-    def binding_rows(self, view: int) -> HeldOut:
+    def binding_rows(self, view: int) -> HoldoutRows:
         is_by_keys = self._per_day is not None and self._is_per_key
         rows = (self.peaks if is_by_keys else self.windows)[view]
         return rows[rows.weights > 0]

@@ -12,17 +12,17 @@ from dnsguard.store import lock
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.models import Action, Decision
 from dnsguard.store.store import Store
-from dnsguard.store.timeline import LEAST_BLOCKS
-from dnsguard.train.dataset import Reader
-from dnsguard.train.trainer import Study
+from dnsguard.store.timeline import MIN_BLOCKS
+from dnsguard.train.dataset import HistoryReader
+from dnsguard.train.trainer import Trainer
 
 _DEVIATIONS = 2  # Of a Poisson count.
 _NOTABLY = 1.001
 
 
 @dataclass(frozen=True)
-class Trial:
-    """False incidents a day, of a candidate and of the model in force."""
+class PromotionTest:
+    """False incidents a day, of a candidate and of the active model."""
 
     new: float
     old: float
@@ -41,7 +41,7 @@ class Trial:
 
     def __str__(self) -> str:
         return (
-            f"it gives {self.new:.1f} false incidents a day and the model in force {self.old:.1f}, "
+            f"it gives {self.new:.1f} false incidents a day and the active model {self.old:.1f}, "
             f"for a budget of {self.budget:g} +/- {self.tolerance:.1f}"
         )
 
@@ -50,7 +50,7 @@ def retrain(
     store: Store,
     config: Config,
     seconds: int,
-    reader: Reader | None = None,
+    reader: HistoryReader | None = None,
     *,
     is_asked: bool = False,
     until: int = FOREVER,
@@ -58,68 +58,68 @@ def retrain(
     """A person who asks for one gets the best of the whole history, with no day held back."""
     with lock.learning(store.folder):
         try:
-            in_force = store.models.load(store.models.standing().generation)
+            active = store.models.load(store.models.active_decision().generation)
         except InputError:  # A new one is the cure for a damaged one.
-            in_force = Model.load(STARTER_PATH)
-        study = Study(store, config, reader, until)
-        if why := _why_unfit(study, in_force):
-            return store.models.add(study.model(), "refused", why, seconds)
+            active = Model.load(STARTER_PATH)
+        trainer = Trainer(store, config, reader, until)
+        if why := _why_unfit(trainer, active):
+            return store.models.add(trainer.model(), "refused", why, seconds)
         if (
             why := "It was trained by command."
             if is_asked
-            else _why_untried(study, in_force, config)
+            else _why_untried(trainer, active, config)
         ):
-            return store.models.add(study.model(), "promoted", why, seconds)
-        return store.models.add(*_tried(study, in_force, config), seconds)
+            return store.models.add(trainer.model(), "promoted", why, seconds)
+        return store.models.add(*_tried(trainer, active, config), seconds)
 
 
-def _why_unfit(study: Study, in_force: Model) -> str | None:
+def _why_unfit(trainer: Trainer, active: Model) -> str | None:
     """Why the history cannot replace a learned model, if it cannot."""
-    if in_force.learning.is_starter:
+    if active.learning.is_starter:
         return None
-    if any(study.timeline.has_lost_too_much(rule.view) for rule in in_force.rules):
+    if any(trainer.timeline.has_lost_too_much(rule.view) for rule in active.rules):
         return "Too much of the recent history was lost to replace a learned model."
-    if study.learning.is_starter:
+    if trainer.learning.is_starter:
         return "There is too little history to replace a learned model."
     return None
 
 
-def _tried(study: Study, in_force: Model, config: Config) -> tuple[Model, Action, str]:
-    later = np.arange(len(study.held)) == len(study.held) - 1
-    candidate = study.model(study.counted & ~later)
+def _tried(trainer: Trainer, active: Model, config: Config) -> tuple[Model, Action, str]:
+    later = np.arange(len(trainer.holdout)) == len(trainer.holdout) - 1
+    candidate = trainer.model(trainer.counted & ~later)
     budget = config.incidents_per_day or 0
 
-    def tried_on(blocks: np.ndarray) -> Trial:
-        (new, days), (old, _) = (study.expected(model, blocks) for model in (candidate, in_force))
-        return Trial(new, old, budget, days)
+    def tried_on(blocks: np.ndarray) -> PromotionTest:
+        (new, days), (old, _) = (trainer.expected(model, blocks) for model in (candidate, active))
+        return PromotionTest(new, old, budget, days)
 
     # Traffic just under the line opens no incident, yet calibration gives way to it. One day's
     # count is too loose to show that, so a looser model must also have been needed on recent days.
-    may_ratchet = _is_looser(candidate, in_force) and not in_force.learning.is_learning
-    if may_ratchet and not (recent := tried_on(study.since_step_up(study.counted))).is_won:
+    may_ratchet = _is_looser(candidate, active) and not active.learning.is_learning
+    if may_ratchet and not (recent := tried_on(trainer.since_step_up(trainer.counted))).is_won:
         return candidate, "refused", f"It is looser for no need. On recent days {recent}."
     trial = tried_on(later)
     is_promoted = trial.is_won or trial.new == trial.old
     return candidate, "promoted" if is_promoted else "refused", f"On a later day {trial}."
 
 
-def _is_looser(candidate: Model, in_force: Model) -> bool:
-    pairs = zip(candidate.rules, in_force.rules, strict=True)
+def _is_looser(candidate: Model, active: Model) -> bool:
+    pairs = zip(candidate.rules, active.rules, strict=True)
     return any((new.value or 0) > _NOTABLY * (old.value or math.inf) for new, old in pairs)
 
 
-def _why_untried(study: Study, in_force: Model, config: Config) -> str | None:
+def _why_untried(trainer: Trainer, active: Model, config: Config) -> str | None:
     """Why later traffic cannot decide between the two, if it cannot."""
-    if in_force.learning.is_starter:
-        return "Only the starter was in force."
-    if [rule.view.name for rule in in_force.rules] != [view.name for view in study.views]:
-        return "It has other views than the model in force."
-    if in_force.learning.basis != study.learning.basis:
-        return "The model in force was learned under other settings or exclusions."
+    if active.learning.is_starter:
+        return "Only the starter was active."
+    if [rule.view.name for rule in active.rules] != [view.name for view in trainer.views]:
+        return "It has other views than the active model."
+    if active.learning.settings_digest != trainer.learning.settings_digest:
+        return "The active model was learned under other settings or exclusions."
     if not config.defences.promotion_test or config.incidents_per_day is None:
         return "The promotion test is off, or has no incident budget to test."
-    if study.counted.sum() <= LEAST_BLOCKS or not study.has_days:
+    if trainer.counted.sum() <= MIN_BLOCKS or not trainer.has_days:
         return "There is too little history to hold a day back."
-    if study.step_up == len(study.held) - 1:
+    if trainer.step_up == len(trainer.holdout) - 1:
         return "Traffic grew sharply on the last day, so it was calibrated on that day too."
     return None

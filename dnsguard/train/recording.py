@@ -19,9 +19,9 @@ from dnsguard.jit.hashing import HashKey
 from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.pipeline import Pipeline
 from dnsguard.store.history import Chunk
-from dnsguard.store.recorder import Recorder
+from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import Store
-from dnsguard.store.timeline import note_learning_end
+from dnsguard.store.timeline import record_learning_end
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Recording:
 
     def __init__(self, store: Store, config: Config) -> None:
         self._store, self._config = store, replace(config, pseudonyms=store.has_pseudonyms(config))
-        self._recorder = Recorder(self._save, _known_hashes(store))
+        self._recorder = HistoryRecorder(self._save, _known_hashes(store))
         self._hours_before = store.history.meter_starts()
         self._stored_hours, self._refused_hours = set[int](), set[int]()
         self.pipeline, self.incidents = self._new_pipeline(), list[bytes]()
@@ -59,7 +59,7 @@ class Recording:
             self._run(itertools.chain([first], later), checkpoint)
         if not clock or clock["now"] <= self.pipeline.tables.now:
             positions = {name: a for name, a in (checkpoint or {}).items() if not is_by_slot(name)}
-            self._store.save_checkpoint(positions | self.pipeline.arrays())
+            self._store.save_checkpoint(positions | self.pipeline.checkpoint())
 
     def _run(self, batches: Iterable[Batch], checkpoint: Checkpoint | None = None) -> None:
         opened = (alert.key for alert in self.pipeline.run(batches, checkpoint) if alert.opens)
@@ -126,9 +126,9 @@ def record_history(
     batches: Iterable[Batch], store: Store, config: Config
 ) -> tuple[Pipeline, list[bytes]]:
     """Store what the daemon would have. Return the pipeline, and the keys that opened incidents."""
-    note_learning_end(store, config)
+    record_learning_end(store, config)
     recording = Recording(store, config)
     recording.read(batches)
     recording.log_what_was_left_out()
-    note_learning_end(store, config)
+    record_learning_end(store, config)
     return recording.pipeline, recording.incidents

@@ -9,16 +9,16 @@ from dnsguard.core.rows import rows_at
 from dnsguard.core.windows import LENGTH, QUERIES
 
 
-class Stored(NamedTuple):
+class StoredWindows(NamedTuple):
     """Windows, with a row for each in every array."""
 
     windows: np.ndarray
-    leaders: np.ndarray
+    top_clients: np.ndarray
     kinds: np.ndarray
     meter_starts: np.ndarray
 
-    def at(self, rows: np.ndarray) -> "Stored":
-        return Stored(rows_at(self.windows, rows), *(column[rows] for column in self[1:]))
+    def at(self, rows: np.ndarray) -> "StoredWindows":
+        return StoredWindows(rows_at(self.windows, rows), *(column[rows] for column in self[1:]))
 
     def places(self) -> np.ndarray:
         """A number for each key and second. A late part of a window has a second of its own."""
@@ -29,7 +29,7 @@ def run_starts(ordered: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))
 
 
-def each_once(stored: Stored) -> Stored:
+def deduplicated(stored: StoredWindows) -> StoredWindows:
     """In order of key and time. Of the windows that still share both, the largest counts."""
     if np.any(stored.meter_starts != stored.meter_starts[:1]):
         stored = stored.at(np.lexsort((stored.meter_starts, stored.places())))
@@ -40,10 +40,10 @@ def each_once(stored: Stored) -> Stored:
         return stored
     unique = stored.at(firsts)
     unique.windows["features"] = np.maximum.reduceat(stored.windows["features"], firsts)
-    return unique._replace(leaders=np.maximum.reduceat(stored.leaders, firsts))
+    return unique._replace(top_clients=np.maximum.reduceat(stored.top_clients, firsts))
 
 
-def _is_metered_again(stored: Stored) -> np.ndarray:
+def _is_metered_again(stored: StoredWindows) -> np.ndarray:
     """Which windows hold queries that a meter with an earlier start has charged too.
 
     The later meter knew fewer names, so charged too much. A domain's window is a copy if it has

@@ -11,14 +11,14 @@ import numpy as np
 
 from dnsguard.core.windows import BYTES
 from dnsguard.errors import InputError
-from dnsguard.train.dataset import Rows
+from dnsguard.train.dataset import FeatureRows
 
 _NU = 0.01
-_SINKS, _FITTED_ROWS, _LEAST_ROWS = 128, 4096, 200
+_SINKS, _FITTED_ROWS, _MIN_ROWS = 128, 4096, 200
 _SPREAD = 3  # The kernel's width, in standard deviations.
 
 
-def screened(peaks: Sequence[Rows], secret: bytes, least_bytes: float) -> list[Rows]:
+def screened(peaks: Sequence[FeatureRows], secret: bytes, least_bytes: float) -> list[FeatureRows]:
     """Without the anomalies. A window under `least_bytes` gives no cover, and always passes."""
     if not importlib.util.find_spec("sklearn"):
         raise InputError("defences.screen needs scikit-learn. Install it, or turn that off.")
@@ -26,7 +26,7 @@ def screened(peaks: Sequence[Rows], secret: bytes, least_bytes: float) -> list[R
 
     features = np.concatenate([rows.features for rows in peaks])
     large = np.flatnonzero(features[:, BYTES] > least_bytes)
-    if len(large) < _LEAST_ROWS:
+    if len(large) < _MIN_ROWS:
         return list(peaks)
     points = np.log1p(features[large].astype(float))
     points = (points - points.mean(axis=0)) / (_SPREAD * points.std(axis=0) + 1e-9)

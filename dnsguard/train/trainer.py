@@ -18,10 +18,17 @@ from dnsguard.store.feedback import FOREVER
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import SHORT_BLOCK, Timeline, learning_state
 from dnsguard.train import client_caps
-from dnsguard.train.baselines import LEAST_VALUES, Baselines
+from dnsguard.train.baselines import MIN_VALUES, Baselines
 from dnsguard.train.calibration import calibrate
-from dnsguard.train.dataset import Block, Reader, Rows
-from dnsguard.train.false_positives import AS_SEEN, SMOOTHED, Benign, HeldOut, Spending, may_pass
+from dnsguard.train.dataset import Block, FeatureRows, HistoryReader
+from dnsguard.train.false_positives import (
+    AS_SEEN,
+    SMOOTHED,
+    CalibrationSet,
+    FalsePositiveEstimator,
+    HoldoutRows,
+    may_be_flagged,
+)
 
 CLIENT_VIEWS_SHARE = 0.1  # Of the incident budget.
 _DAYS_FOR_DAY_BLOCKS = 2.85
@@ -29,29 +36,37 @@ _NOTED_EXCESS = 0.02  # As a share of the budget.
 
 
 def learn(store: Store, config: Config) -> Model:
-    return Study(store, config).model()
+    return Trainer(store, config).model()
 
 
-class Study:
+class Trainer:
     """A history, read once. Each recent block is held out from the baselines that it meets."""
 
     def __init__(
-        self, store: Store, config: Config, reader: Reader | None = None, until: int = FOREVER
+        self,
+        store: Store,
+        config: Config,
+        reader: HistoryReader | None = None,
+        until: int = FOREVER,
     ) -> None:
-        self._config, self._reader = config, reader or Reader(store, config.views)
-        self.timeline = timeline = Timeline.of(store, config, until)
+        self._config, self._reader = config, reader or HistoryReader(store, config.views)
+        self.timeline = timeline = Timeline.from_store(store, config, until)
         self.views = [view for view in config.views if timeline.supports(view)]
-        self.learning = replace(learning_state(timeline), basis=self._basis())
-        self.held: list[Block] = []
+        self.learning = replace(learning_state(timeline), settings_digest=self._settings_digest())
+        self.holdout: list[Block] = []
         if not self.views:
             return
         self.has_days = timeline.hours >= 24 * _DAYS_FOR_DAY_BLOCKS or any(
             SHORT_BLOCK % view.seconds for view in self.views
         )
         self._read_blocks()
-        self._baselines = Baselines(store, config, self._reader, self._taught, timeline.end)
+        self._baselines = Baselines(
+            store, config, self._reader, self._training_blocks, timeline.end
+        )
         self._shares = self._traffic_shares()
-        self.step_up = client_caps.last_step_up(self.held, self._shares) if self.has_days else None
+        self.step_up = (
+            client_caps.last_step_up(self.holdout, self._shares) if self.has_days else None
+        )
         kinds: list[KeyKind] = ["client", "domain"]
         self._benign = {
             kind: self._hold_out(own)
@@ -59,7 +74,7 @@ class Study:
             if (own := [view for view in self.views if view.key == kind])
         }
 
-    def _basis(self) -> str:
+    def _settings_digest(self) -> str:
         parts = self._config.for_learning(), [exclusion.id for exclusion in self._reader.exclusions]
         text = re.sub(r"\.0\b", "", repr(parts))  # 5 and 5.0 are one setting.
         return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -75,75 +90,85 @@ class Study:
         recent = [read(s, s + length, lost) for s in starts if s >= first]
         # No later traffic may feed a baseline, since an attacker would groom it.
         end = timeline.learning_end
-        self._taught = [read(s, min(s + length, end)) for s in starts if s < end]
+        self._training_blocks = [read(s, min(s + length, end)) for s in starts if s < end]
         if not config.defences.fixed_baselines:
-            self._taught += [block for block in recent if block.end > end]
-        self._reader.keep_only([*recent, *self._taught])
+            self._training_blocks += [block for block in recent if block.end > end]
+        self._reader.keep_only([*recent, *self._training_blocks])
         if not config.baseline_multiple:
-            self._taught = []
-        if self._taught and self.has_days:  # With less behind it, a day meets too few baselines.
+            self._training_blocks = []
+        if (
+            self._training_blocks and self.has_days
+        ):  # With less behind it, a day meets too few baselines.
             recent = [b for b in recent if timeline.seconds(0, b.start) >= 20 * HOUR_SECONDS]
-        self.held = [b for b in recent if timeline.seconds(b.start, b.end)] or recent
-        self.counted = np.array([block.start >= timeline.recent_start for block in self.held])
+        self.holdout = [b for b in recent if timeline.seconds(b.start, b.end)] or recent
+        self.counted = np.array([block.start >= timeline.recent_start for block in self.holdout])
 
     def _traffic_shares(self) -> np.ndarray:
         """From the learning period, or from recent days for a client with a benign verdict."""
         clients = self._reader.clients
-        taught, recent = (
-            client_caps.traffic_shares(blocks, len(clients), LEAST_VALUES["domain"])
-            for blocks in (self._taught, self.held)
+        training_blocks, recent = (
+            client_caps.traffic_shares(blocks, len(clients), MIN_VALUES["domain"])
+            for blocks in (self._training_blocks, self.holdout)
         )
-        if not taught.any():
+        if not training_blocks.any():
             return recent
-        vouched = [clients[k] for lesson in self._baselines.lessons if (k := lesson.key) in clients]
-        taught[vouched] = np.maximum(taught, recent)[vouched]
-        return taught
+        vouched = [
+            clients[k]
+            for verdict_baseline in self._baselines.verdict_baselines
+            if (k := verdict_baseline.key) in clients
+        ]
+        training_blocks[vouched] = np.maximum(training_blocks, recent)[vouched]
+        return training_blocks
 
-    def _teachers_of(self, block: Block) -> list[int]:
+    def _training_blocks_for(self, block: Block) -> list[int]:
         """The days before it; with few days, all the other blocks."""
-        starts = enumerate(other.start for other in self._taught)
+        starts = enumerate(other.start for other in self._training_blocks)
         return [n for n, s in starts if (s < block.start if self.has_days else s != block.start)]
 
-    def _beside_baselines(self, view: View, number: int, rows: Rows) -> HeldOut:
-        block = self.held[number]
-        own = self._baselines.met_by(rows, view, self._teachers_of(block)).astype(float)
-        return HeldOut(
+    def _beside_baselines(self, view: View, number: int, rows: FeatureRows) -> HoldoutRows:
+        block = self.holdout[number]
+        own = self._baselines.for_rows(rows, view, self._training_blocks_for(block)).astype(float)
+        return HoldoutRows(
             *(rows.features.astype(float), (self._config.baseline_multiple or 0) * own),
             *(own.sum(axis=1) > 0, rows.weights, rows.keys, np.full(len(own), number)),
-            block.parties.of(rows.keys),
+            block.major_clients.for_keys(rows.keys),
         )
 
-    def _hold_out(self, views: Sequence[View]) -> Benign:
-        config, held, kind = self._config, self.held, views[0].key
-        least = LEAST_VALUES[kind] if config.baseline_multiple else -1
+    def _hold_out(self, views: Sequence[View]) -> CalibrationSet:
+        config, holdout, kind = self._config, self.holdout, views[0].key
+        least = MIN_VALUES[kind] if config.baseline_multiple else -1
         is_large = [
-            np.logical_or.reduce([may_pass(v, block.peaks[v.name].features, least) for v in views])
-            for block in held
+            np.logical_or.reduce(
+                [may_be_flagged(v, block.peaks[v.name].features, least) for v in views]
+            )
+            for block in holdout
         ]
         peaks, windows = [], []
         for view in views:
             parts = [
                 self._beside_baselines(view, number, rows)
-                for number, block in enumerate(held)
+                for number, block in enumerate(holdout)
                 for sample in [block.samples[view.name]]
                 for rows in (
                     block.peaks[view.name][is_large[number]],
-                    sample[may_pass(view, sample.features, least)],
+                    sample[may_be_flagged(view, sample.features, least)],
                 )
             ]
-            peaks.append(HeldOut.join(parts[::2]))
-            windows.append((rows := HeldOut.join(parts[1::2]))[may_pass(view, rows.excess, least)])
+            peaks.append(HoldoutRows.join(parts[::2]))
+            windows.append(
+                (rows := HoldoutRows.join(parts[1::2]))[may_be_flagged(view, rows.excess, least)]
+            )
         matters = np.logical_or.reduce(
-            [may_pass(v, rows.excess, least) for v, rows in zip(views, peaks, strict=True)]
+            [may_be_flagged(v, rows.excess, least) for v, rows in zip(views, peaks, strict=True)]
         )
-        starts = [block.start for block in held]
+        starts = [block.start for block in holdout]
         cap = config.defences.client_share if config.baseline_multiple else None
-        return Benign(
+        return CalibrationSet(
             views,
             [rows[matters] for rows in peaks],
             windows,
-            np.array([[block.samples[v.name].weights.sum() for block in held] for v in views]),
-            np.array([self.timeline.seconds(b.start, b.end, kind) for b in held]),
+            np.array([[block.samples[v.name].weights.sum() for block in holdout] for v in views]),
+            np.array([self.timeline.seconds(b.start, b.end, kind) for b in holdout]),
             np.diff(starts, prepend=starts[0]) == DAY_SECONDS,
             client_caps.caps(self._shares, cap),
             self._cover,
@@ -152,10 +177,10 @@ class Study:
     def _cover(self, view: View) -> Sample:
         """The windows that an attacker could hide among."""
         parts = []
-        for block in self.held:
+        for block in self.holdout:
             rows = block.samples[view.name]
-            if self._taught:
-                own = self._baselines.met_by(rows, view, self._teachers_of(block))
+            if self._training_blocks:
+                own = self._baselines.for_rows(rows, view, self._training_blocks_for(block))
                 rows = rows[own.sum(axis=1) > 0]
             parts.append((rows.features[:, view.columns].astype(float), rows.weights))
         return Sample(*map(np.concatenate, zip(*parts, strict=True)))
@@ -181,13 +206,16 @@ class Study:
         smoothing = SMOOTHED if config.baseline_multiple else AS_SEEN
         for kind, benign in self._benign.items():
             budget = self._budget(kind, spent)
-            spendings = [Spending(benign, period, config, budget, smoothing) for period in periods]
+            estimators = [
+                FalsePositiveEstimator(benign, period, config, budget, smoothing)
+                for period in periods
+            ]
             ratio = config.cover_ratio if kind == "domain" and config.baseline_multiple else 1.0
-            least = LEAST_VALUES[kind] if config.baseline_multiple else None
-            solved = calibrate(benign, spendings, least, ratio)
+            least = MIN_VALUES[kind] if config.baseline_multiple else None
+            solved = calibrate(benign, estimators, least, ratio)
             rules |= {rule.view.name: rule for rule in solved}
-            spent += max(spending.spent(solved) for spending in spendings)
-            beyond += spendings[-1].beyond_caps(solved)
+            spent += max(estimator.expected_false_positives(solved) for estimator in estimators)
+            beyond += estimators[-1].beyond_caps(solved)
         clients, noted = list(self._reader.clients), _NOTED_EXCESS * (config.incidents_per_day or 0)
         learning = replace(
             self.learning,
@@ -211,6 +239,8 @@ class Study:
         """The false incidents a day of a model's rules on some blocks, and those blocks' days."""
         rules, total = {rule.view.name: rule for rule in model.rules}, 0.0
         for kind, benign in self._benign.items():
-            spending = Spending(benign, blocks, self._config, self._budget(kind, 0), AS_SEEN)
-            total += spending.incidents([rules[view.name] for view in benign.views])
-        return total, spending.days
+            estimator = FalsePositiveEstimator(
+                benign, blocks, self._config, self._budget(kind, 0), AS_SEEN
+            )
+            total += estimator.incidents([rules[view.name] for view in benign.views])
+        return total, estimator.days

@@ -6,7 +6,7 @@ from dnsguard.config import Config
 from dnsguard.core.keys import CLIENT, key_text
 from dnsguard.core.names import name_text
 from dnsguard.detect.incident import Incident
-from dnsguard.store.incidents import Record
+from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.store import Store
 from dnsguard.triage.incident_io import load_incident
 from dnsguard.triage.shared_names import SharedNames
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def blocked_names(store: Store, config: Config) -> dict[bytes, str]:
     """Each name, with the id of its incident. A name's latest verdict decides."""
-    malicious = [record for record in store.incidents.listed() if record.verdict == "malicious"]
+    malicious = [record for record in store.incidents.all() if record.verdict == "malicious"]
     for record in (record for record in malicious if record.key[0] == CLIENT):
         _left_out(record, f"Client {key_text(record.key)}", "its incident is of no one domain")
     incidents = {
@@ -27,7 +27,7 @@ def blocked_names(store: Store, config: Config) -> dict[bytes, str]:
     shared, model = SharedNames(store, config, incidents), store.model()
     found: dict[bytes, str] = {}
     for key, own in incidents.items():
-        why_shared, blocked = shared.why(key[1:]), dict[bytes, Record]()
+        why_shared, blocked = shared.why(key[1:]), dict[bytes, IncidentRecord]()
         for record, incident in sorted(own, key=lambda pair: pair[0].judged or 0):
             shares = {key[1:]: 1.0}
             if why_shared:
@@ -46,7 +46,7 @@ def blocked_names(store: Store, config: Config) -> dict[bytes, str]:
 
 
 def _unshared(
-    record: Record, shares: dict[bytes, float], shared: SharedNames
+    record: IncidentRecord, shares: dict[bytes, float], shared: SharedNames
 ) -> dict[bytes, float]:
     kept = {}
     for name, share in shares.items():
@@ -61,10 +61,10 @@ def _instead(incident: Incident, shares: dict[bytes, float]) -> str:
     if shares:
         names = ", ".join(map(name_text, shares))
         return f"In its place: {names}, with {sum(shares.values()):.0%} of the bytes"
-    if not incident.dossier.queries:
+    if not incident.evidence.queries:
         return "Nothing is blocked in its place, as the evidence of the subtree is not kept"
     return "Nothing is blocked in its place, as no subtree is clearly the attacker's alone"
 
 
-def _left_out(record: Record, subject: str, why: str) -> None:
+def _left_out(record: IncidentRecord, subject: str, why: str) -> None:
     log.warning("%s is left out (incident %s): %s.", subject, record.id[:8], why)

@@ -9,34 +9,34 @@ import numpy as np
 
 from dnsguard.core.keys import domain_key, pack_keys, unpack_keys
 from dnsguard.errors import InputError
-from dnsguard.features.state import Tables
+from dnsguard.features.tables import FeatureTables
 from dnsguard.model.model import Model
 from dnsguard.store import lock
 from dnsguard.store.feedback import FOREVER
-from dnsguard.store.history import UNKNOWN, Chunk
+from dnsguard.store.history import UNKNOWN_CLIENT, Chunk
 from dnsguard.store.store import Store
-from dnsguard.triage.erase_target import Subject
-from dnsguard.triage.incident_io import catch_up, load_incident, save_incident
+from dnsguard.triage.erase_target import EraseTarget
+from dnsguard.triage.incident_io import flush_daemon, load_incident, save_incident
 
 log = logging.getLogger(__name__)
 
 _DAEMONS_DELAY_SECONDS = 60
 
 
-def forget(store: Store, subject: Subject) -> None:
+def forget(store: Store, target: EraseTarget) -> None:
     """Nothing that has read the subject may write it back, so each such process is waited for."""
     with lock.forgetting(store.folder):
-        subject = _with_keys_below(store, subject)
+        target = _with_keys_below(store, target)
         with ExitStack() as request:
             if store.has_writer():
                 # The daemon rewrites the checkpoint, and runs no retrain while the request stands.
-                asking = store.requests.asking(pack_keys([*subject.keys]), _DAEMONS_DELAY_SECONDS)
+                asking = store.commands.send(pack_keys([*target.keys]), _DAEMONS_DELAY_SECONDS)
                 if not request.enter_context(asking):
                     raise InputError(f"What writes to {store.folder} does not answer. Try again.")
             else:
-                _strike_from_checkpoint(store, subject)
+                _strike_from_checkpoint(store, target)
             with lock.learning(store.folder):
-                _strike(store, subject)
+                _strike(store, target)
         for draft in store.folder.rglob("*.draft"):
             if not lock.is_held(draft):
                 draft.unlink(missing_ok=True)
@@ -46,77 +46,77 @@ def forget(store: Store, subject: Subject) -> None:
             raise OSError("Another program is reading the state, so its log remains. Try again.")
 
 
-def _with_keys_below(store: Store, subject: Subject) -> Subject:
+def _with_keys_below(store: Store, target: EraseTarget) -> EraseTarget:
     """A name such as `lan` has many keys below it, and only the history spells them out."""
-    catch_up(store)
+    flush_daemon(store)
     chunks_keys = (keys for _, keys in store.history.keys_by_hour(0, FOREVER))
-    below = {key for keys in chunks_keys for key in keys if subject.covers(key)}
-    return Subject(*subject.keys, *below)
+    below = {key for keys in chunks_keys for key in keys if target.covers(key)}
+    return EraseTarget(*target.keys, *below)
 
 
-def _strike_from_checkpoint(store: Store, subject: Subject) -> None:
+def _strike_from_checkpoint(store: Store, target: EraseTarget) -> None:
     if checkpoint := store.checkpoint():
-        tables = Tables(store.secret)
+        tables = FeatureTables(store.secret)
         tables.resume(checkpoint, 2**62)
-        subject.strike_from_tables(tables)
+        target.erase_from_tables(tables)
         kept = {name: a for name, a in checkpoint.items() if not name.startswith("open_")}
-        store.save_checkpoint(kept | tables.arrays())
+        store.save_checkpoint(kept | tables.checkpoint())
 
 
-def _strike(store: Store, subject: Subject) -> None:
-    store.history.rewrite(lambda chunk: _chunk_without(chunk, subject))
-    store.models.rewrite(lambda model: _model_without(model, subject))
+def _strike(store: Store, target: EraseTarget) -> None:
+    store.history.rewrite(lambda chunk: _chunk_without(chunk, target))
+    store.models.rewrite(lambda model: _model_without(model, target))
     if absences := store.arrays("absences"):
         keys = unpack_keys(absences["keys"].tobytes())
-        rows = [row for row, key in enumerate(keys) if not subject.covers(key)]
+        rows = [row for row, key in enumerate(keys) if not target.covers(key)]
         packed = np.frombuffer(pack_keys([keys[row] for row in rows]), np.uint8)
         store.save_arrays(
             "absences", absences | {"keys": packed, "absences": absences["absences"][rows]}
         )
     with store.transaction():
-        for record in store.incidents.listed():
-            if subject.covers(record.key):
+        for record in store.incidents.all():
+            if target.covers(record.key):
                 store.incidents.delete(record.id)
                 continue
             if shares := store.incidents.subtrees(record.id):
-                kept = {
-                    n: share for n, share in shares.items() if not subject.covers(domain_key(n))
-                }
+                kept = {n: share for n, share in shares.items() if not target.covers(domain_key(n))}
                 store.incidents.save_subtrees(record.id, kept)
-            if state := store.incidents.state(record.id):
-                subject.strike_from(incident := load_incident(store, record))
-                if incident.state() != state:
+            if state := store.incidents.evidence_json(record.id):
+                target.erase_from_incident(incident := load_incident(store, record))
+                if incident.to_json() != state:
                     save_incident(store, incident)
-        store.guidance.forget(subject.covers)
-        store.outbox.delete_where(subject.is_in_event)
-        store.edit_notes(subject.struck_from)
+        store.feedback.forget(target.covers)
+        store.outbox.delete_where(target.is_in_event)
+        store.edit_notes(target.redacted)
 
 
-def _chunk_without(chunk: Chunk, subject: Subject) -> Chunk | None:
+def _chunk_without(chunk: Chunk, target: EraseTarget) -> Chunk | None:
     """The windows of other keys stay, with no client if it was this one."""
     keys, clients = (
-        np.array([*(not subject.covers(key) for key in listed), True])
+        np.array([*(not target.covers(key) for key in listed), True])
         for listed in (chunk.keys, chunk.clients)
     )
     if keys.all() and clients.all():
         return None
     rows = keys[chunk.windows["key"]]
-    windows, leaders = chunk.windows[rows], chunk.leaders[rows]
+    windows, top_clients = chunk.windows[rows], chunk.top_clients[rows]
     windows["key"] = (np.cumsum(keys) - 1)[windows["key"]]
-    is_known = clients[leaders] & (leaders != UNKNOWN)
-    leaders = np.where(is_known, (np.cumsum(clients) - 1)[leaders], UNKNOWN).astype("<i4")
+    is_known = clients[top_clients] & (top_clients != UNKNOWN_CLIENT)
+    top_clients = np.where(is_known, (np.cumsum(clients) - 1)[top_clients], UNKNOWN_CLIENT).astype(
+        "<i4"
+    )
     return replace(
         chunk,
         keys=list(compress(chunk.keys, keys)),
         windows=windows,
         clients=list(compress(chunk.clients, clients)),
-        leaders=leaders,
+        top_clients=top_clients,
     )
 
 
-def _model_without(model: Model, subject: Subject) -> Model:
+def _model_without(model: Model, target: EraseTarget) -> Model:
     def is_kept(key: str) -> bool:
-        return not subject.covers(bytes.fromhex(key))
+        return not target.covers(bytes.fromhex(key))
 
     old = model.learning
     learning = replace(
@@ -124,4 +124,4 @@ def _model_without(model: Model, subject: Subject) -> Model:
         capped_clients={key: rate for key, rate in old.capped_clients.items() if is_kept(key)},
         to_review={k: list(filter(is_kept, by)) for k, by in old.to_review.items() if is_kept(k)},
     )
-    return replace(model.without(set(filter(subject.covers, model.keys))), learning=learning)
+    return replace(model.without_keys(set(filter(target.covers, model.keys))), learning=learning)

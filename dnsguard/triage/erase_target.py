@@ -12,10 +12,10 @@ from dnsguard.core.addresses import address_text
 from dnsguard.core.keys import CLIENT, DOMAIN, domain_key, key_text
 from dnsguard.core.names import name_from_text
 from dnsguard.detect.incident import Incident
-from dnsguard.features.meter.char_model import SPELLER
+from dnsguard.features.meter.char_model import CHAR_MODEL
 from dnsguard.features.pseudonyms import is_pseudonym
 from dnsguard.features.qname import hash_keys
-from dnsguard.features.state import Tables
+from dnsguard.features.tables import FeatureTables
 
 
 def _reverse_key(address: bytes) -> bytes:
@@ -48,7 +48,7 @@ def _names_and_notes(line: str) -> str:
     return " ".join(filter(None, parts))
 
 
-class Subject:
+class EraseTarget:
     """Clients with their reverse names, and names with all below them. Each is given as a key."""
 
     def __init__(self, *keys: bytes) -> None:
@@ -75,33 +75,35 @@ class Subject:
             return True
         return bool(found and self._pattern.search(_names_and_notes(line)))
 
-    def struck_from(self, text: str) -> str:
+    def redacted(self, text: str) -> str:
         return self._pattern.sub("(forgotten)", text)
 
-    def strike_from(self, incident: Incident) -> None:
+    def erase_from_incident(self, incident: Incident) -> None:
         """For an incident of another key."""
-        dossier = incident.dossier
+        evidence = incident.evidence
 
         def kept(name: str | None) -> str | None:
             return None if name is None or self._covers_name(bytes.fromhex(name)) else name
 
         for address in self._addresses:
-            dossier.clients.pop(address, None)
+            evidence.clients.pop(address, None)
             incident.day_clients.pop(address, None)
-        incident.told_clients = [c for c in incident.told_clients if c not in self._addresses]
-        dossier.first_name, dossier.costliest_name = map(
-            kept, (dossier.first_name, dossier.costliest_name)
+        incident.reported_clients = [
+            c for c in incident.reported_clients if c not in self._addresses
+        ]
+        evidence.first_name, evidence.costliest_name = map(
+            kept, (evidence.first_name, evidence.costliest_name)
         )
-        dossier.later_names = list(filter(kept, dossier.later_names))
-        dossier.subtrees = {name: size for name, size in dossier.subtrees.items() if kept(name)}
-        if flag := incident.flag:
-            client = "" if flag.client in self._addresses else flag.client
-            incident.flag = replace(flag, client=client, name=kept(flag.name) or "")
+        evidence.later_names = list(filter(kept, evidence.later_names))
+        evidence.subtrees = {name: size for name, size in evidence.subtrees.items() if kept(name)}
+        if trigger := incident.trigger:
+            client = "" if trigger.client in self._addresses else trigger.client
+            incident.trigger = replace(trigger, client=client, name=kept(trigger.name) or "")
 
-    def strike_from_tables(self, tables: Tables) -> None:
+    def erase_from_tables(self, tables: FeatureTables) -> None:
         """The meter keeps each key's last labels, so it needs every key that lies below a name."""
         for key in self._topmost:
             tables.forget(key)
         hashes = hash_keys(tables.meter.hash_key, [key for key in self.keys if key[0] == DOMAIN])
         slots = np.flatnonzero(np.isin(tables.meter.keys.rows["hash"], hashes))
-        tables.meter.spellers[slots] = np.zeros(1, SPELLER)
+        tables.meter.char_models[slots] = np.zeros(1, CHAR_MODEL)

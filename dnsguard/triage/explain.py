@@ -19,7 +19,7 @@ from dnsguard.render.incidents import record_facts
 from dnsguard.render.status import allowance_text
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import Timeline
-from dnsguard.triage.involvement import Part, led_bytes, parts
+from dnsguard.triage.involvement import Involvement, bytes_as_top_client, involvements
 
 _NO_RECORD = "That traffic was given to `train`, or the incident is past its retention."
 _SHOWN_DOMAINS, _SENDERS_SHARE = 5, 0.1
@@ -45,7 +45,7 @@ class _Day:
     def __init__(self, store: Store, seconds: int) -> None:
         self.store, self.start, self.end = store, seconds - seconds % DAY_SECONDS, seconds + 1
         self._draws = Draws(store.secret)
-        self.starter = store.guidance.applied_to(store.models.load(0), seconds)
+        self.starter = store.feedback.applied_to(store.models.load(0), seconds)
         self._watched_hours = [
             hour // HOUR_SECONDS
             for hour in range(self.start, self.end, HOUR_SECONDS)
@@ -79,9 +79,9 @@ def explain(store: Store, config: Config, key: bytes, seconds: int) -> dict[str,
     """From the start of that UTC day up to `seconds`. It never tells a draw."""
     day, health = _Day(store, seconds), store.health.at(seconds)
     judgement = day.judge(key, windows := day.windows(key))
-    led = led_bytes(store, key, day.start, day.end) if key[0] == CLIENT else {}
+    led = bytes_as_top_client(store, key, day.start, day.end) if key[0] == CLIENT else {}
     largest = sorted(led, key=lambda domain: (-led[domain], domain))[:_SHOWN_DOMAINS]
-    all_parts = parts(store, key, day.start, day.end, led)
+    all_parts = involvements(store, key, day.start, day.end, led)
     current = [part for part in all_parts if _is_current(part, day)]
     current.sort(key=lambda part: (part.record.key == key, part.bytes or 0), reverse=True)
     allowances = [
@@ -95,7 +95,8 @@ def explain(store: Store, config: Config, key: bytes, seconds: int) -> dict[str,
     queries, amount = int(features[:, QUERIES].sum()), float(features[:, BYTES].sum())
     charged = f"{queries:,} queries were charged {bytes_text(amount)} that day, up to then"
     is_lessened = any(
-        lesson.key == key and lesson.last <= seconds for lesson in store.guidance.lessons()
+        verdict_baseline.key == key and verdict_baseline.last <= seconds
+        for verdict_baseline in store.feedback.verdict_baselines()
     )
     if current:
         answer, why = "incident", f"It was part of {'; and of '.join(map(_part_text, current))}."
@@ -138,21 +139,21 @@ def explain(store: Store, config: Config, key: bytes, seconds: int) -> dict[str,
     }
 
 
-def _is_current(part: Part, day: _Day) -> bool:
+def _is_current(part: Involvement, day: _Day) -> bool:
     """Whether the incident was open then, or had closed that day and not as benign."""
     closed = part.record.closed or day.end
     is_of_that_day = closed > day.start and part.record.verdict != "benign"
     return part.is_sender and (closed >= day.end or is_of_that_day)
 
 
-def _part_text(part: Part) -> str:
+def _part_text(part: Involvement) -> str:
     record = part.record
     under = "" if record.key[0] == CLIENT else f" under {key_text(record.key)}"
     amount = f", with {bytes_text(part.bytes)}{under}" if part.bytes else under and f",{under}"
     return f"incident {record.id}{amount}"
 
 
-def _part_facts(part: Part) -> dict[str, Any]:
+def _part_facts(part: Involvement) -> dict[str, Any]:
     facts = record_facts(part.record)
     return {name: facts[name] for name in ("id", "opened", "status", "domain", "verdict")} | {
         "queries": part.queries,
@@ -174,7 +175,7 @@ def _is_unreported(day: _Day, domain: bytes, led: float) -> bool:
 
 def _about_baseline(day: _Day, config: Config, key: bytes) -> str:
     """A sentence if the key's baseline may have been learned from an attack, or else nothing."""
-    model, timeline = day.store.model(), Timeline.of(day.store, config)
+    model, timeline = day.store.model(), Timeline.from_store(day.store, config)
     if key not in model.keys:
         return ""
     baselines, none = model.baselines[model.keys.index(key)].astype(float), np.array([-1])
@@ -206,12 +207,16 @@ def _overlap(first: bytes, second: bytes) -> bool:
 
 
 def _model_then(store: Store, seconds: int, *, is_watched: bool) -> tuple[Model, str]:
-    generation = store.models.in_force_at(seconds)
+    generation = store.models.active_at(seconds)
     if is_watched and generation in (0, *store.models.kept()):
-        model = store.guidance.applied_to(store.models.load(generation), seconds)
-        return model, "It was in force then."
-    cause = "The one in force then is no longer kept" if is_watched else "Nothing was watching then"
-    return store.model(), f"{cause}, so this is the one in force now."
+        model = store.feedback.applied_to(store.models.load(generation), seconds)
+        return model, "It was active then."
+    cause = (
+        "The one that was active then is no longer kept"
+        if is_watched
+        else "Nothing was watching then"
+    )
+    return store.model(), f"{cause}, so this is the one that is active now."
 
 
 def _judged(model: Model, draws: Draws, key: bytes, windows: np.ndarray) -> _Judgement:
@@ -230,7 +235,7 @@ def _judged(model: Model, draws: Draws, key: bytes, windows: np.ndarray) -> _Jud
         for row in np.flatnonzero(chances).tolist():
             period = period_of(model, view.seconds, int(seconds[row]))
             is_beaten = is_beaten or draws.draw(key, period) < chances[row]
-        allowances = model.allowances(index, rows[:1])
+        allowances = model.baseline_limits(index, rows[:1])
         value = rule.cover_value if rows[0] >= 0 and not rule.net else rule.value
         views.append(
             {
@@ -240,7 +245,7 @@ def _judged(model: Model, draws: Draws, key: bytes, windows: np.ndarray) -> _Jud
                 "line_bytes": value and round(allowances[0, BYTES] + value, 1),
                 "burst": view.certain_burst and round(totals[:, BURST].max(), 1),
                 "line_burst": view.certain_burst
-                and round(float(rule.burst_line(allowances[:, BURST])[0]), 1),
+                and round(float(rule.burst_threshold(allowances[:, BURST])[0]), 1),
                 "probability": round(float(chances.max()), 6),
             }
         )

@@ -11,23 +11,23 @@ import numpy as np
 from dnsguard.core.keys import CLIENT, DOMAIN
 from dnsguard.core.times import WINDOW_SECONDS
 from dnsguard.core.windows import BYTES
-from dnsguard.store.incidents import Record
+from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.store import Store
 from dnsguard.triage.incident_io import load_incident
 from dnsguard.triage.senders import NOTABLE_BYTES, senders
 
 
 @dataclass(frozen=True)
-class Part:
+class Involvement:
     """The amounts are over all of the incident's evidence, and None if that does not hold them."""
 
-    record: Record
+    record: IncidentRecord
     is_sender: bool  # Or else a client that only asked for the domain.
     bytes: float | None = None
     queries: int | None = None
 
 
-def led_bytes(store: Store, client: bytes, start: int, end: int) -> dict[bytes, float]:
+def bytes_as_top_client(store: Store, client: bytes, start: int, end: int) -> dict[bytes, float]:
     """By domain, the bytes of the 20-second windows in which this client was charged most.
 
     Domains with only a few bytes are left out.
@@ -35,7 +35,7 @@ def led_bytes(store: Store, client: bytes, start: int, end: int) -> dict[bytes, 
     totals = defaultdict[bytes, float](float)
     for chunk in store.history.chunks(start, end):
         if client in chunk.clients:
-            windows = chunk.windows[chunk.leaders == chunk.clients.index(client)]
+            windows = chunk.windows[chunk.top_clients == chunk.clients.index(client)]
             windows = windows[(start <= windows["seconds"]) & (windows["seconds"] < end)]
             sums = np.bincount(windows["key"], windows["features"][:, BYTES])
             for number in np.flatnonzero(sums).tolist():
@@ -43,30 +43,34 @@ def led_bytes(store: Store, client: bytes, start: int, end: int) -> dict[bytes, 
     return {key: x for key, x in totals.items() if key[0] == DOMAIN and x >= NOTABLE_BYTES}
 
 
-def parts(store: Store, key: bytes, start: int, end: int, led: dict[bytes, float]) -> list[Part]:
+def involvements(
+    store: Store, key: bytes, start: int, end: int, led: dict[bytes, float]
+) -> list[Involvement]:
     """In all incidents opened before `end`, oldest first. `led` is of the time from `start`."""
     found = []
-    for record in store.incidents.listed() if key[0] == CLIENT else store.incidents.of_key(key):
+    for record in store.incidents.all() if key[0] == CLIENT else store.incidents.of_key(key):
         if record.opened - record.opened % WINDOW_SECONDS >= end:
             break
         is_near = record.key == key or record.key in led or record.client == key[1:]
         # Searching the evidence as text is many times quicker than loading it.
-        if not is_near and key[1:].hex() not in (store.incidents.state(record.id) or ""):
+        if not is_near and key[1:].hex() not in (store.incidents.evidence_json(record.id) or ""):
             continue
         incident = load_incident(store, record)
-        dossier, is_sender = incident.dossier, key[1:] in senders(record, incident)
+        evidence, is_sender = incident.evidence, key[1:] in senders(record, incident)
         if record.key == key:
-            found.append(Part(record, True, record.bytes, dossier.queries or None))
+            found.append(Involvement(record, True, record.bytes, evidence.queries or None))
         elif record.key[0] == CLIENT:
             continue
-        elif client := dossier.clients.get(key[1:].hex()):
-            found.append(Part(record, is_sender, client.bytes, client.queries))
+        elif client := evidence.clients.get(key[1:].hex()):
+            found.append(Involvement(record, is_sender, client.bytes, client.queries))
         # The evidence keeps only the clients charged most, and some incidents gather none.
         elif is_sender or (record.key in led and _led_while_open(store, key, record, start, end)):
-            found.append(Part(record, True))
+            found.append(Involvement(record, True))
     return found
 
 
-def _led_while_open(store: Store, client: bytes, record: Record, start: int, end: int) -> bool:
+def _led_while_open(
+    store: Store, client: bytes, record: IncidentRecord, start: int, end: int
+) -> bool:
     start = max(start, record.opened - record.opened % WINDOW_SECONDS)
-    return record.key in led_bytes(store, client, start, min(end, record.closed or end))
+    return record.key in bytes_as_top_client(store, client, start, min(end, record.closed or end))

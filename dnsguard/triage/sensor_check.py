@@ -13,12 +13,12 @@ from dnsguard.core.batch import FORWARDED, QUESTION, Batch
 from dnsguard.core.distinct_addresses import distinct_addresses
 from dnsguard.detect.detector import Detector
 from dnsguard.ingest.hints import hint
-from dnsguard.ingest.stats import DUPLICATE, FORWARDED_COPY, Tally
+from dnsguard.ingest.stats import DUPLICATE, FORWARDED_COPY, ParseStats
 from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.pipeline import Pipeline
 from dnsguard.render.status import case_note
 
-_MOST_ADDRESSES, _NAMED = 2**16, 3
+_MAX_ADDRESSES, _NAMED = 2**16, 3
 _ONE_SOURCE = 0.9
 
 
@@ -28,11 +28,11 @@ class Finding(NamedTuple):
     text: str
 
 
-class Survey:
+class SensorCheck:
     def __init__(self, config: Config) -> None:
         self._config, self._responses = config, 0
         self._pipeline = Pipeline(
-            config, Model.load(STARTER_PATH), b"check", Detector(b"check"), is_lasting=False
+            config, Model.load(STARTER_PATH), b"check", Detector(b"check"), keeps_all_totals=False
         )
         self._clients, self._servers, self._forwarders = (Counter[bytes]() for _ in range(3))
 
@@ -41,30 +41,30 @@ class Survey:
             pass
 
     def _count(self, batch: Batch) -> Batch:
-        self._responses += int(batch.answered().sum())
+        self._responses += int(batch.has_response().sum())
         ends: tuple[tuple[Counter[bytes], int, Literal["client", "server"]], ...] = (
             (self._clients, QUESTION, "client"),
             (self._servers, QUESTION, "server"),
             (self._forwarders, FORWARDED, "client"),
         )
         for counts, content, end in ends:
-            if len(counts) < _MOST_ADDRESSES and (chosen := batch.rows["content"] == content).any():
+            if len(counts) < _MAX_ADDRESSES and (chosen := batch.rows["content"] == content).any():
                 addresses, places = distinct_addresses(batch, end)
                 found = np.bincount(places[chosen], minlength=len(addresses)).tolist()
                 counts.update(+Counter(dict(zip(addresses, found, strict=True))))
         return batch
 
-    def findings(self, tally: Tally) -> Iterator[Finding]:
-        if not tally.used:
-            cause = hint(tally) if tally.read else "Check the interface, the mirror and `ports`."
+    def findings(self, stats: ParseStats) -> Iterator[Finding]:
+        if not stats.used:
+            cause = hint(stats) if stats.read else "Check the interface, the mirror and `ports`."
             yield Finding("FAIL", "Traffic", f"No query was seen. {cause}")
             return
-        yield Finding("FAIL" if tally.is_much_broken else "ok", "Traffic", f"{tally}.")
-        if tally.lost:
-            yield Finding("FAIL", "Drops", f"{tally.lost:,} were lost unread. Raise ring_mib.")
+        yield Finding("FAIL" if stats.is_largely_unparsed else "ok", "Traffic", f"{stats}.")
+        if stats.lost:
+            yield Finding("FAIL", "Drops", f"{stats.lost:,} were lost unread. Raise ring_mib.")
         yield self._about_clients()
         forwarders = self._forwarders + (self._clients & self._servers)
-        copies = tally.counts[FORWARDED_COPY]
+        copies = stats.counts[FORWARDED_COPY]
         yield Finding(
             "ok",
             "Forwarders",
@@ -73,7 +73,7 @@ class Survey:
             else "None seen.",
         )
         yield from self._about_servers()
-        share = tally.counts[DUPLICATE] / (tally.used + copies + tally.counts[DUPLICATE])
+        share = stats.counts[DUPLICATE] / (stats.used + copies + stats.counts[DUPLICATE])
         yield Finding("ok", "Duplicates", f"{share:.0%} of queries were mirrored copies, left out.")
         sources = self._pipeline.tables.take_health().case_randomisers
         text = case_note(sources) if sources else "No source randomises letter case (0x20)."

@@ -16,15 +16,17 @@ from dnsguard.core.windows import BURST, BYTES
 from dnsguard.detect.incident import Incident
 from dnsguard.features.qname import registered_domain
 from dnsguard.store.feedback import FOREVER
-from dnsguard.store.history import UNKNOWN
-from dnsguard.store.incidents import Record
+from dnsguard.store.history import UNKNOWN_CLIENT
+from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import Timeline
 from dnsguard.triage.senders import NOTABLE_BYTES, senders
 
-_LEAST_BYSTANDERS = 2  # One may be an analyst who looked the domain up.
+_MIN_BYSTANDERS = 2  # One may be an analyst who looked the domain up.
 
-Incidents = Mapping[bytes, Sequence[tuple[Record, Incident]]]  # All of each domain's, by its key.
+Incidents = Mapping[
+    bytes, Sequence[tuple[IncidentRecord, Incident]]
+]  # All of each domain's, by its key.
 
 
 class SharedNames:
@@ -34,7 +36,7 @@ class SharedNames:
         self._suffixes, self._above_suffixes = PublicSuffixList(text), _names_above_rules(text)
         self._incidents, self._familiar = incidents, incidents.keys() & store.model().keys
         # A verdict excludes a domain from learning for ever, unless it had a baseline.
-        limited = {e.id for e in store.guidance.exclusions() if e.last != FOREVER}
+        limited = {e.id for e in store.feedback.exclusions() if e.last != FOREVER}
         self._familiar |= {
             key for key, own in incidents.items() if any(r.exclusion in limited for r, _ in own)
         }
@@ -55,7 +57,7 @@ class SharedNames:
             return "it has a baseline, or had one when it was judged"
         if key in self._asked_in_learning:
             return "the site asked for it in the learning period, before its first incident"
-        if (count := len(self._bystanders[key])) >= _LEAST_BYSTANDERS:
+        if (count := len(self._bystanders[key])) >= _MIN_BYSTANDERS:
             return f"{count:,} clients with no part in its incidents ask for it"
         return None
 
@@ -66,7 +68,7 @@ def _names_above_rules(listed: str) -> set[tuple[bytes, ...]]:
     return {tuple(labels[start:]) for labels in rules for start in range(1, len(labels))}
 
 
-def _span(record: Record) -> tuple[int, int]:
+def _span(record: IncidentRecord) -> tuple[int, int]:
     """Totals count from midnight, and a burst may begin just before it."""
     return (record.opened - HOUR_SECONDS) // DAY_SECONDS * DAY_SECONDS, record.closed or FOREVER
 
@@ -78,7 +80,7 @@ def _other_use(
 
     The history still shows these once the evidence has expired, or a verdict has ended a baseline.
     """
-    timeline, asked_in_learning = Timeline.of(store, config), set()
+    timeline, asked_in_learning = Timeline.from_store(store, config), set()
     learning_end = timeline.learning_end if timeline.spans else 0
     spans = {key: np.array([_span(record) for record, _ in own]) for key, own in incidents.items()}
     # By client: the bytes of the windows with new names that it led during the incidents.
@@ -92,12 +94,14 @@ def _other_use(
             is_during = ((starts <= seconds) & (seconds < ends)).any(axis=1)
             features = chunk.windows["features"][rows]
             amounts = features[:, BYTES] * (is_during & (features[:, BURST] > 0))
-            for leader, amount in zip(chunk.leaders[rows].tolist(), amounts.tolist(), strict=True):
-                if leader != UNKNOWN:
+            for leader, amount in zip(
+                chunk.top_clients[rows].tolist(), amounts.tolist(), strict=True
+            ):
+                if leader != UNKNOWN_CLIENT:
                     sent[key][chunk.clients[leader][1:]] += amount
     bystanders = {}
     for key, own in incidents.items():
-        clients = {bytes.fromhex(ip) for _, incident in own for ip in incident.dossier.clients}
+        clients = {bytes.fromhex(ip) for _, incident in own for ip in incident.evidence.clients}
         small = {ip for ip in clients | sent[key].keys() if sent[key][ip] < NOTABLE_BYTES}
         bystanders[key] = small.difference(*(senders(*pair) for pair in own))
     return asked_in_learning, bystanders

@@ -6,14 +6,18 @@ from itertools import takewhile
 from dnsguard.core.names import labels_of, wire_name
 from dnsguard.core.times import SECOND
 from dnsguard.core.windows import BYTES
-from dnsguard.detect.evidence.accumulate import STRIDE, SUBTREE_LEVELS, UNSAMPLED
-from dnsguard.detect.incident import Flag, Incident
+from dnsguard.detect.evidence.accumulate import (
+    EXACT_SUBTREE_NAMES,
+    SUBTREE_LEVELS,
+    SUBTREE_SAMPLE_STRIDE,
+)
+from dnsguard.detect.incident import Incident, Trigger
 from dnsguard.model.model import Model
-from dnsguard.outputs.ecs import flagged_amount
+from dnsguard.outputs.ecs import trigger_amount
 from dnsguard.triage.senders import NOTABLE_BYTES
 
 _HEAVY_SHARE = 0.1
-_LEAST_SAMPLES = 3
+_MIN_SAMPLES = 3
 
 
 def is_below(name: bytes, parent: bytes) -> bool:
@@ -27,14 +31,16 @@ def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
 
     There is none if the data lies directly below the domain, or if the evidence is gone.
     """
-    flag, dossier, domain = incident.flag, incident.dossier, incident.key[1:]
-    if not flag:
+    trigger, evidence, domain = incident.trigger, incident.evidence, incident.key[1:]
+    if not trigger:
         return {}
-    sizes = {bytes.fromhex(name): size for name, size in dossier.subtrees.items()}
-    flagged_name = bytes.fromhex(flag.name).lower()
+    sizes = {bytes.fromhex(name): size for name, size in evidence.subtrees.items()}
+    flagged_name = bytes.fromhex(trigger.name).lower()
 
     # In a large incident the sizes come from a sample, in which one name stands for many.
-    one_name = dossier.costliest * (STRIDE if dossier.named > UNSAMPLED else 1)
+    one_name = evidence.costliest * (
+        SUBTREE_SAMPLE_STRIDE if evidence.named_queries > EXACT_SUBTREE_NAMES else 1
+    )
 
     def children(parent: bytes) -> list[bytes]:
         own = (name for name in sizes if name[1 + name[0] :] == parent)
@@ -49,11 +55,11 @@ def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
             return [found for child in heavy for found in deepest(child)]
         return [name]
 
-    heavy_bytes = _HEAVY_SHARE * dossier.sampled_bytes
-    flagged_bytes = flag.features[flagged_amount(flag.features, flag.window_seconds)[0]]
-    seconds = (dossier.last_time - dossier.first_time) / SECOND + 1
-    ordinary_bytes = dossier.total - dossier.parts["new_names"]
-    ordinary_bytes += _allowed_bytes(incident.key, flag, model, seconds)
+    heavy_bytes = _HEAVY_SHARE * evidence.sampled_bytes
+    flagged_bytes = trigger.features[trigger_amount(trigger.features, trigger.window_seconds)[0]]
+    seconds = (evidence.last_time - evidence.first_time) / SECOND + 1
+    ordinary_bytes = evidence.total - evidence.parts["new_names"]
+    ordinary_bytes += _allowed_bytes(incident.key, trigger, model, seconds)
 
     def is_tunnel(name: bytes) -> bool:
         """It opened the incident, or is heavy beyond what repeats and the baseline explain."""
@@ -62,16 +68,16 @@ def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
         return sizes[name] - ordinary_bytes >= heavy_bytes
 
     return {
-        _narrowed(name, incident): sizes[name] / dossier.sampled_bytes
+        _narrowed(name, incident): sizes[name] / evidence.sampled_bytes
         for branch in children(domain)
         for name in deepest(branch)
         if is_tunnel(name)
     }
 
 
-def _allowed_bytes(key: bytes, flag: Flag, model: Model, seconds: float) -> float:
+def _allowed_bytes(key: bytes, trigger: Trigger, model: Model, seconds: float) -> float:
     """What the domain's baseline covers in so long. The flag has it even if a verdict ended it."""
-    baselines = [(flag.baseline["bytes"], flag.window_seconds)]
+    baselines = [(trigger.baseline["bytes"], trigger.window_seconds)]
     if (rows := model.rows_of([key]))[0] >= 0:
         baselines = [
             (float(model.baselines_at(index, rows, BYTES)[0]), rule.view.seconds)
@@ -84,12 +90,12 @@ def _allowed_bytes(key: bytes, flag: Flag, model: Model, seconds: float) -> floa
 
 def _narrowed(subtree: bytes, incident: Incident) -> bytes:
     """Below the counted levels, the labels that all of the sample names have in common."""
-    dossier = incident.dossier
-    kept = dossier.first_name, dossier.costliest_name, *dossier.later_names
+    evidence = incident.evidence
+    kept = evidence.first_name, evidence.costliest_name, *evidence.later_names
     names = {bytes.fromhex(name).lower() for name in kept if name}
     samples = [labels_of(name)[::-1] for name in names if is_below(name, subtree)]
     depth = len(labels_of(subtree)) - len(labels_of(incident.key[1:]))
-    if depth < SUBTREE_LEVELS or len(samples) < _LEAST_SAMPLES:
+    if depth < SUBTREE_LEVELS or len(samples) < _MIN_SAMPLES:
         return subtree
     common = takewhile(lambda labels: len(set(labels)) == 1, zip(*samples, strict=False))
     return wire_name([labels[0] for labels in common][::-1])

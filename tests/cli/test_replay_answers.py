@@ -84,7 +84,7 @@ def test_the_same_input_gives_the_same_findings_however_it_comes(leaks, tmp_path
 
 
 def secret_of(batch, size=2**15):
-    secret, batches = seeding.secret_from_input(batch.pieces(size))
+    secret, batches = seeding.secret_from_input(batch.slices(size))
     assert np.array_equal(np.concatenate([part.rows for part in batches]), batch.rows)
     return secret
 
@@ -113,7 +113,7 @@ def test_other_batches_give_the_same_seed(count, seconds):
 def test_an_endless_flood_is_not_held_in_memory():
     piece, given = flood(2**15, 1), itertools.count()
     seeding.secret_from_input(piece for _ in given)
-    assert next(given) * len(piece) <= seeding.MOST_ROWS + len(piece)
+    assert next(given) * len(piece) <= seeding.MAX_ROWS + len(piece)
 
 
 def test_the_printed_seed_unlocks_no_pseudonym(tmp_path):

@@ -143,5 +143,5 @@ def test_a_password_in_place_of_its_file_is_not_shown(password):
 def test_a_slip_on_a_reload_stays_out_of_the_log(following):
     following.start().config.write_text(f"outputs:\n  webhook: {HOOK}: x")
     following.process.send_signal(signal.SIGHUP)
-    wait_for(lambda: "The old configuration stays in force" in following.log())
+    wait_for(lambda: "The old configuration stays active" in following.log())
     assert not re.search("(hook|path|key|token)Z", following.log())

@@ -77,7 +77,7 @@ def test_a_damaged_model_and_checkpoint_are_kept_and_a_retrain_mends_them(follow
         (following.state / part).write_bytes(b"damaged")
     following.start().send(tunnel("a.com", 80))
     assert (following.opened(), following.metrics()[HEALTHY]) == (["a.com"], 0)
-    assert "Model 0 stands in" in following.log()
+    assert "Model 0 is used instead" in following.log()
     following.reload(incidents_per_day=4)
     (event,) = wait_for(lambda: following.events("model-promoted")[1:], 120)
     assert (event["event"]["kind"], event["dnsguard"]["model"]["generation"]) == ("event", 2)
@@ -169,7 +169,7 @@ def test_clock_steps_both_ways_blind_nothing_and_lose_nothing(following, steps):
     }
     following.stop()
     with Store(following.state) as store:
-        assert len(store.incidents.listed()) == 2
+        assert len(store.incidents.all()) == 2
 
 
 def test_a_start_with_the_clock_years_behind_loses_no_history(following, trained_state):

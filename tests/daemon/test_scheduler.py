@@ -23,7 +23,7 @@ def store(trained_state):
 
 def test_the_worker_runs_at_midnight_and_its_model_takes_over(store):
     flushes = []
-    retrainer = scheduler.Retrainer(store, lambda: flushes.append(1), NOON)
+    retrainer = scheduler.RetrainScheduler(store, lambda: flushes.append(1), NOON)
     config = Config(incidents_per_day=1)
     assert (retrainer.poll(config, NEXT_DAY - 1), flushes) == (None, [])
     model = wait_for(lambda: retrainer.poll(config, NEXT_DAY), 120)
@@ -35,7 +35,7 @@ def test_the_worker_runs_at_midnight_and_its_model_takes_over(store):
 
 def test_it_follows_commands_from_another_process(store):
     flushes, config = [], Config()
-    retrainer = scheduler.Retrainer(store, lambda: flushes.append(1), NOON)
+    retrainer = scheduler.RetrainScheduler(store, lambda: flushes.append(1), NOON)
     run("model", "rollback", "--state", store.folder)
     assert retrainer.poll(config, NOON).generation == 1
     assert retrainer.poll(config, NOON) is None
@@ -60,7 +60,7 @@ def test_a_bad_retrain_leaves_the_old_model_and_is_tried_again(
 ):
     monkeypatch.setattr(scheduler, "_WORKER", worker)
     flushes = []
-    retrainer = scheduler.Retrainer(store, lambda: flushes.append(1), NOON)
+    retrainer = scheduler.RetrainScheduler(store, lambda: flushes.append(1), NOON)
     retrainer.poll(Config(), NEXT_DAY)
     assert (
         wait_for(lambda: retrainer.poll(Config(), NEXT_DAY + waited) or retrainer.outcomes[outcome])

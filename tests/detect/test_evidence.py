@@ -23,8 +23,8 @@ OTHER, DAY = "192.168.1.77", 86_400
 
 
 def events(packets, size=10**6, **options):
-    batch, run = batch_of(packets).by_time(), pipeline(**options)
-    return [incident_event(a) for a in (*run.run(batch.pieces(size)), *run.close_incidents())]
+    batch, run = batch_of(packets).sorted_by_time(), pipeline(**options)
+    return [incident_event(a) for a in (*run.run(batch.slices(size)), *run.close_incidents())]
 
 
 def story(found):
@@ -237,8 +237,8 @@ def test_pseudonyms_replace_every_client_and_keep_roles():
 
 
 def test_too_many_open_incidents_close_the_oldest_without_evidence(monkeypatch):
-    monkeypatch.setattr(tracker, "MOST_FOLLOWED", 2)
-    monkeypatch.setattr(tracker, "MOST_OPEN", 4)
+    monkeypatch.setattr(tracker, "MAX_COLLECTING", 2)
+    monkeypatch.setattr(tracker, "MAX_OPEN", 4)
     found = events([p for n in range(6) for p in tunnel(f"d{n}.com", 60, 10 * n)])
     overflow = [
         e["dns"]["question"]["registered_domain"]
@@ -266,7 +266,7 @@ def test_traffic_chooses_no_field_name():
             for n in range(count)
             for packet in tunnel(f"t{n}.d{n}.com", 60, n, client=f"10.0.0.{n}", type=1000 + n)
         ]
-        batch = batch_of(packets).by_time()
+        batch = batch_of(packets).sorted_by_time()
         batch.rows["rcode"] = batch.rows["type"] % 16
         batch.rows["flags"] |= HAS_RCODE
         run = pipeline(config=Config(roles={f"r{n}": (f"10.0.0.{n}",) for n in range(count)}))

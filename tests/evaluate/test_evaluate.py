@@ -30,7 +30,7 @@ def test_each_pace_stays_in_order_and_in_its_span(pace):
 
 
 def score(rival, packets):
-    return rival(other_detectors.Traffic.of(batch_of(packets))).tolist()
+    return rival(other_detectors.Traffic.from_batch(batch_of(packets))).tolist()
 
 
 def test_rivals_by_hand():

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dnsguard.config import Config
-from dnsguard.config.allowances import MOST_ALLOWANCES, Allowance
+from dnsguard.config.allowances import MAX_ALLOWANCES, Allowance
 from dnsguard.core.keys import DOMAIN
 from dnsguard.features import qname
-from dnsguard.features.allowances import Allowed
-from dnsguard.features.qname import NameReader
+from dnsguard.features.allowances import Allowances
+from dnsguard.features.qname import NameParser
 from dnsguard.jit.hashing import HashKey
 from tests.helpers.support import batch_of, pipeline, windows_of
 from tests.helpers.traffic import CLIENT, query
@@ -50,10 +50,10 @@ def test_the_longest_suffix_that_applies_is_chosen_and_then_the_first(listed, as
         Allowance(".".join(suffix) or ".", number + 1, "Ours.", clients, "2001-01-01" * is_expired)
         for number, (suffix, clients, is_expired) in enumerate(listed)
     ]
-    allowed = Allowed([(a, Config().networks_of(a.clients)) for a in allowances], KEY)
+    allowed = Allowances([(a, Config().networks_of(a.clients)) for a in allowances], KEY)
     batch = batch_of([query(second, ".".join(name)) for second, name in enumerate(asked)])
     for name, row in zip(
-        asked, allowed.choices(batch, NameReader(KEY).describe(batch).rows), strict=True
+        asked, allowed.matches(batch, NameParser(KEY).parse_names(batch).rows), strict=True
     ):
         fitting = [
             (-len(suffix), number + 1)
@@ -62,12 +62,12 @@ def test_the_longest_suffix_that_applies_is_chosen_and_then_the_first(listed, as
             and clients != ("10.0.0.0/8",)
             and not is_expired
         ]
-        assert (allowed.uses["limit"][row] if row >= 0 else 0) == min(fitting, default=(0, 0))[1]
+        assert (allowed.usage["limit"][row] if row >= 0 else 0) == min(fitting, default=(0, 0))[1]
 
 
 def test_a_reload_does_not_build_the_suffix_table_for_each_allowance(monkeypatch):
     running, built, build = pipeline(), [], qname.suffix_table
     monkeypatch.setattr(qname, "suffix_table", lambda key: built.append(key) or build(key))
-    allowances = tuple(Allowance(f"av.site{n}.com", 1000, "Ours.") for n in range(MOST_ALLOWANCES))
-    running.use(Config(allowances=allowances), running.model)
+    allowances = tuple(Allowance(f"av.site{n}.com", 1000, "Ours.") for n in range(MAX_ALLOWANCES))
+    running.reconfigure(Config(allowances=allowances), running.model)
     assert built == []

@@ -53,10 +53,10 @@ def test_a_plain_copy_is_no_second_query_in_the_evidence():
     detecting = pipeline()
     (opening,) = detecting.run([batch_of(packets)])
     (closing,) = detecting.close_incidents()
-    assert opening.incident.dossier.queries == opening.incident.flag.features["queries"]
-    assert closing.incident.dossier.queries == 100
-    assert list(closing.incident.dossier.clients) == [address(CLIENT).hex()]
-    assert closing.incident.dossier.total == pytest.approx(total(packets, EXAMPLE))
+    assert opening.incident.evidence.queries == opening.incident.trigger.features["queries"]
+    assert closing.incident.evidence.queries == 100
+    assert list(closing.incident.evidence.clients) == [address(CLIENT).hex()]
+    assert closing.incident.evidence.total == pytest.approx(total(packets, EXAMPLE))
 
 
 @pytest.mark.parametrize(("server", "is_charged"), [(OUTSIDE, True), (RESOLVER, False)])

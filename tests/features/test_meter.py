@@ -13,14 +13,14 @@ from dnsguard.core.names import labels_of
 from dnsguard.core.times import SECOND
 from dnsguard.evaluate.attacks import Attack, Cover, Span
 from dnsguard.evaluate.encodings import EDNS, ENCODINGS
-from dnsguard.features.allowances import USE
+from dnsguard.features.allowances import USAGE_ROW
 from dnsguard.features.meter import label_tree
-from dnsguard.features.meter.char_model import SPELLER, spell
-from dnsguard.features.meter.charge import Site, charge
+from dnsguard.features.meter.char_model import CHAR_MODEL, literal_cost
+from dnsguard.features.meter.charge import ChargeConfig, charge
 from dnsguard.features.meter.cost import END_PROBABILITY
-from dnsguard.features.qname import NameReader
-from dnsguard.features.state import Tables
-from dnsguard.jit.hashmap import Lookup
+from dnsguard.features.qname import NameParser
+from dnsguard.features.tables import FeatureTables
+from dnsguard.jit.hashmap import HashMap
 from tests.helpers import reference
 from tests.helpers.support import SECRET, batch_of
 from tests.helpers.traffic import CLIENT, MIDNIGHT, RESOLVER, address, name, query
@@ -30,20 +30,20 @@ class Bench:
     """The compiled meter, with tables of any size."""
 
     def __init__(self, node_slots=2**14):
-        self.tables = Tables(SECRET, 16, node_slots)
-        self.reader = NameReader(self.tables.meter.hash_key)
+        self.tables = FeatureTables(SECRET, 16, node_slots)
+        self.reader = NameParser(self.tables.meter.hash_key)
         nothing = np.zeros(0, np.int64)
-        self.site = Site(
+        self.site = ChargeConfig(
             network_rows([]),
-            Lookup(nothing, nothing),
+            HashMap(nothing, nothing),
             np.full(2, np.inf),
             0,
             0,
-            np.zeros(0, USE),
+            np.zeros(0, USAGE_ROW),
         )
 
     def bits(self, batch):
-        names = self.reader.describe(batch)
+        names = self.reader.parse_names(batch)
         charges = charge(
             batch, names, np.zeros(0, "i2"), self.tables.meter, self.site, self.tables.clock
         )
@@ -51,8 +51,8 @@ class Bench:
 
     def bits_of_each_alone(self, batch):
         """What each would cost if it came next."""
-        saved, costs = copy.deepcopy(self.tables.arrays()), []
-        for one in batch.pieces(1):
+        saved, costs = copy.deepcopy(self.tables.checkpoint()), []
+        for one in batch.slices(1):
             costs.append(self.bits(one))
             self.tables.resume(saved, 2**62)
         return np.array(costs)
@@ -79,7 +79,7 @@ def test_the_meter_agrees_with_its_twin(history):
         query(0, ".".join([*labels, domain]), type=kind) for labels, domain, kind in history
     )
     twins, bench = defaultdict(reference.Meter), Bench()
-    for one, (_, domain, kind) in zip(batch.pieces(1), history, strict=True):
+    for one, (_, domain, kind) in zip(batch.slices(1), history, strict=True):
         expected = twins[domain.lower()].charge(tuple(labels_of(one.names()[0])), kind)
         assert bench.bits(one) == pytest.approx(expected, rel=1e-5)
 
@@ -125,14 +125,14 @@ def test_those_queries_hold_most_of_the_probability():
 )
 def test_no_node_gives_out_more_than_1_under_eviction(walks, size, evicted):
     def walk(table, symbols):
-        place, path = label_tree.root(table, 1 << 32), 1
+        place, path = label_tree.find_root(table, 1 << 32), 1
         for symbol in symbols:
             path = 4 * path + symbol
-            place, probability, is_escape = label_tree.choose(table, place, path << 32)
+            place, probability, is_escape = label_tree.visit_child(table, place, path << 32)
             yield probability, is_escape
-        yield label_tree.choose_end(table, place)
+        yield label_tree.visit_end(table, place)
 
-    table = label_tree.Tree.empty(size)
+    table = label_tree.LabelTree.empty(size)
     for symbols, times in walks:
         for _ in range(times):
             list(walk(table, symbols))
@@ -150,9 +150,9 @@ def test_no_node_gives_out_more_than_1_under_eviction(walks, size, evicted):
 @given(st.lists(st.sampled_from([b"", b"", b"a", b"b", b"\xff", b"ab"]), max_size=30))
 def test_spellings_sum_to_at_most_1(history):
     def bits(speller, label):
-        return spell(speller[0], np.frombuffer(label, np.uint8), 0, len(label), 0)
+        return literal_cost(speller[0], np.frombuffer(label, np.uint8), 0, len(label), 0)
 
-    speller = np.zeros(1, SPELLER)
+    speller = np.zeros(1, CHAR_MODEL)
     for label in history:
         bits(speller, label)
     labels = {b"", b"ab", b"aa", *(bytes([value]).lower() for value in range(256))}
@@ -177,7 +177,7 @@ def test_the_smallest_total_of_the_day_is_evicted_as_by_the_twin(steps):
     bench = Bench()
     batch = batch_of(query(n * 1500, f"{'x' * size}.d{d}.com") for n, (d, size) in enumerate(steps))
     arguments = np.zeros(0, "i2"), bench.tables.meter, bench.site, bench.tables.clock
-    pairs = charge(batch, bench.reader.describe(batch), *arguments).reshape(-1, 2)
+    pairs = charge(batch, bench.reader.parse_names(batch), *arguments).reshape(-1, 2)
     days, charges = (batch.rows["time"] // (86_400 * SECOND)).tolist(), []
     for day, (domain, client) in zip(days, pairs, strict=True):
         charges.append((day, client["key_hash"], client["bytes"], None))

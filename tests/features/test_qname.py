@@ -7,7 +7,7 @@ from dnsguard.core.keys import domain_key
 from dnsguard.core.names import labels_of, name_text, wire_name
 from dnsguard.evaluate.pcap_writer import Question
 from dnsguard.features.public_suffix import _icann_rules, is_public_suffix
-from dnsguard.features.qname import NameReader, hash_keys, hash_names, registered_domain
+from dnsguard.features.qname import NameParser, hash_keys, hash_names, registered_domain
 from dnsguard.jit.hashing import HashKey
 from tests.helpers import reference
 from tests.helpers.support import SECRET, batch_of
@@ -33,9 +33,9 @@ NAMES = st.lists(st.sampled_from(KNOWN) | st.binary(min_size=1, max_size=63), ma
 )
 
 
-def describe(names, reader=NameReader(KEY)):  # noqa: B008
+def describe(names, reader=NameParser(KEY)):  # noqa: B008
     packets = [query(0, "")._replace(question=Question(wire)) for wire in names]
-    return reader.describe(batch_of(packets)).rows
+    return reader.parse_names(batch_of(packets)).rows
 
 
 def keys_of(names):

@@ -9,7 +9,7 @@ from dnsguard.core.keys import CLIENT as CLIENT_KIND
 from dnsguard.core.keys import client_key, domain_key
 from dnsguard.core.names import labels_of
 from dnsguard.features import windows
-from dnsguard.features.state import Tables
+from dnsguard.features.tables import FeatureTables
 from tests.helpers import reference
 from tests.helpers.frames import pcap, with_options
 from tests.helpers.support import (
@@ -66,8 +66,10 @@ def test_the_client_charged_most_needs_no_majority(seed):
         p for ip, n in shares.items() for p in tunnel("example.com", n, gap=0, seed=ip, client=ip)
     ]
     random.Random(seed).shuffle(packets)
-    leaders = [client for _, key, _, client in windows_of([batch_of(packets)]) if key == EXAMPLE]
-    assert leaders == [address("10.0.0.2")]
+    top_clients = [
+        client for _, key, _, client in windows_of([batch_of(packets)]) if key == EXAMPLE
+    ]
+    assert top_clients == [address("10.0.0.2")]
 
 
 @pytest.mark.parametrize(
@@ -130,13 +132,17 @@ def test_a_tunnel_in_case_alone_is_no_such_source():
 
 
 def test_a_full_table_evicts_small_totals_and_keeps_the_tunnel(monkeypatch):
-    monkeypatch.setattr("dnsguard.pipeline.Tables", lambda secret, **_: Tables(secret, 64, 1024))
+    monkeypatch.setattr(
+        "dnsguard.pipeline.FeatureTables", lambda secret, **_: FeatureTables(secret, 64, 1024)
+    )
     flood = [
         query(step / 100, f"junk{step}.com", str(ipaddress.ip_address(10 << 24 | step)))
         for step in range(6000)
     ]
     run = pipeline()
-    alerts = list(run.run([batch_of([*flood, *tunnel("example.com", 120, gap=0.5)]).by_time()]))
+    alerts = list(
+        run.run([batch_of([*flood, *tunnel("example.com", 120, gap=0.5)]).sorted_by_time()])
+    )
     assert [(a.key, a.incident.client) for a in alerts] == [(EXAMPLE, address(CLIENT).hex())]
     assert run.tables.evictions > 10_000
     assert 0 < run.tables.take_health().largest_evicted_bytes < 10

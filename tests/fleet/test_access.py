@@ -123,7 +123,7 @@ def test_an_address_where_nothing_listens_is_named(server, caplog):
     with Forwarder(Fleet(server.url), "north") as forwarder:
         wait_for(lambda: server.url in caplog.text)
         with pytest.raises(InputError, match=f"{server.url}.*Check the address"):
-            forwarder.link.check(patience=0)
+            forwarder.connection.check(patience=0)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def flood(tmp_path_factory):
 def forward(url, path, rows=2000):
     inputs = Inputs([path], keeps_copies=True)
     with Forwarder(Fleet(url), "north") as forwarder:
-        forwarder.send_files(inputs, (part for batch in inputs for part in batch.pieces(rows)))
+        forwarder.send_files(inputs, (part for batch in inputs for part in batch.slices(rows)))
 
 
 def in_background(*arguments):
@@ -49,7 +49,7 @@ def read_and_save(detector, sender):
         found += names(batch := next(detector.batches))
         if batch.positions is not None:
             detector.feed.acknowledge(batch.positions)
-        detector.feed.ask_for_positions()
+        detector.feed.request_positions()
         if not sender.is_alive():
             deadline = min(deadline, time.monotonic() + 1.5)
     return found
@@ -68,10 +68,10 @@ def test_a_full_store_takes_more_once_the_detector_has_saved_it(server, flood, c
     assert read_and_save(detector, sender) == names(read(flood)[0])
     assert "its store is full" in caplog.text
     assert "Check the address" not in caplog.text
-    assert limit == "account" or not detector.feed.tally.lost
+    assert limit == "account" or not detector.feed.stats.lost
     detector = Detector(server, detector.stop())
     assert not any(len(next(detector.batches)) for _ in range(10))
-    assert not detector.feed.tally.lost
+    assert not detector.feed.stats.lost
     detector.stop()
 
 
@@ -118,7 +118,7 @@ def test_under_a_small_limit_each_query_arrives_once_and_in_order(server, flood,
         assert not sender.is_alive()
     detector = Detector(server)
     assert read_and_save(detector, sender) == names(read(flood)[0])
-    assert (detector.feed.tally.used, detector.feed.tally.lost) == (25_000, 0)
+    assert (detector.feed.stats.used, detector.feed.stats.lost) == (25_000, 0)
     detector.stop()
 
 
@@ -127,7 +127,7 @@ def test_one_query_that_is_too_large_is_lost_and_blocks_no_other(server, tmp_pat
     write_capture(tmp_path / "in.pcap", [query(0, "a.com"), large, query(2, "b.com")])
     detector = Detector(server.start("max_payload: 16KB"))
     sender = in_background(server.url, tmp_path / "in.pcap")
-    assert (read_and_save(detector, sender), detector.feed.tally.lost) == (["a.com", "b.com"], 1)
+    assert (read_and_save(detector, sender), detector.feed.stats.lost) == (["a.com", "b.com"], 1)
     detector.stop()
 
 
@@ -138,7 +138,7 @@ def test_a_limit_that_cannot_be_met_is_named(server):
 
 
 def test_any_other_refusal_by_jetstream_is_told_in_its_own_words(server, monkeypatch):
-    monkeypatch.setattr("dnsguard.fleet.connection.Link.check.__defaults__", (2,))
+    monkeypatch.setattr("dnsguard.fleet.connection.Connection.check.__defaults__", (2,))
     server.start(ACCOUNT.replace("max_mem: 0", "max_mem: 0, max_bytes_required: true"))
     with pytest.raises(InputError, match=r"max bytes.*See JetStream's limits"):
         probe(Fleet(server.url))

@@ -16,7 +16,7 @@ from dnsguard.fleet.forwarder import Forwarder
 from dnsguard.fleet.wire import Flags
 from dnsguard.ingest.live.feed import Feed
 from dnsguard.ingest.live.source import LiveSource
-from dnsguard.ingest.stats import Tally
+from dnsguard.ingest.stats import ParseStats
 from dnsguard.ingest.stream import zstd
 from tests.helpers.fleet_site import Detector
 from tests.helpers.lab import wait_for
@@ -25,7 +25,7 @@ from tests.helpers.traffic import MIDNIGHT, query, tunnel
 
 
 def message(packets, flags=Flags.ENDED):
-    ((content, _),) = wire.pack(batch_of(packets), Tally(), flags, 0)
+    ((content, _),) = wire.pack(batch_of(packets), ParseStats(), flags, 0)
     return wire.with_clock(content, time.time_ns())
 
 
@@ -36,18 +36,18 @@ def whole_rows(batch):
 
 @pytest.mark.parametrize("sample", ["iodine", "dns2tcp", "ordinary"])
 def test_a_batch_comes_back_as_it_was(sample):
-    batch, tally = read(ROOT / "pcaps" / f"{sample}.pcap", keeps_copies=True)
+    batch, stats = read(ROOT / "pcaps" / f"{sample}.pcap", keeps_copies=True)
     batch = batch[np.random.default_rng(0).permutation(len(batch))]
-    ((content, _),) = wire.pack(batch, tally, Flags.LIVE, 7)
+    ((content, _),) = wire.pack(batch, stats, Flags.LIVE, 7)
     assert wire.header_of(wire.with_clock(content, 9)) == (Flags.LIVE, 7, 9)
     found, counted = wire.unpack(content, 0)
-    assert (whole_rows(found), str(counted)) == (whole_rows(batch), str(tally))
+    assert (whole_rows(found), str(counted)) == (whole_rows(batch), str(stats))
 
 
 def test_the_largest_rows_are_cut_into_messages_that_fit():
     noise = random.Random(0)
     batch = batch_of(query(n, "a.com", option=noise.randbytes(60_000)) for n in range(50))
-    messages = [content for content, _ in wire.pack(batch, Tally(), Flags.LIVE, 0)]
+    messages = [content for content, _ in wire.pack(batch, ParseStats(), Flags.LIVE, 0)]
     assert all(map(wire.header_of, messages))
     assert whole_rows(Batch.join([wire.unpack(m, 0)[0] for m in messages])) == whole_rows(batch)
 
@@ -59,11 +59,11 @@ def test_a_message_of_version_1_is_still_read():
         "56a374994da7f3dcd61a63ecf7ee71e15458341886e32f12477cfd70c30b974ef8e0d1050f1c70e8cfef030e"
         "00627206038a81071800f666b600b4810240f89d59c0fd20d3f6c00f82ed2a33"
     )
-    batch, tally = wire.unpack(content, 3)
+    batch, stats = wire.unpack(content, 3)
     assert wire.header_of(content).flags == Flags.ENDED
     assert names(batch) == ["a.example.com", "b.example.com", "a.example.com"]
     assert (batch.rows["time"] // SECOND - MIDNIGHT).tolist() == [0, 1, 2]
-    assert (tally.used, tally.skipped()["no_name"], tally.lost) == (0, 14, 16)
+    assert (stats.used, stats.skipped()["no_name"], stats.lost) == (0, 14, 16)
 
 
 def test_bad_batches_are_counted_and_block_nothing(server, caplog):
@@ -71,7 +71,7 @@ def test_bad_batches_are_counted_and_block_nothing(server, caplog):
     bomb = [bytes(2**26)]
     for content in (
         *(b"", b"DNSG", b"{}", good[:-1], good[:-1] + b"x", zstd.compress(good)),
-        *(wire.sealed(body, Flags.ENDED, 0) for body in (bomb, [b"short"], [bytes(200)])),
+        *(wire.build_message(body, Flags.ENDED, 0) for body in (bomb, [b"short"], [bytes(200)])),
         b"DNSG\2" + good[5:],
     ):
         server.publish("north", content)
@@ -83,7 +83,7 @@ def test_bad_batches_are_counted_and_block_nothing(server, caplog):
         "unknown_version": 1,
         "too_many_sensors": 0,
     }
-    assert (detector.feed.tally.lost, list(detector.source.health)) == (11, ["north"])
+    assert (detector.feed.stats.lost, list(detector.source.health)) == (11, ["north"])
     assert "Set aside DNSGUARD #1" in caplog.text
     detector.stop()
 
@@ -120,7 +120,7 @@ def test_a_stream_that_lost_batches_degrades_the_bound_and_is_read_on(server, fa
         server.publish("north", message([query(10 + number, "new.com")]))
     detector = Detector(server, positions)
     assert detector.names(count) == ["new.com"] * count
-    assert detector.feed.tally.lost == 1
+    assert detector.feed.stats.lost == 1
     detector.stop()
 
 
@@ -147,7 +147,7 @@ def test_a_sensor_that_talks_but_stays_behind_delays_the_others_only_so_long(ser
 
 def test_past_the_limits_on_sensors_and_on_waiting_batches(server, monkeypatch):
     monkeypatch.setattr(source, "MAX_SENSORS", 2)
-    monkeypatch.setattr(consumer, "MOST_BYTES", 0)
+    monkeypatch.setattr(consumer, "MAX_BYTES", 0)
     detector = Detector(server.start(), wait_seconds=3600)
     for number, sensor in enumerate("abca"):
         server.publish(sensor, message([query(number, f"{sensor}.com")], Flags(0)))
@@ -179,7 +179,7 @@ def test_a_trained_state_takes_an_older_live_backlog_in_its_own_windows(
 
 
 def test_a_full_spool_keeps_its_cap_and_tells_what_it_dropped(server, tmp_path):
-    batches, sizes = list(batch_of(tunnel("a.com", 2**17)).pieces(2**14)), []
+    batches, sizes = list(batch_of(tunnel("a.com", 2**17)).slices(2**14)), []
 
     class Source(LiveSource):
         is_in_order = True
@@ -203,7 +203,7 @@ def test_a_full_spool_keeps_its_cap_and_tells_what_it_dropped(server, tmp_path):
     assert not [p for p in (tmp_path / "spool").iterdir() if p.stat().st_mode & 0o077]
     detector = Detector(server)
     for _ in itertools.islice(detector.batches, 600):
-        if detector.feed.tally.used + detector.feed.tally.lost >= 2**17:
+        if detector.feed.stats.used + detector.feed.stats.lost >= 2**17:
             break
-    assert 0 < detector.feed.tally.lost == 2**17 - detector.feed.tally.used
+    assert 0 < detector.feed.stats.lost == 2**17 - detector.feed.stats.used
     detector.stop()

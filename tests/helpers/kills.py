@@ -12,9 +12,9 @@ from dnsguard.core.keys import domain_key
 from dnsguard.core.times import DAY_SECONDS
 from dnsguard.core.windows import QUERIES
 from dnsguard.features.qname import hash_keys
-from dnsguard.features.state import Tables
+from dnsguard.features.tables import FeatureTables
 from dnsguard.store.store import Store
-from dnsguard.triage.verdicts import judge
+from dnsguard.triage.verdicts import give_verdict
 from tests.helpers.lab import wait_for
 from tests.helpers.traffic import name, query, tunnel
 
@@ -33,7 +33,7 @@ def _kill(pids):
 
 
 def _days_queries(store):
-    tables = Tables(store.secret)
+    tables = FeatureTables(store.secret)
     tables.resume(store.checkpoint(), 2**62)
     totals = tables.totals("domain", DAY_SECONDS).rows
     (key_hash,) = hash_keys(tables.meter.hash_key, [domain_key(name(_SLOW))])
@@ -57,11 +57,11 @@ def endure(following, rounds, random):
                 sent += 1
                 time.sleep(random.uniform(0, 0.15))
                 if random.random() < 0.15:  # A command makes it save, so that kills land in saves.
-                    with store.requests.asking(None, random.uniform(0, 0.4)):
+                    with store.commands.send(None, random.uniform(0, 0.4)):
                         pass
             if (records := store.incidents.still_open()) and random.random() < 0.4:
                 verdicts[records[0].id] = verdict = random.choice(["benign", "malicious"])
-                judge(store, Config(), records[0], verdict, "", int(time.time()))
+                give_verdict(store, Config(), records[0], verdict, "", int(time.time()))
                 time.sleep(random.uniform(0, 0.5))
         workers = workers_of(following.process)
         if workers and random.random() < 0.5:
@@ -75,7 +75,7 @@ def endure(following, rounds, random):
 
         with Store(following.state, is_checked=True) as store:
             store.model(), store.checkpoint(), store.arrays("absences")
-            records = {record.id: record for record in store.incidents.listed()}
+            records = {record.id: record for record in store.incidents.all()}
         told = {
             event["dnsguard"]["incident"]["id"] for event in following.events("incident-opened")
         }
@@ -90,9 +90,7 @@ def endure(following, rounds, random):
     events = following.events("incident-opened")
     with Store(following.state, is_checked=True) as store:
         assert (
-            len(store.incidents.listed())
-            == len({event["event"]["id"] for event in events})
-            == rounds
+            len(store.incidents.all()) == len({event["event"]["id"] for event in events}) == rounds
         )
         assert _days_queries(store) == sent or time.time() // DAY_SECONDS != day
         counts.update(

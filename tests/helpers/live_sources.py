@@ -9,8 +9,8 @@ from datetime import UTC
 from pathlib import Path
 
 from dnsguard.core.batch import Batch
-from dnsguard.ingest.live.dnstap_server import Listener
-from dnsguard.ingest.live.tail import FollowedLog
+from dnsguard.ingest.live.dnstap_server import DnstapServer
+from dnsguard.ingest.live.tail import TailedLog
 from tests.helpers import log_writers
 from tests.helpers.log_writers import Lookup
 from tests.helpers.support import names
@@ -18,7 +18,7 @@ from tests.helpers.support import names
 
 class Tap:
     def __init__(self, address):
-        self.source, self.address, self.batches = Listener(address), address, []
+        self.source, self.address, self.batches = DnstapServer(address), address, []
 
     def connect(self, data):
         is_tcp = isinstance(self.address, tuple)
@@ -49,7 +49,7 @@ class Site:
         self.start()
 
     def start(self):
-        self.source = FollowedLog(self.path, [53], UTC, self.position)
+        self.source = TailedLog(self.path, [53], UTC, self.position)
 
     def poll(self, turns=1):
         for _ in range(turns if self.source else 0):

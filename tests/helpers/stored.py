@@ -2,19 +2,19 @@
 
 from dnsguard.config import Config
 from dnsguard.core.health import Health
-from dnsguard.store.recorder import Recorder
+from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import Store
 from dnsguard.triage.incident_io import save_incident
-from dnsguard.triage.verdicts import judge
+from dnsguard.triage.verdicts import give_verdict
 from tests.helpers.support import batch_of, pipeline
 
 
 def watch(state, packets, verdict=None):
     """Store what the daemon would have. Give each incident the verdict, and return their ids."""
-    batch = batch_of(packets).by_time()
+    batch = batch_of(packets).sorted_by_time()
     seconds = (batch.rows["time"] // 10**9).tolist()
     with Store(state, access="write") as store:
-        recorder = Recorder(store.history.add)
+        recorder = HistoryRecorder(store.history.add)
         run = pipeline(store.model(), Config(), store.secret, recorder.add)
         list(run.run([batch]))
         recorder.flush()
@@ -25,5 +25,12 @@ def watch(state, packets, verdict=None):
             save_incident(store, alert.incident)
             ids.append(alert.incident.id)
             if verdict:
-                judge(store, Config(), store.incidents.named(ids[-1]), verdict, "", seconds[-1] + 1)
+                give_verdict(
+                    store,
+                    Config(),
+                    store.incidents.by_id_prefix(ids[-1]),
+                    verdict,
+                    "",
+                    seconds[-1] + 1,
+                )
     return ids

@@ -63,7 +63,7 @@ def openings(*arguments):
 def read(*paths, **options):
     """All the rows of some inputs, and their tally."""
     inputs = Inputs(paths, **options)
-    return Batch.join(list(inputs)), inputs.tally
+    return Batch.join(list(inputs)), inputs.stats
 
 
 def questions(batch):
@@ -76,10 +76,10 @@ def names(batch):
     return [text for _, _, text, _ in questions(batch)]
 
 
-def counts(tally):
+def counts(stats):
     """The outcomes that occurred."""
     return {
-        name: count for name, count in ({"used": tally.used} | tally.skipped()).items() if count
+        name: count for name, count in ({"used": stats.used} | stats.skipped()).items() if count
     }
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from dnsguard.core.batch import ANSWER
 from dnsguard.errors import InputError
 from dnsguard.ingest.live import dnstap_server
-from dnsguard.ingest.live.dnstap_server import Listener
+from dnsguard.ingest.live.dnstap_server import DnstapServer
 from tests.helpers.frames import damaged
 from tests.helpers.lab import wait_for
 from tests.helpers.live_sources import Tap
@@ -22,9 +22,9 @@ OTHER = Lookup(1001, "2001:db8::7", "b.example.org", 28)
 @pytest.mark.parametrize("ending", [STOP, b"", STOP + START + control(9, b"")])
 def test_client_and_auth_queries_count_and_nothing_else(parse, ending):
     others = b"".join(dnstap(ONE, kind) for kind in (3, 4, 7, 13))
-    batch, tally = parse(START + others + dnstap(ONE) + dnstap(ONE, 6) + dnstap(OTHER, 1) + ending)
+    batch, stats = parse(START + others + dnstap(ONE) + dnstap(ONE, 6) + dnstap(OTHER, 1) + ending)
     assert questions(batch) == [ONE[:4], OTHER[:4]]
-    assert counts(tally) == {"used": 2, "response": 2, "forwarded": 2, "not_a_query": 1}
+    assert counts(stats) == {"used": 2, "response": 2, "forwarded": 2, "not_a_query": 1}
     assert batch.rows[["content", "rcode", "answer_bytes"]].tolist()[1] == (ANSWER, 3, 32)
 
 
@@ -41,9 +41,9 @@ def test_frames_with_no_message_name_the_fix(parse):
 @given(frames=st.lists(damaged([dnstap(ONE)[4:], dnstap(ONE, 6)[4:]]).filter(len), max_size=20))
 def test_damaged_frames_never_lose_their_batch(parse, frames):
     framed = b"".join(struct.pack(">I", len(frame)) + frame for frame in frames)
-    batch, tally = parse(START + framed + dnstap(OTHER))
+    batch, stats = parse(START + framed + dnstap(OTHER))
     assert OTHER.name in names(batch)
-    assert tally.read > len(frames)
+    assert stats.read > len(frames)
 
 
 @pytest.fixture(params=["unix", "tcp"])
@@ -88,11 +88,11 @@ def test_a_bad_sender_loses_only_its_own_connection(tap, caplog, monkeypatch, da
 def test_a_socket_is_taken_over_only_if_nobody_listens(tmp_path):
     with socket.socket(socket.AF_UNIX) as crashed:
         crashed.bind(str(tmp_path / "s"))
-    source = Listener(tmp_path / "s")
+    source = DnstapServer(tmp_path / "s")
     assert (tmp_path / "s").stat().st_mode & 0o777 == 0o660
     (tmp_path / "file").write_text("kept")
     for taken in ("s", "file"):
         with pytest.raises(InputError, match="in use"):
-            Listener(tmp_path / taken)
+            DnstapServer(tmp_path / taken)
     list(source.close())
     assert [path.name for path in tmp_path.iterdir()] == ["file"]

@@ -16,9 +16,9 @@ from tests.helpers.support import ROOT
 def test_no_mutated_input_breaks_a_parser_or_the_pipeline():
     for name, form in formats().items():
         count = 4000 if form.frame else 300
-        tally = fuzz(name, form, count, seed=0)
-        assert tally.used > count // 100, name
-        assert not form.frame or tally.used < tally.read > 0.8 * count, name
+        stats = fuzz(name, form, count, seed=0)
+        assert stats.used > count // 100, name
+        assert not form.frame or stats.used < stats.read > 0.8 * count, name
 
 
 def test_no_parser_reads_at_a_negative_index_or_slices_past_an_end():

@@ -13,7 +13,7 @@ from dnsguard.core.keys import domain_key
 from dnsguard.core.times import SECOND
 from dnsguard.evaluate.pcap_writer import write_capture
 from dnsguard.ingest.order import merge
-from dnsguard.ingest.order.merge import Source, merge_by_time
+from dnsguard.ingest.order.merge import MergeInput, merge_by_time
 from tests.helpers import log_writers
 from tests.helpers.frames import ETHER, GOOD, IPV4, WRAPPINGS, ask, pcap
 from tests.helpers.live_sources import Tap
@@ -99,8 +99,8 @@ def test_a_log_with_no_times_is_refused_even_beside_another(saved):
 
 def test_a_cut_or_lying_message_is_counted(saved):
     lie = ETHER / IPV4 / UDP(sport=9, dport=53) / (ONE.message()[:12] + b"\xc0\xff\0\1\0\1")
-    _, tally = read(saved(pcap([lie, GOOD[:-9], GOOD])))
-    assert counts(tally) == {"used": 1, "malformed": 1, "cut_short": 1}
+    _, stats = read(saved(pcap([lie, GOOD[:-9], GOOD])))
+    assert counts(stats) == {"used": 1, "malformed": 1, "cut_short": 1}
 
 
 def test_checksums_are_ignored(saved):
@@ -168,13 +168,13 @@ def test_a_huge_dnstap_frame_leaves_the_listener_up(tmp_path):
     ):
         assert tap.names() == [ONE.name]
     list(tap.source.close())
-    assert counts(tap.source.tally) == {"used": 1, "malformed": 1}
+    assert counts(tap.source.stats) == {"used": 1, "malformed": 1}
 
 
 def test_rows_do_not_pile_up_behind_a_late_source(monkeypatch):
     monkeypatch.setattr(merge, "MAX_HELD_ROWS", 20)
-    pieces = batch_of(tunnel("example.com", 100)).pieces(10)
-    next(merge_by_time([Source(pieces, 0, 3600 * SECOND)]))
+    pieces = batch_of(tunnel("example.com", 100)).slices(10)
+    next(merge_by_time([MergeInput(pieces, 0, 3600 * SECOND)]))
     assert len(list(pieces)) == 7
 
 

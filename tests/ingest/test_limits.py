@@ -143,10 +143,10 @@ def test_a_tunnel_inside_a_flood_of_unfinished_pieces_is_caught(parse, way):
         place += len(message)
         for part in parts[way]:
             sent += [part, *(from_elsewhere(unfinished[n % 2], len(sent) + n) for n in range(100))]
-    batch, tally = parse(pcap(sent, gap=0.001))
+    batch, stats = parse(pcap(sent, gap=0.001))
     assert domain_key(name("example.com")) in {alert.key for alert in pipeline().run([batch])}
-    assert tally.used == 100 and tally.read >= len(sent)
-    assert tally.lost > 0.8 * len(sent)
+    assert stats.used == 100 and stats.read >= len(sent)
+    assert stats.lost > 0.8 * len(sent)
 
 
 def test_a_flood_of_unfinished_pieces_takes_a_fixed_memory(capped):

@@ -9,9 +9,9 @@ import pytest
 
 from dnsguard.config import Config, Outputs, parse_config
 from dnsguard.core.times import DAY_SECONDS
-from dnsguard.daemon.retention import tidy
+from dnsguard.daemon.retention import enforce_retention
 from dnsguard.errors import InputError
-from dnsguard.outputs.delivery import Courier, Delivery
+from dnsguard.outputs.delivery import Delivery, OutputWorker
 from dnsguard.outputs.destinations import Destination, destinations
 from dnsguard.store.store import Store
 from tests.helpers.following import free_port
@@ -153,11 +153,11 @@ def test_no_exception_ends_an_outputs_thread(caplog, kind):
             raise errors.pop()
         sent.append(line)
 
-    courier = Courier(Destination("webhook", send), 0)
-    courier.take([(1, "first"), (2, "second")])
-    wait_for(lambda: courier.delivered == 2, 5)
-    courier.stop()
-    assert (sent, courier.failures) == (["first", "second"], 1)
+    worker = OutputWorker(Destination("webhook", send), 0)
+    worker.take([(1, "first"), (2, "second")])
+    wait_for(lambda: worker.delivered == 2, 5)
+    worker.stop()
+    assert (sent, worker.failures) == (["first", "second"], 1)
     assert kind.__name__ in caplog.text
     assert "t0ken" not in caplog.text
 
@@ -167,19 +167,19 @@ def test_events_that_expire_undelivered_count_as_dropped(tmp_path, caplog):
     outputs = Outputs(stdout=False, file=str(tmp_path / "file"), webhook=f"http://127.0.0.1:{port}")
     with Store(tmp_path / "state", access="write") as store:
         delivery = Delivery(store.outbox, outputs)
-        file, hook = delivery.couriers.values()
+        file, hook = delivery.workers.values()
         for number in range(300):  # More than an output holds in memory.
             store.outbox.add(now - 31 * DAY_SECONDS, f"{alert(number)}\n")
         store.outbox.add(now, f"{alert(300)}\n")
         wait_for(lambda: delivery.pump() or (not file.waiting and hook.failures))
         for _ in range(2):
-            tidy(store, Config(), now)
+            enforce_retention(store, Config(), now)
             delivery.pump()
         assert (file.dropped, hook.dropped) == (0, 300)
         wait_for(lambda: delivery.pump() or hook.waiting == 1)
         assert not hook.is_up
         with webhook(port) as accepted:
             wait_for(lambda: delivery.pump() or not hook.waiting)
-        delivery.use(Outputs(stdout=False))
+        delivery.reconfigure(Outputs(stdout=False))
     assert [event["event"]["id"] for *_, event in accepted] == [300]
     assert "300 events expired before the webhook" in caplog.text

@@ -11,7 +11,7 @@ from dnsguard.core.health import Health
 from dnsguard.core.keys import domain_key
 from dnsguard.core.windows import QUERIES
 from dnsguard.errors import InputError
-from dnsguard.features.state import Tables
+from dnsguard.features.tables import FeatureTables
 from dnsguard.model.bounds import bounds_of
 from dnsguard.model.model import STARTER_PATH
 from dnsguard.store import recorder
@@ -102,7 +102,7 @@ def test_a_reader_of_a_state_at_rest_follows_a_writer_that_starts_meanwhile(trai
     with Store(trained_state) as reader:
         assert len(reader.history.spans()) == 24
         with Store(trained_state, access="edit") as writer:
-            writer.history.forget(0, MIDNIGHT + 12 * 3600)
+            writer.history.delete_between(0, MIDNIGHT + 12 * 3600)
             writer.purge()
         assert len(reader.history.spans()) == 12
         assert sum(len(chunk.windows) for chunk in reader.history.chunks(0, 2**33)) > 1000
@@ -114,7 +114,7 @@ def test_a_reader_that_cannot_lock_fails_if_the_state_changes(trained_state, mon
         reader = Store(trained_state)
     assert len(reader.history.spans()) == 24
     with Store(trained_state, access="edit") as writer:
-        writer.history.forget(0, MIDNIGHT + 12 * 3600)
+        writer.history.delete_between(0, MIDNIGHT + 12 * 3600)
     with pytest.raises(InputError, match="changed while"):
         reader.close()
 
@@ -136,8 +136,8 @@ def test_a_released_state_opens_whole(archive, tmp_path):
     assert (facts["generation"], facts["widest_covers"][0]["domain"]) == (1, "antivirus.net")
     assert "Incident kept" in run("incidents", "show", "kept", "--state", tmp_path).stdout
     with closing(Store(tmp_path, access="write")) as store:
-        assert [record.id for record in store.incidents.listed()] == ["kept"]
-        tables = Tables(store.secret)
+        assert [record.id for record in store.incidents.all()] == ["kept"]
+        tables = FeatureTables(store.secret)
         assert tables.resume(store.checkpoint(), 2**62)
         assert tables.totals("domain", 86400).rows["features"][:, QUERIES].max() > 1000
         assert bounds_of(learn(store, Config())).leak == pytest.approx(
@@ -164,11 +164,11 @@ def test_a_missing_state_is_not_taken_for_the_starter(tmp_path):
 
 
 def test_a_flood_does_not_fill_the_history(monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_KEYS_AN_HOUR", 200)
+    monkeypatch.setattr(recorder, "MAX_KEYS_AN_HOUR", 200)
     flood = [query(second, f"junk{second}.com") for second in range(0, 7200, 2)]
-    batch = batch_of([*flood, *tunnel("large.com", 10, 3000)]).by_time()
-    history = recorder.Recorder((chunks := []).append)
-    list(pipeline(on_closed=history.add).run(batch.pieces(10)))
+    batch = batch_of([*flood, *tunnel("large.com", 10, 3000)]).sorted_by_time()
+    history = recorder.HistoryRecorder((chunks := []).append)
+    list(pipeline(on_closed=history.add).run(batch.slices(10)))
     history.flush()
     assert [100 < len(chunk.keys) < 130 for chunk in chunks] == [True, True]
     assert domain_key(name("large.com")) in chunks[0].keys

@@ -12,12 +12,12 @@ from dnsguard.core.times import DAY_SECONDS
 from dnsguard.core.windows import BYTES
 from dnsguard.model.bounds import bounds_of
 from dnsguard.store.feedback import FOREVER
-from dnsguard.store.timeline import Timeline, forget_unused
+from dnsguard.store.timeline import Timeline, delete_unused_history
 from dnsguard.train import calibration
-from dnsguard.train.promotion import Trial, retrain
+from dnsguard.train.promotion import PromotionTest, retrain
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
-from dnsguard.train.verdict_baselines import vouch
+from dnsguard.train.verdict_baselines import learn_from_verdict
 from tests.helpers.support import batch_of, pipeline
 from tests.helpers.traffic import CLIENT, MIDNIGHT, address, name, query, site, tunnel
 
@@ -29,7 +29,7 @@ HOSTILE = ["192.168.9.1", "192.168.9.2", "192.168.9.3"]
 @pytest.fixture(autouse=True)
 def _no_nets(monkeypatch):
     """They take seconds each, and only add to what is tested here."""
-    monkeypatch.setattr(calibration, "_LEAST_NET_SPENDING", float("inf"))
+    monkeypatch.setattr(calibration, "_MIN_NET_SPENDING", float("inf"))
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def days(first, count, seed=0):
 
 
 def record(store, *parts, config=SHORT):
-    record_history([batch_of([p for part in parts for p in part]).by_time()], store, config)
+    record_history([batch_of([p for part in parts for p in part]).sorted_by_time()], store, config)
 
 
 def without(**defences):
@@ -56,7 +56,7 @@ def baseline(model, domain):
 
 def incidents(store, packets, config=SHORT):
     run = pipeline(store.model(), config, store.secret)
-    alerts = list(run.run([batch_of(packets).by_time()], store.checkpoint()))
+    alerts = list(run.run([batch_of(packets).sorted_by_time()], store.checkpoint()))
     return run.detector.expected_alerts, {alert.key for alert in alerts}
 
 
@@ -80,12 +80,12 @@ def test_baselines_stop_growing_with_the_periods_last_hour(store):
     before = learn(store, SHORT)
     grooming = [*tunnel("antivirus.net", 9000, 3 * DAY, 60), *tunnel("late.com", 9000, 3 * DAY, 60)]
     record(store, days(3, 8), grooming)
-    forget_unused(store, SHORT)
+    delete_unused_history(store, SHORT)
     after, undefended = learn(store, SHORT), learn(store, without(fixed_baselines=False))
     assert not before.learning.is_learning
     assert baseline(after, "antivirus.net") == baseline(before, "antivirus.net") > 20_000
     assert baseline(after, "late.com") == 0 < baseline(undefended, "late.com")
-    assert Timeline.of(store, SHORT).seconds(MIDNIGHT + 3 * DAY, MIDNIGHT + 5 * DAY) == 0
+    assert Timeline.from_store(store, SHORT).seconds(MIDNIGHT + 3 * DAY, MIDNIGHT + 5 * DAY) == 0
 
 
 def test_baselines_outlast_a_holiday_and_fade_for_good(store):
@@ -93,7 +93,7 @@ def test_baselines_outlast_a_holiday_and_fade_for_good(store):
         hours = range(24 * first, 24 * last)
         record(store, [query(h * 3600 + 9, f"www.{d}") for h in hours for d in ("a.com", *domains)])
         model = learn(store, SHORT)
-        forget_unused(store, SHORT)
+        delete_unused_history(store, SHORT)
         return baseline(model, "gone.com") / baseline(model, "a.com")
 
     assert live(0, 3, "gone.com") == 1
@@ -162,7 +162,7 @@ def test_traffic_under_the_line_cannot_ratchet_it_up(store, is_tested, least, mo
     [(6, 5, True), (12, 5, False), (12, 30, True), (0, 4, False), (0, 30, True), (30, 30, False)],
 )
 def test_a_candidate_wins_within_the_tolerance_or_nearer(new, old, is_won):
-    assert Trial(new, old, budget=5, days=1).is_won == is_won
+    assert PromotionTest(new, old, budget=5, days=1).is_won == is_won
 
 
 def test_growth_is_followed_at_the_next_retrain_but_cannot_be_staged(store):
@@ -190,7 +190,7 @@ def test_a_verdict_holds_until_the_volume_changes(store):
 
     assert key in incidents(store, antivirus(4 * DAY, 3600))[1]
     record(store, antivirus(4 * DAY, 3600))
-    vouch(store, key, MIDNIGHT + 4 * DAY, MIDNIGHT + 4 * DAY + 3600)
+    learn_from_verdict(store, key, MIDNIGHT + 4 * DAY, MIDNIGHT + 4 * DAY + 3600)
     assert incidents(store, antivirus(5 * DAY, 2 * DAY)) == (0, set())
     assert key in incidents(store, antivirus(5 * DAY, DAY, gap=5))[1]
 
@@ -198,7 +198,7 @@ def test_a_verdict_holds_until_the_volume_changes(store):
 def test_the_days_after_a_verdict_can_lower_its_baseline_but_not_raise_it(store):
     record(store, days(0, 4), *(tunnel(d, 20, 4 * DAY - 600, 30) for d in ("once.com", "more.com")))
     for domain in ("once.com", "more.com"):
-        vouch(store, domain_key(name(domain)), MIDNIGHT, MIDNIGHT + 4 * DAY)
+        learn_from_verdict(store, domain_key(name(domain)), MIDNIGHT, MIDNIGHT + 4 * DAY)
     retrain(store, SHORT, 0)
     estimate = baseline(store.model(), "more.com")
     record(store, days(4, 4), tunnel("more.com", 30_000, 4 * DAY, 10))
@@ -214,7 +214,7 @@ def test_an_exercise_can_be_excluded_afterwards(store, what):
     assert next(iter(taught.learning.to_review)) == domain_key(name("red.com")).hex()
     key = {"domain": domain_key(name("red.com")), "client": client_key(address("192.168.1.11"))}
     span = (MIDNIGHT + DAY + 3600, MIDNIGHT + DAY + 7200) if what == "time" else (0, FOREVER)
-    store.guidance.exclude(key.get(what), *span, "")
+    store.feedback.exclude(key.get(what), *span, "")
     model = learn(store, SHORT)
     assert baseline(model, "red.com") == 0 < baseline(taught, "red.com")
     his = [m.baselines_at(5, m.rows_of([key["client"]]))[0, BYTES] for m in (model, taught)]
@@ -225,7 +225,7 @@ def test_an_exercise_can_be_excluded_afterwards(store, what):
 def test_later_hours_make_up_for_excluded_ones(store):
     record(store, days(0, 5), tunnel("late.com", 100, 3 * DAY + 60, 60))
     assert baseline(learn(store, SHORT), "late.com") == 0
-    store.guidance.exclude(None, 0, MIDNIGHT + DAY, "")
+    store.feedback.exclude(None, 0, MIDNIGHT + DAY, "")
     assert baseline(learn(store, SHORT), "late.com") > 3000
 
 

@@ -7,12 +7,12 @@ from dnsguard.config import Config
 from dnsguard.core.keys import domain_key
 from dnsguard.core.times import HOUR_SECONDS
 from dnsguard.core.windows import QUERIES, Windows
-from dnsguard.daemon.persistence import Keeper
+from dnsguard.daemon.persistence import Persistence
 from dnsguard.render.model_facts import summary
 from dnsguard.store import recorder
-from dnsguard.store.recorder import Recorder
+from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.train import calibration
-from dnsguard.train.dataset import Reader
+from dnsguard.train.dataset import HistoryReader
 from dnsguard.train.promotion import retrain
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
@@ -25,13 +25,13 @@ LIMIT = 4000  # An hour of `site` has about 1,300 windows.
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_WINDOWS_AN_HOUR", LIMIT)
-    monkeypatch.setattr(calibration, "_LEAST_NET_SPENDING", float("inf"))
+    monkeypatch.setattr(recorder, "MAX_WINDOWS_AN_HOUR", LIMIT)
+    monkeypatch.setattr(calibration, "_MIN_NET_SPENDING", float("inf"))
 
 
 def record(store, *parts):
     packets = [packet for part in parts for packet in part]
-    record_history(batch_of(packets).by_time().pieces(200), store, Config())
+    record_history(batch_of(packets).sorted_by_time().slices(200), store, Config())
 
 
 def flood(hour):
@@ -85,10 +85,10 @@ def test_a_history_that_is_mostly_lost_does_not_replace_a_learned_model(store):
 
 def test_chunks_that_the_daemon_has_no_room_for_count_as_lost(store):
     record(store, site(2))
-    keeper = Keeper(store, Config())
+    persistence = Persistence(store, Config())
     with pytest.raises(OSError, match="no more history"):
-        keeper.tidy(Config(state_mib=1))
-    history = Recorder(keeper.add_history)
+        persistence.enforce_retention(Config(state_mib=1))
+    history = HistoryRecorder(persistence.add_history)
     history.add(windows(HOUR_SECONDS + 50, "a.com"))
     history.flush()
     assert list(store.history.losses().values()) == [(MIDNIGHT + 3640, MIDNIGHT + 3660)]
@@ -96,7 +96,7 @@ def test_chunks_that_the_daemon_has_no_room_for_count_as_lost(store):
 
 @pytest.mark.parametrize(("baseline_row", "most"), [(-1, LIMIT // 2), (0, 2 * LIMIT)])
 def test_each_hour_keeps_its_limit_and_one_chunk_while_hours_alternate(baseline_row, most):
-    history = Recorder((chunks := []).append)
+    history = HistoryRecorder((chunks := []).append)
     hours = [windows(h * HOUR_SECONDS, "a.com", baseline_row=baseline_row) for h in (5, 0, 2)]
     for _ in range(100):
         for one in hours:
@@ -107,7 +107,7 @@ def test_each_hour_keeps_its_limit_and_one_chunk_while_hours_alternate(baseline_
 
 
 def test_late_parts_of_a_window_add_up_and_copies_of_them_do_not(store):
-    history = Recorder(store.history.add)
+    history = HistoryRecorder(store.history.add)
     parts = [windows(3581, "a.com"), *(windows(s, "a.com", is_late=True) for s in (3580, 3599))]
     for part in 2 * parts:
         history.add(part)
@@ -115,5 +115,5 @@ def test_late_parts_of_a_window_add_up_and_copies_of_them_do_not(store):
     stored = store.history.windows_of(domain_key(name("a.com")), 0, 2**32)
     assert (stored["seconds"] - MIDNIGHT).tolist() == [3580, 3581, 3599]
     assert store.history.spans() == [(MIDNIGHT + 3580, MIDNIGHT + 3600)]
-    block = Reader(store, Config().views).block(MIDNIGHT, MIDNIGHT + 6 * HOUR_SECONDS)
+    block = HistoryReader(store, Config().views).block(MIDNIGHT, MIDNIGHT + 6 * HOUR_SECONDS)
     assert block.peaks["domain-20s"].features[:, QUERIES].tolist() == [3]

@@ -12,12 +12,12 @@ import pytest
 from dnsguard.config import Config
 from dnsguard.core.keys import domain_key
 from dnsguard.core.times import DAY_SECONDS
-from dnsguard.daemon.persistence import Keeper
+from dnsguard.daemon.persistence import Persistence
 from dnsguard.evaluate.pcap_writer import write_capture
 from dnsguard.model.bounds import bounds_of
-from dnsguard.store.recorder import Recorder
+from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import SECRET_BYTES, Store
-from dnsguard.store.timeline import forget_unused
+from dnsguard.store.timeline import delete_unused_history
 from dnsguard.train import calibration
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
@@ -31,7 +31,7 @@ TUNNEL = domain_key(name("tunnel.com"))
 @pytest.fixture(autouse=True)
 def _no_nets(monkeypatch):
     """They take seconds each, and only add to what is tested here."""
-    monkeypatch.setattr(calibration, "_LEAST_NET_SPENDING", float("inf"))
+    monkeypatch.setattr(calibration, "_MIN_NET_SPENDING", float("inf"))
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def day(number):
 
 
 def batches(packets):
-    return batch_of(packets).by_time().pieces(5000)
+    return batch_of(packets).sorted_by_time().slices(5000)
 
 
 def trained(folder, *runs):
@@ -61,7 +61,7 @@ def baselines(model):
 @pytest.fixture(scope="module")
 def in_order(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calibration, "_LEAST_NET_SPENDING", float("inf"))
+        patch.setattr(calibration, "_MIN_NET_SPENDING", float("inf"))
         return trained(tmp_path_factory.mktemp("in-order") / "state", (0, 4))
 
 
@@ -98,14 +98,14 @@ def test_a_finished_learning_period_stays_whatever_is_trained(store, caplog, tun
     before, config = learn(store, ONE_DAY), replace(ONE_DAY, learning_hours=hours)
     leak = tunnel("tunnel.com", 1000, tunnels_day * DAY_SECONDS, 60)
     record_history(batches([*day(tunnels_day), *leak]), store, config)
-    forget_unused(store, config)
+    delete_unused_history(store, config)
     assert baselines(learn(store, ONE_DAY)) == baselines(before)
     assert "left out: 24 of the input's hours" in caplog.text
 
 
 def test_the_daemon_adds_nothing_to_a_finished_learning_period(store, caplog):
     record_history(batches(day(0)), store, ONE_DAY)
-    recorder = Recorder(Keeper(store, ONE_DAY).add_history)
+    recorder = HistoryRecorder(Persistence(store, ONE_DAY).add_history)
     late = [*tunnel("tunnel.com", 10, 3600), *tunnel("later.com", 10, DAY_SECONDS)]
     list(pipeline(on_closed=recorder.add).run(batches(late)))
     recorder.flush()

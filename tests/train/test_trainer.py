@@ -12,7 +12,7 @@ from tests.helpers.traffic import name, site, tunnel
 
 
 def taught(store, packets, config):
-    record_history([batch_of(packets).by_time()], store, config)
+    record_history([batch_of(packets).sorted_by_time()], store, config)
     return learn(store, config)
 
 
@@ -83,6 +83,6 @@ def test_a_site_with_one_name_an_hour(store):
 
 
 def test_only_the_widest_baselines_are_kept(store, monkeypatch):
-    monkeypatch.setattr(baselines, "MOST_BASELINES", 50)
+    monkeypatch.setattr(baselines, "MAX_BASELINES", 50)
     model = taught(store, site(18), Config())
     assert (len(model.keys), domain_key(name("antivirus.net")) in model.keys) == (50, True)

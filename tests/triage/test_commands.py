@@ -13,7 +13,7 @@ from dnsguard.config import Config
 from dnsguard.core.keys import domain_key
 from dnsguard.core.names import wire_name
 from dnsguard.core.times import DAY_SECONDS
-from dnsguard.daemon.retention import tidy
+from dnsguard.daemon.retention import enforce_retention
 from dnsguard.detect.draws import Draws
 from dnsguard.evaluate.pcap_writer import Question, write_capture
 from dnsguard.outputs.rpz import zone
@@ -182,24 +182,24 @@ def test_evidence_expires_apart_from_verdicts_and_the_state_keeps_its_cap(follow
     following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80)])
     following.stop()
     with closing(Store(following.state, access="write")) as store:
-        judged, unjudged = store.incidents.listed()
+        judged, unjudged = store.incidents.all()
         now = int(time.time())
-        store.incidents.judge(replace(judged, closed=now, verdict="malicious"))
-        store.incidents.judge(replace(unjudged, closed=now))
-        assert tidy(store, Config(), now + 400 * DAY_SECONDS)  # A clock that leapt.
-        assert len(store.incidents.listed()) == 2
+        store.incidents.save_verdict(replace(judged, closed=now, verdict="malicious"))
+        store.incidents.save_verdict(replace(unjudged, closed=now))
+        assert enforce_retention(store, Config(), now + 400 * DAY_SECONDS)  # A clock that leapt.
+        assert len(store.incidents.all()) == 2
 
         later = (now - MIDNIGHT) // 3600 + 31 * 24
         record_history([batch_of(site(72, later))], store, config := Config(learning_hours=24))
-        assert tidy(store, config, now + 34 * DAY_SECONDS)
-        assert [(r.id, r.client) for r in store.incidents.listed()] == [(judged.id, None)]
-        assert (store.incidents.state(judged.id), store.outbox.count_after(0)) == (None, 0)
+        assert enforce_retention(store, config, now + 34 * DAY_SECONDS)
+        assert [(r.id, r.client) for r in store.incidents.all()] == [(judged.id, None)]
+        assert (store.incidents.evidence_json(judged.id), store.outbox.count_after(0)) == (None, 0)
 
         cap = (store.size() - 2**19) / 2**20
-        assert tidy(store, replace(config, state_mib=cap), now + 34 * DAY_SECONDS)
+        assert enforce_retention(store, replace(config, state_mib=cap), now + 34 * DAY_SECONDS)
         assert store.size() <= cap * 2**20
         assert 24 < len(store.history.spans()) < 72
-        assert not tidy(store, replace(config, state_mib=1), now + 34 * DAY_SECONDS)
+        assert not enforce_retention(store, replace(config, state_mib=1), now + 34 * DAY_SECONDS)
     assert "evidence is not kept" in following.command("incidents", "show", judged.id).stdout
 
 

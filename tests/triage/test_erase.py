@@ -10,7 +10,7 @@ import pytest
 from dnsguard.config import Config
 from dnsguard.errors import InputError
 from dnsguard.store.store import Store
-from dnsguard.triage.verdicts import judge
+from dnsguard.triage.verdicts import give_verdict
 from tests.helpers.lab import DNSGUARD, wait_for
 from tests.helpers.support import refusal
 from tests.helpers.traffic import name, query, tunnel
@@ -99,11 +99,11 @@ def test_a_verdict_that_forget_overtakes_stores_nothing(following):
     following.start().send(tunnel("antivirus.net", 80))
     following.stop()
     with Store(following.state, access="edit") as store:
-        (record,) = store.incidents.listed()
+        (record,) = store.incidents.all()
         following.command("forget", "antivirus.net")
         with pytest.raises(InputError, match="No incident"):
-            judge(store, Config(), record, "malicious", "", 0)
-        assert store.guidance.exclusions() == []
+            give_verdict(store, Config(), record, "malicious", "", 0)
+        assert store.feedback.exclusions() == []
 
 
 @pytest.mark.parametrize(
@@ -151,6 +151,6 @@ def test_a_public_suffix_is_refused(trained_state, suffix):
 def test_a_running_daemon_drops_a_forgotten_baseline(following, trained_state):
     trained_state.rename(following.state)
     following.start().command("forget", "antivirus.net")
-    wait_for(lambda: following.log().count("Model 1 is in force") > 1)
+    wait_for(lambda: following.log().count("Model 1 is active") > 1)
     following.send(tunnel("antivirus.net", 80))
     assert following.events("incident-opened")[0]["dnsguard"]["baseline"]["bytes"] == 0

@@ -25,37 +25,40 @@ from dnsguard.detect.evidence.buffer import (
     SUBTREES,
     TABLES,
     TYPES,
-    Notes,
+    EvidenceBuffer,
 )
-from dnsguard.detect.evidence.lookback import Seen, Stamps
-from dnsguard.features.meter.charge import Charges, is_plain_copy
-from dnsguard.jit import Bytes, Ints, helper, kernel
-from dnsguard.jit.hashing import NAME_SEED, HashKey, quick_hash, spread
-from dnsguard.jit.hashmap import Lookup, look_up
-from dnsguard.jit.primitives import append_bytes, byte, lower_case, wide
+from dnsguard.detect.evidence.lookback import ChargedRows, Stamps
+from dnsguard.features.meter.charge import Charges, is_redundant_forward
+from dnsguard.jit import Bytes, Ints, inline, kernel
+from dnsguard.jit.hashing import NAME_SEED, HashKey, avalanche, quick_hash
+from dnsguard.jit.hashmap import HashMap, map_get
+from dnsguard.jit.primitives import append_bytes, byte, lower_case, to_i64
 
 _NEW_NAMES, _REPEATS, _TYPE, _CASE, _EDNS, _OTHER = range(len(PARTS))
 SUBTREE_LEVELS = 3
-UNSAMPLED, STRIDE = 4096, 31  # Subtrees are summed over the first names, then over a sample.
+EXACT_SUBTREE_NAMES, SUBTREE_SAMPLE_STRIDE = (
+    4096,
+    31,
+)  # Subtrees are summed over the first names, then over a sample.
 _WAYS = 8  # Counters in each set of a table.
 
 
-@helper
-def _count(notes: Notes, page: int, table: int, subject: int, amount: float) -> int:
+@inline
+def _count(buffer: EvidenceBuffer, page: int, table: int, subject: int, amount: float) -> int:
     """Add to the subject's counter, and return its place, or -1 if it has none.
 
     In a full set a newcomer wears down the smallest, so the heavy keep their places and sums.
     """
-    first = (TABLES * page + table) * COUNTERS + (spread(subject) & COUNTERS - _WAYS)
+    first = (TABLES * page + table) * COUNTERS + (avalanche(subject) & COUNTERS - _WAYS)
     place, is_own = first, False
     for way in range(first, first + _WAYS):
-        counter = notes.counters[way]
+        counter = buffer.counters[way]
         is_own = not counter["count"] or counter["hash"] == subject
-        if is_own or counter["votes"] < notes.counters[place]["votes"]:
+        if is_own or counter["votes"] < buffer.counters[place]["votes"]:
             place = way
         if is_own:
             break
-    counter = notes.counters[place]
+    counter = buffer.counters[place]
     if not is_own:
         counter["votes"] -= amount
         if counter["votes"] >= 0:
@@ -68,17 +71,19 @@ def _count(notes: Notes, page: int, table: int, subject: int, amount: float) -> 
     return place
 
 
-@helper
-def _keep_name(notes: Notes, page: int, place: int, text: np.ndarray, at: int, size: int) -> None:
+@inline
+def _keep_name(
+    buffer: EvidenceBuffer, page: int, place: int, text: np.ndarray, at: int, size: int
+) -> None:
     start = (page * NAMES + place) * NAME_BYTES
-    notes.names[start] = size
-    append_bytes(text, at, size, notes.names, start + 1)
+    buffer.names[start] = size
+    append_bytes(text, at, size, buffer.names, start + 1)
 
 
-@helper
-def _note_parts(head: np.void, query: np.void, domain: np.void, client: np.void) -> None:
+@inline
+def _note_parts(header: np.void, query: np.void, domain: np.void, client: np.void) -> None:
     """A domain's EDNS is beside its total: its clients pay that."""
-    parts, is_client = head["parts"], head["kind"] == CLIENT
+    parts, is_client = header["parts"], header["kind"] == CLIENT
     edns = client["aside"] / 8 if client["slot"] else 0.0
     own_case = client["case_bits"] / 8 if client["slot"] and is_client else 0.0
     other = query["unread_bytes"] * is_client
@@ -94,88 +99,102 @@ def _note_parts(head: np.void, query: np.void, domain: np.void, client: np.void)
         parts[_NEW_NAMES if domain["burst"] > 0 else _REPEATS] += named - for_type - case
 
 
-@helper
+@inline
 def _note_query(
-    notes: Notes, page: int, query: np.void, time: int, charge: np.void, client_hash: int
+    buffer: EvidenceBuffer, page: int, query: np.void, time: int, charge: np.void, client_hash: int
 ) -> None:
-    head, amount = notes.heads[page], charge["bytes"]
-    is_counted = head["kind"] == CLIENT or not is_plain_copy(query, charge)
-    if not head["steps"]:
-        head["first_time"], head["first_seen"] = time, charge["first_seconds"]
-    head["first_time"] = min(head["first_time"], time)
-    head["last_time"] = max(head["last_time"], time)
-    head["sensors"][query["sensor"]] = 1
-    head["queries"] += is_counted
-    head["total"] += amount
+    header, amount = buffer.headers[page], charge["bytes"]
+    is_counted = header["kind"] == CLIENT or not is_redundant_forward(query, charge)
+    if not header["steps"]:
+        header["first_time"], header["first_seen"] = time, charge["first_seconds"]
+    header["first_time"] = min(header["first_time"], time)
+    header["last_time"] = max(header["last_time"], time)
+    header["sensors"][query["sensor"]] = 1
+    header["queries"] += is_counted
+    header["total"] += amount
 
-    step = notes.steps[page * STEPS + max(head["steps"] - 1, 0)]
-    if not head["steps"] or not 0 <= time - step["start"] * SECOND < head["step_seconds"] * SECOND:
-        step = notes.steps[page * STEPS + head["steps"]]
-        step["start"] = time // SECOND // head["step_seconds"] * head["step_seconds"]
-        head["steps"] += 1
+    step = buffer.steps[page * STEPS + max(header["steps"] - 1, 0)]
+    if (
+        not header["steps"]
+        or not 0 <= time - step["start"] * SECOND < header["step_seconds"] * SECOND
+    ):
+        step = buffer.steps[page * STEPS + header["steps"]]
+        step["start"] = time // SECOND // header["step_seconds"] * header["step_seconds"]
+        header["steps"] += 1
     step["queries"] += is_counted
     step["bytes"] += amount
 
-    place = _count(notes, page, CLIENTS, client_hash, amount) if is_counted else -1
+    place = _count(buffer, page, CLIENTS, client_hash, amount) if is_counted else -1
     if place >= 0:
-        client = notes.counters[place]
+        client = buffer.counters[place]
         if client["count"] == 1 or amount > client["costliest"]:
             client["costliest"], client["time"], client["port"] = (
                 amount,
                 query["time"],
                 query["port"],
             )
-            client["client_head"], client["client_tail"] = (
-                query["client_head"],
-                query["client_tail"],
+            client["client_hi"], client["client_lo"] = (
+                query["client_hi"],
+                query["client_lo"],
             )
 
 
-@helper
+@inline
 def _note_name(
-    notes: Notes, page: int, query: np.void, text: np.ndarray, name_hash: int, amount: float
+    buffer: EvidenceBuffer,
+    page: int,
+    query: np.void,
+    text: np.ndarray,
+    name_hash: int,
+    amount: float,
 ) -> None:
-    head, at, size = notes.heads[page], query["start"], wide(query["name_length"])
-    head["named"] += 1
-    if head["named"] == 1:
-        _keep_name(notes, page, FIRST_NAME, text, at, size)
-    if head["named"] == 1 or amount > head["costliest"]:
-        head["costliest"] = amount
-        _keep_name(notes, page, COSTLIEST_NAME, text, at, size)
+    header, at, size = buffer.headers[page], query["start"], to_i64(query["name_length"])
+    header["named"] += 1
+    if header["named"] == 1:
+        _keep_name(buffer, page, FIRST_NAME, text, at, size)
+    if header["named"] == 1 or amount > header["costliest"]:
+        header["costliest"] = amount
+        _keep_name(buffer, page, COSTLIEST_NAME, text, at, size)
 
-    hashes, turns, place = head["later_hashes"], head["later_turns"], 0
+    hashes, turns, place = header["later_hashes"], header["later_turns"], 0
     for other in range(LATER_NAMES):
         if hashes[other] == name_hash or turns[other] < turns[place]:
             place = other
         if hashes[other] == name_hash:
             break
-    hashes[place], turns[place] = name_hash, head["named"]
-    _keep_name(notes, page, LATER_NAME + place, text, at, size)
+    hashes[place], turns[place] = name_hash, header["named"]
+    _keep_name(buffer, page, LATER_NAME + place, text, at, size)
 
     short, first = name_hash & 2**HASH_BITS - 1, page * HASH_PLACES
-    if short < head["hash_limit"]:
+    if short < header["hash_limit"]:
         place = short & HASH_PLACES - 1
-        while notes.hashes[first + place] and notes.hashes[first + place] != short + 1:
+        while buffer.hashes[first + place] and buffer.hashes[first + place] != short + 1:
             place = place + 1 & HASH_PLACES - 1
-        head["hashes"] += not notes.hashes[first + place]
-        notes.hashes[first + place] = short + 1
+        header["hashes"] += not buffer.hashes[first + place]
+        buffer.hashes[first + place] = short + 1
 
 
-@helper
+@inline
 def _note_subtrees(
-    notes: Notes, page: int, key: HashKey, name: np.ndarray, size: int, below: int, amount: float
+    buffer: EvidenceBuffer,
+    page: int,
+    key: HashKey,
+    name: np.ndarray,
+    size: int,
+    below: int,
+    amount: float,
 ) -> None:
     """`below` of the lower-cased name's bytes lie below its domain."""
     labels = at = 0
     while at < below:
         labels, at = labels + 1, at + 1 + byte(name, at)
-    at, highest = 0, 0 if notes.heads[page]["kind"] == CLIENT else 1
+    at, highest = 0, 0 if buffer.headers[page]["kind"] == CLIENT else 1
     for level in range(labels, highest - 1, -1):
         if level <= SUBTREE_LEVELS:
             subtree = quick_hash(key, NAME_SEED, name, at, size - at)
-            place = _count(notes, page, SUBTREES, subtree, amount)
-            if place >= 0 and notes.counters[place]["count"] == 1:
-                _keep_name(notes, page, place % COUNTERS, name, at, size - at)
+            place = _count(buffer, page, SUBTREES, subtree, amount)
+            if place >= 0 and buffer.counters[place]["count"] == 1:
+                _keep_name(buffer, page, place % COUNTERS, name, at, size - at)
         if level:
             at += 1 + byte(name, at)
 
@@ -187,45 +206,45 @@ class _Rows(NamedTuple):
     stamps: Stamps
 
 
-@helper
+@inline
 def _note(
-    notes: Notes, page: int, key: HashKey, rows: _Rows, index: int, lowered: np.ndarray
+    buffer: EvidenceBuffer, page: int, key: HashKey, rows: _Rows, index: int, lowered: np.ndarray
 ) -> None:
-    head, query, stamp = notes.heads[page], rows.queries[index], rows.stamps[index]
+    header, query, stamp = buffer.headers[page], rows.queries[index], rows.stamps[index]
     domain, client = rows.charges[2 * index + DOMAIN], rows.charges[2 * index + CLIENT]
-    charge, is_answer = rows.charges[2 * index + head["kind"]], query["content"] == ANSWER
-    if stamp["time"] < head["heard_until"] or not (charge["slot"] or is_answer):
+    charge, is_answer = rows.charges[2 * index + header["kind"]], query["content"] == ANSWER
+    if stamp["time"] < header["counted_from"] or not (charge["slot"] or is_answer):
         return
-    head["rows"] += 1
+    header["rows"] += 1
     # A client gets answers to much that it is not charged for.
-    if query["flags"] & HAS_RCODE and (not is_answer or head["kind"] == DOMAIN):
-        _count(notes, page, RCODES, wide(query["rcode"]), 1.0)
-        head["answer_bytes"] += query["answer_bytes"]
-        head["largest_answer"] = max(head["largest_answer"], wide(query["answer_bytes"]))
+    if query["flags"] & HAS_RCODE and (not is_answer or header["kind"] == DOMAIN):
+        _count(buffer, page, RCODES, to_i64(query["rcode"]), 1.0)
+        header["answer_bytes"] += query["answer_bytes"]
+        header["largest_answer"] = max(header["largest_answer"], to_i64(query["answer_bytes"]))
     if is_answer:
         return
     time = query["time"] if query["flags"] & LATE else stamp["time"]
-    _note_query(notes, page, query, time, charge, client["key_hash"])
-    _note_parts(head, query, domain, client)
+    _note_query(buffer, page, query, time, charge, client["key_hash"])
+    _note_parts(header, query, domain, client)
     if query["content"] != QUESTION and not (query["content"] == FORWARDED and domain["burst"]):
         return
-    number, size = head["named_before"] + head["named"], wide(query["name_length"])
-    _count(notes, page, TYPES, wide(query["type"]), 1.0)
-    _note_name(notes, page, query, rows.text, stamp["name_hash"], charge["bytes"])
-    if number < UNSAMPLED or number % STRIDE == 0:
-        amount = charge["bytes"] * (1 if number < UNSAMPLED else STRIDE)
-        head["sampled_bytes"] += amount
+    number, size = header["named_before"] + header["named"], to_i64(query["name_length"])
+    _count(buffer, page, TYPES, to_i64(query["type"]), 1.0)
+    _note_name(buffer, page, query, rows.text, stamp["name_hash"], charge["bytes"])
+    if number < EXACT_SUBTREE_NAMES or number % SUBTREE_SAMPLE_STRIDE == 0:
+        amount = charge["bytes"] * (1 if number < EXACT_SUBTREE_NAMES else SUBTREE_SAMPLE_STRIDE)
+        header["sampled_bytes"] += amount
         lower_case(rows.text, query["start"], size, lowered)
-        _note_subtrees(notes, page, key, lowered, size, size - stamp["key_length"], amount)
+        _note_subtrees(buffer, page, key, lowered, size, size - stamp["key_length"], amount)
 
 
 @kernel
 def _take(
-    notes: Notes,
+    buffer: EvidenceBuffer,
     key: HashKey,
     rows: _Rows,
     chosen: Ints,
-    pages: Lookup,
+    pages: HashMap,
     is_batch: int,
     until: int,
     lowered: Bytes,
@@ -237,28 +256,30 @@ def _take(
         if rows.stamps[index]["time"] >= until or max(full[DOMAIN], full[CLIENT]) >= 0:
             return done
         for kind in range(DOMAIN, CLIENT + 1):
-            page = look_up(pages, rows.charges[2 * index + kind]["key_hash"])
-            if page >= 0 and (notes.heads[page]["is_listed"] or not is_batch):
-                _note(notes, page, key, rows, index, lowered)
-                head = notes.heads[page]
-                if head["steps"] == STEPS or head["hashes"] == HASH_PLACES // 2:
+            page = map_get(pages, rows.charges[2 * index + kind]["key_hash"])
+            if page >= 0 and (buffer.headers[page]["is_listed"] or not is_batch):
+                _note(buffer, page, key, rows, index, lowered)
+                header = buffer.headers[page]
+                if header["steps"] == STEPS or header["hashes"] == HASH_PLACES // 2:
                     full[kind] = page
     return len(chosen)
 
 
-class Reading:
+class Cursor:
     """A place in some rows, which are noted in order."""
 
-    def __init__(self, seen: Seen, chosen: np.ndarray, pages: Lookup, *, is_batch: bool) -> None:
+    def __init__(
+        self, seen: ChargedRows, chosen: np.ndarray, pages: HashMap, *, is_batch: bool
+    ) -> None:
         """A batch is for the pages that were listed when it came. Other rows are for one page."""
         self._rows = _Rows(seen.batch.rows, seen.batch.text, seen.charges.reshape(-1), seen.stamps)
         self._pages, self._is_batch, self.chosen = pages, is_batch, chosen
 
-    def go_on(self, notes: Notes, key: HashKey, until: int) -> list[int]:
+    def advance(self, buffer: EvidenceBuffer, key: HashKey, until: int) -> list[int]:
         """As far as a time, or to some pages that must be emptied first, which it returns."""
         if not len(self.chosen) or self._rows.stamps["time"][self.chosen[0]] >= until:
             return []
         lowered, full = np.empty(NAME_BYTES, np.uint8), np.full(2, -1)
         arguments = self.chosen, self._pages, self._is_batch, until, lowered, full
-        self.chosen = self.chosen[_take(notes, key, self._rows, *arguments) :]
+        self.chosen = self.chosen[_take(buffer, key, self._rows, *arguments) :]
         return [page for page in full.tolist() if page >= 0]

@@ -24,8 +24,8 @@ _COUNTER = np.dtype(
         # A client's costliest query.
         ("costliest", "f8"),
         ("time", "i8"),
-        ("client_head", "i8"),
-        ("client_tail", "i8"),
+        ("client_hi", "i8"),
+        ("client_lo", "i8"),
         ("port", "i8"),
     ]
 )
@@ -35,13 +35,13 @@ STEPS, HASH_PLACES = 256, 2**13
 FIRST_NAME, COSTLIEST_NAME, LATER_NAME = range(COUNTERS, COUNTERS + 3)
 NAMES, NAME_BYTES = LATER_NAME + LATER_NAMES, 320
 
-HEAD = np.dtype(
+HEADER = np.dtype(
     [
         # What the kernel is told.
         ("key_hash", "i8"),
         ("kind", "i8"),
         ("is_listed", "i8"),  # Whether it takes rows from each batch as that comes.
-        ("heard_until", "i8"),  # Earlier rows are in the dossier from before a restart.
+        ("counted_from", "i8"),  # Earlier rows are in the dossier from before a restart.
         ("named_before", "i8"),
         ("hash_limit", "i8"),  # No greater hash of a name is wanted.
         ("step_seconds", "i8"),
@@ -67,26 +67,28 @@ HEAD = np.dtype(
 )
 
 
-class Notes(NamedTuple):
+class EvidenceBuffer(NamedTuple):
     """Each array holds the pages end to end."""
 
-    heads: Annotated[np.ndarray, HEAD]
+    headers: Annotated[np.ndarray, HEADER]
     counters: Annotated[np.ndarray, _COUNTER]
     steps: Annotated[np.ndarray, _STEP]
     hashes: Ints  # A set, by open addressing, of each plus 1.
     names: Bytes
 
     @staticmethod
-    def blank(pages: int) -> "Notes":
+    def blank(pages: int) -> "EvidenceBuffer":
         sizes = 1, TABLES * COUNTERS, STEPS, HASH_PLACES, NAMES * NAME_BYTES
-        kinds = HEAD, _COUNTER, _STEP, np.int64, np.uint8
-        return Notes(*(np.zeros(pages * n, kind) for n, kind in zip(sizes, kinds, strict=True)))
+        kinds = HEADER, _COUNTER, _STEP, np.int64, np.uint8
+        return EvidenceBuffer(
+            *(np.zeros(pages * n, kind) for n, kind in zip(sizes, kinds, strict=True))
+        )
 
-    def page(self, number: int) -> "Notes":
-        return Notes(*(array.reshape(len(self.heads), -1)[number] for array in self))
+    def page(self, number: int) -> "EvidenceBuffer":
+        return EvidenceBuffer(*(array.reshape(len(self.headers), -1)[number] for array in self))
 
-    def doubled(self) -> "Notes":
-        larger = Notes.blank(2 * len(self.heads))
+    def doubled(self) -> "EvidenceBuffer":
+        larger = EvidenceBuffer.blank(2 * len(self.headers))
         for old, new in zip(self, larger, strict=True):
             new.view(np.uint8)[: old.nbytes] = old.view(np.uint8)
         return larger

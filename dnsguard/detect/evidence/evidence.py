@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from dnsguard.core.addresses import address_from_words
+from dnsguard.core.stored_names import fields_from
 from dnsguard.core.times import NEVER, SECOND, WINDOW_SECONDS
 from dnsguard.detect.evidence import buffer
-from dnsguard.detect.evidence.buffer import HASH_BITS, LATER_NAMES, PARTS, Notes
+from dnsguard.detect.evidence.buffer import HASH_BITS, LATER_NAMES, PARTS, EvidenceBuffer
 
 EXACT_NAMES = 4096  # Past this, distinct names are estimated from the least of their hashes.
 _KEPT, _KEPT_SUBTREES, _TIMELINE_STEPS = 128, 32, 48
@@ -20,7 +21,7 @@ _STEPS = (WINDOW_SECONDS, 60, 300, 900, 1800, 3600)  # Each divides the next; th
 
 
 @dataclass
-class Client:
+class ClientEvidence:
     bytes: float = 0.0
     queries: int = 0
     # Of its costliest query, which is the one to look up in a NAT's log.
@@ -32,20 +33,22 @@ class Client:
 
 
 @dataclass
-class Dossier:
+class Evidence:
     first_time: int = 0
     last_time: int = 0
     first_seen: int = 0  # In seconds: when the key itself was.
     queries: int = 0
     total: float = 0.0
     parts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
-    clients: dict[str, Client] = field(default_factory=dict)
+    clients: dict[str, ClientEvidence] = field(default_factory=dict)
     subtrees: dict[str, float] = field(default_factory=dict)
-    named: int = 0  # Queries with a name, and the bytes that those sampled for subtrees stand for.
+    named_queries: int = (
+        0  # Queries with a name, and the bytes that those sampled for subtrees stand for.
+    )
     sampled_bytes: float = 0.0
     hashes: list[int] = field(default_factory=list)
     types: dict[str, float] = field(default_factory=dict)
-    step: int = WINDOW_SECONDS
+    step_seconds: int = WINDOW_SECONDS
     timeline: list[list[float]] = field(default_factory=list)  # Start, queries and bytes.
     first_name: str | None = None
     costliest_name: str | None = None
@@ -57,46 +60,52 @@ class Dossier:
     sensors: list[str] = field(default_factory=list)
 
     @staticmethod
-    def of(saved: dict[str, Any]) -> "Dossier":
-        clients = {address: Client(**client) for address, client in saved["clients"].items()}
-        return replace(Dossier(**saved), clients=clients)
+    def from_json(saved: dict[str, Any]) -> "Evidence":
+        clients = {
+            address: ClientEvidence(**client) for address, client in saved["clients"].items()
+        }
+        return replace(Evidence(**fields_from(saved)), clients=clients)
 
-    def copy(self) -> "Dossier":
+    def copy(self) -> "Evidence":
         """Only clients are changed in place."""
         return replace(self, clients={name: replace(c) for name, c in self.clients.items()})
 
     def wants(self) -> dict[str, int]:
         """What a blank page of its notes must be told."""
         limit = self.hashes[-1] if self.is_estimated else 2**HASH_BITS
-        return {"named_before": self.named, "hash_limit": limit, "step_seconds": self.step}
+        return {
+            "named_before": self.named_queries,
+            "hash_limit": limit,
+            "step_seconds": self.step_seconds,
+        }
 
-    def add(self, page: Notes, sensors: Mapping[int, str]) -> None:
-        head = page.heads[0]
-        if head["steps"]:
-            self.first_time = min(int(head["first_time"]), self.first_time or NEVER)
-            self.last_time = max(int(head["last_time"]), self.last_time)
-            first_seen = self.first_seen or int(head["first_seen"])
+    def add(self, page: EvidenceBuffer, sensors: Mapping[int, str]) -> None:
+        header = page.headers[0]
+        if header["steps"]:
+            self.first_time = min(int(header["first_time"]), self.first_time or NEVER)
+            self.last_time = max(int(header["last_time"]), self.last_time)
+            first_seen = self.first_seen or int(header["first_seen"])
             self.first_seen = min(first_seen, self.first_time // SECOND)
-            self.queries += int(head["queries"])
-            self.total += float(head["total"])
-            self.parts = _sum(self.parts, zip(PARTS, head["parts"].tolist(), strict=True))
+            self.queries += int(header["queries"])
+            self.total += float(header["total"])
+            self.parts = _sum(self.parts, zip(PARTS, header["parts"].tolist(), strict=True))
             self._add_clients(page.table(buffer.CLIENTS)[1])
-            self._add_timeline(page.steps[: head["steps"]].tolist())
+            self._add_timeline(page.steps[: header["steps"]].tolist())
             if sensors:
-                numbers = np.flatnonzero(head["sensors"]).tolist()
+                numbers = np.flatnonzero(header["sensors"]).tolist()
                 self.sensors = sorted({*self.sensors, *(sensors[n] for n in numbers)})
-        if head["named"]:
+        if header["named"]:
             self.types = _largest(_sum(self.types, _codes(page, buffer.TYPES)))
             self._add_names(page)
             self._add_subtrees(page)
         self.rcodes = _largest(_sum(self.rcodes, _codes(page, buffer.RCODES)))
-        self.answer_bytes += int(head["answer_bytes"])
-        self.largest_answer = max(self.largest_answer, int(head["largest_answer"]))
+        self.answer_bytes += int(header["answer_bytes"])
+        self.largest_answer = max(self.largest_answer, int(header["largest_answer"]))
 
     def _add_clients(self, counters: np.ndarray) -> None:
-        fields = ["count", "total", "costliest", "time", "port", "client_head", "client_tail"]
+        fields = ["count", "total", "costliest", "time", "port", "client_hi", "client_lo"]
         for count, total, costliest, time, port, *words in counters[fields].tolist():
-            client = self.clients.setdefault(address_from_words(*words).hex(), Client())
+            client = self.clients.setdefault(address_from_words(*words).hex(), ClientEvidence())
             client.bytes, client.queries = client.bytes + total, client.queries + count
             if costliest > client.costliest:
                 client.costliest, client.port, client.time = costliest, port, time
@@ -104,36 +113,40 @@ class Dossier:
 
     def _add_timeline(self, steps: list[list[float]]) -> None:
         rows = np.array([*self.timeline, *steps], float)
-        while np.ptp(rows[:, 0] // self.step) >= _TIMELINE_STEPS:
-            self.step = next((step for step in _STEPS if step > self.step), 2 * self.step)
-        starts, places = np.unique(rows[:, 0] // self.step * self.step, return_inverse=True)
+        while np.ptp(rows[:, 0] // self.step_seconds) >= _TIMELINE_STEPS:
+            self.step_seconds = next(
+                (step for step in _STEPS if step > self.step_seconds), 2 * self.step_seconds
+            )
+        starts, places = np.unique(
+            rows[:, 0] // self.step_seconds * self.step_seconds, return_inverse=True
+        )
         sums = (np.bincount(places, rows[:, column]) for column in (1, 2))
         self.timeline = np.column_stack([starts, *sums]).tolist()
 
-    def _add_names(self, page: Notes) -> None:
-        head = page.heads[0]
-        self.named += int(head["named"])
+    def _add_names(self, page: EvidenceBuffer) -> None:
+        header = page.headers[0]
+        self.named_queries += int(header["named"])
         if self.first_name is None:
             self.first_name = page.name(buffer.FIRST_NAME).hex()
-        if head["costliest"] > self.costliest:
-            self.costliest = float(head["costliest"])
+        if header["costliest"] > self.costliest:
+            self.costliest = float(header["costliest"])
             self.costliest_name = page.name(buffer.COSTLIEST_NAME).hex()
-        turns = sorted((turn, n) for n, turn in enumerate(head["later_turns"].tolist()) if turn)
+        turns = sorted((turn, n) for n, turn in enumerate(header["later_turns"].tolist()) if turn)
         latest = [page.name(buffer.LATER_NAME + n) for _, n in turns]
         spelled = {name.lower() for name in latest}
         earlier = [name for name in self.later_names if bytes.fromhex(name).lower() not in spelled]
         self.later_names = [*earlier, *(name.hex() for name in latest)][-LATER_NAMES:]
-        if head["hashes"]:
+        if header["hashes"]:
             known = np.array(self.hashes, np.int64)
             hashes = np.sort(np.append(known, page.hashes[page.hashes > 0] - 1))
             self.hashes = hashes[np.diff(hashes, prepend=-1) > 0][:EXACT_NAMES].tolist()
 
-    def _add_subtrees(self, page: Notes) -> None:
+    def _add_subtrees(self, page: EvidenceBuffer) -> None:
         places, counters = page.table(buffer.SUBTREES)
         heaviest = sorted(zip(counters["total"].tolist(), places, strict=True), reverse=True)
         totals = ((page.name(place).hex(), total) for total, place in heaviest[:_KEPT_SUBTREES])
         self.subtrees = _largest(_sum(self.subtrees, totals), _KEPT_SUBTREES)
-        self.sampled_bytes += float(page.heads[0]["sampled_bytes"])
+        self.sampled_bytes += float(page.headers[0]["sampled_bytes"])
 
     @property
     def is_estimated(self) -> bool:
@@ -155,7 +168,7 @@ class Dossier:
         return (bytes.fromhex(name), shares[name]) if name and shares[name] >= 0.1 else None
 
 
-def _codes(page: Notes, table: int) -> Iterable[tuple[str, float]]:
+def _codes(page: EvidenceBuffer, table: int) -> Iterable[tuple[str, float]]:
     return ((str(code), count) for code, count in page.table(table)[1][["hash", "count"]].tolist())
 
 

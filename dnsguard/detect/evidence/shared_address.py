@@ -6,7 +6,7 @@ import numpy as np
 
 from dnsguard.core.batch import Queries
 from dnsguard.core.keys import DOMAIN
-from dnsguard.detect.evidence.lookback import Seen
+from dnsguard.detect.evidence.lookback import ChargedRows
 from dnsguard.features.meter.charge import Charges
 from dnsguard.jit import Bytes, Ints, kernel
 
@@ -19,13 +19,13 @@ _ANY, _FAMILIAR = 1, 2
 @kernel
 def _mark_domains(rows: Queries, charges: Charges, address: Ints, marks: Bytes) -> int:
     """Mark the domains that the address asks for. Return 1 if another asks it."""
-    head, tail = address[0], address[1]
+    header, lo = address[0], address[1]
     for index in range(len(rows)):
         row = rows[index]
-        if row["client_tail"] != tail:
-            if row["server_tail"] == tail and row["server_head"] == head:
+        if row["client_lo"] != lo:
+            if row["server_lo"] == lo and row["server_hi"] == header:
                 return 1
-        elif row["client_head"] == head and charges[2 * index + DOMAIN]["slot"]:
+        elif row["client_hi"] == header and charges[2 * index + DOMAIN]["slot"]:
             charge = charges[2 * index + DOMAIN]
             marks[charge["key_hash"] & _PLACES - 1] |= _ANY | _FAMILIAR * (
                 charge["baseline_row"] >= 0
@@ -33,7 +33,7 @@ def _mark_domains(rows: Queries, charges: Charges, address: Ints, marks: Bytes) 
     return 0
 
 
-def why_shared(address: bytes, role: str | None, recent: Iterable[Seen]) -> str | None:
+def why_shared(address: bytes, role: str | None, recent: Iterable[ChargedRows]) -> str | None:
     if role and role.lower().startswith(_SHARED_ROLES):
         return "role"
     words, marks = np.frombuffer(address, np.int64), np.zeros(_PLACES, np.uint8)

@@ -21,7 +21,7 @@ from dnsguard.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 
-MOST_WINDOWS, LEAST_WINDOWS = 40_000, 400
+MAX_WINDOWS, MIN_WINDOWS = 40_000, 400
 _ACTION_QUANTILE = 0.999  # The paper gives no bounds. These leave room for any best response.
 _PAPER_TABLE = {"EDA": 58.75, "PCA": 85.83, "IF": 86.74, "KNN": 87.38, "CBLOF": 131.0}
 _SCALINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"linear": np.asarray, "log": np.log1p}
@@ -34,11 +34,15 @@ def games(batches: Iterable[Batch], config: Config, seed: int) -> tuple[Game, Ga
     def keep(closed: Windows) -> None:
         rows = closed.rows["features"][closed.rows["kind"] == DOMAIN][:, [LENGTH, ENTROPY, SPECIAL]]
         ranked = np.vstack([kept.pop(), np.column_stack([random.random(len(rows)), rows])])
-        kept.append(ranked[np.argsort(ranked[:, 0], kind="stable")[:MOST_WINDOWS]])
+        kept.append(ranked[np.argsort(ranked[:, 0], kind="stable")[:MAX_WINDOWS]])
 
-    list(Pipeline(config, Model(()), b"", Detector(b"", {}), keep, is_lasting=False).run(batches))
-    if len(rows := kept[0][:, 1:]) < LEAST_WINDOWS:
-        raise InputError(f"The input has {len(rows)} windows. Give at least {LEAST_WINDOWS}.")
+    list(
+        Pipeline(config, Model(()), b"", Detector(b"", {}), keep, keeps_all_totals=False).run(
+            batches
+        )
+    )
+    if len(rows := kept[0][:, 1:]) < MIN_WINDOWS:
+        raise InputError(f"The input has {len(rows)} windows. Give at least {MIN_WINDOWS}.")
     upper, cut = np.quantile(rows, _ACTION_QUANTILE, axis=0) + 1, 3 * len(rows) // 4
     game = Game(np.zeros(3), upper, lambda x: x[:, 0] * x[:, 1], rows[:cut], PHI, "additive")
     return game, game.on(rows[cut:])

@@ -59,7 +59,7 @@ class Run:
     details: dict[str, Any]
 
     @staticmethod
-    def of(n: int, solver: Solver, seed: int, observation: Observed = "identity") -> "Run":
+    def measure(n: int, solver: Solver, seed: int, observation: Observed = "identity") -> "Run":
         log.info("Solving n = %d with %s, %s observation, seed %d.", n, solver, observation, seed)
         (game, test), start = games(n, seed, observation), time.perf_counter()
         solution = solve(game, solver, seed=seed)
@@ -81,7 +81,7 @@ def check_lp_sizes(dims: list[int]) -> None:
 
 
 def regret_row(n: int, solver: Solver, seed: int) -> dict[str, Any]:
-    run = Run.of(n, solver, seed)
+    run = Run.measure(n, solver, seed)
     return {
         "n": n,
         "solver": solver,
@@ -103,7 +103,8 @@ class Plan:
         if kind == "lp" and n not in PAPER_STEPS:
             return []
         return [
-            Run.of(n, "lp" if kind == "lp" else self.solver, s, observation) for s in self.seeds
+            Run.measure(n, "lp" if kind == "lp" else self.solver, s, observation)
+            for s in self.seeds
         ]
 
 

@@ -12,8 +12,8 @@ from dnsguard.core.batch import Batch
 from dnsguard.core.formatting import bytes_text
 from dnsguard.errors import InputError
 from dnsguard.evaluate.poisoning.attackers import ATTACKERS
-from dnsguard.evaluate.poisoning.days import Days
-from dnsguard.evaluate.poisoning.simulation import Siege
+from dnsguard.evaluate.poisoning.days import SyntheticDays
+from dnsguard.evaluate.poisoning.simulation import PoisoningSimulation
 from dnsguard.render.tables import print_table
 
 log = logging.getLogger(__name__)
@@ -54,26 +54,27 @@ def _worst(attacked: Sequence[float], clean: Sequence[float]) -> float:
     return max(1.0 if a == c else a / c for a, c in zip(attacked, clean, strict=True))
 
 
-def study(traffic: Batch, config: Config, count: int, is_ablation: bool) -> Iterator[Result]:
-    siege = Siege(Days(traffic, seed=1), count, config)
-    if count < siege.first_day + 3:
+def run_ablation(traffic: Batch, config: Config, count: int, is_ablation: bool) -> Iterator[Result]:
+    simulation = PoisoningSimulation(SyntheticDays(traffic, seed=1), count, config)
+    if count < simulation.first_day + 3:
         raise InputError(
-            f"Learning takes {siege.first_day} days. Give --days {siege.first_day + 3} or more."
+            f"Learning takes {simulation.first_day} days. "
+            f"Give --days {simulation.first_day + 3} or more."
         )
     for name, defences in _variants(config.defences, is_ablation).items():
         tried = replace(config, defences=defences)
         log.info("Defences: %s. Attacker: %s.", name, NOBODY)
-        clean, models = siege.run(tried, None)
+        clean, models = simulation.run(tried, None)
         yield Result(name, NOBODY, *_means(clean))
         for attacker in ATTACKERS:
             log.info("Defences: %s. Attacker: %s.", name, attacker.name)
-            days, _ = siege.run(tried, attacker)
+            days, _ = simulation.run(tried, attacker)
             yield Result(
                 *(name, attacker.name, *_means(days)),
                 _worst(days.leak_bound.tolist(), clean.leak_bound.tolist()),
                 _worst(days.client_bound.tolist(), clean.client_bound.tolist()),
                 float(np.mean(days.moved)),
-                _worst(days.moved.tolist(), siege.moved_against(models, attacker)),
+                _worst(days.moved.tolist(), simulation.moved_against(models, attacker)),
             )
 
 
@@ -107,6 +108,6 @@ def print_results(results: Sequence[Result]) -> None:
         print()
     print(
         "Amounts are a day's, on average after the learning period. Times clean is the\n"
-        "worst day's, beside the same day under a model that never learned from him.\n"
+        "worst day's, beside the same day under a model that never learned from the attack.\n"
         "The days are synthetic, so trust the ratios more than the amounts."
     )

@@ -14,14 +14,14 @@ import numpy as np
 from dnsguard.core.batch import QUESTION, Batch
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
 from dnsguard.errors import InputError
-from dnsguard.features.qname import NameReader
+from dnsguard.features.qname import NameParser
 from dnsguard.jit.hashing import HashKey
 
 DAY = DAY_SECONDS * SECOND
 _HOUR = HOUR_SECONDS * SECOND
 
 
-class Days:
+class SyntheticDays:
     def __init__(self, traffic: Batch, seed: int) -> None:
         """They are made from the last 24 hours of `traffic`."""
         times = traffic.rows["time"]
@@ -32,7 +32,7 @@ class Days:
             )
         self._random, self._real = np.random.default_rng(seed), real
         self.midnight = int(np.median(real.rows["time"])) // DAY * DAY
-        facts = NameReader(HashKey.from_secret(b"days")).describe(real).rows
+        facts = NameParser(HashKey.from_secret(b"days")).parse_names(real).rows
         _, firsts, self._name_of, counts = np.unique(facts["hash"], True, True, True)
         self._names, facts = Batch.join([real[firsts]]), facts[firsts]
         self._domain_of_name = np.unique(facts["key_hash"], return_inverse=True)[1]
@@ -80,6 +80,6 @@ class Days:
         order = np.argsort(times)
         rows = self._real[chosen := chosen[order]].rows
         rows["time"] = self.midnight + number * DAY + times[order]
-        for field in ("start", "envelope_length"):
+        for field in ("start", "non_question_length"):
             rows[field] = np.ascontiguousarray(self._names.rows[field])[self._name_of[chosen]]
         return Batch(rows, text)

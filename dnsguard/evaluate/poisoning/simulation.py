@@ -19,22 +19,22 @@ from dnsguard.core.times import DAY_SECONDS, SECOND
 from dnsguard.core.windows import BYTES, Windows
 from dnsguard.detect.detector import Detector
 from dnsguard.evaluate.poisoning.attackers import HOSTILE_KEY, Attacker, as_queries
-from dnsguard.evaluate.poisoning.days import DAY, Days
-from dnsguard.evaluate.simulation import Observer
+from dnsguard.evaluate.poisoning.days import DAY, SyntheticDays
+from dnsguard.evaluate.simulation import ProbabilityRecorder
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model.bounds import bounds_of
 from dnsguard.model.model import Model
 from dnsguard.pipeline import Pipeline
 from dnsguard.store.history import Chunk
-from dnsguard.store.recorder import Recorder
+from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import Store
-from dnsguard.store.timeline import forget_unused
-from dnsguard.train.dataset import Reader
+from dnsguard.store.timeline import delete_unused_history
+from dnsguard.train.dataset import HistoryReader
 from dnsguard.train.promotion import retrain
 
 _MARGIN = 1.03  # How far under the line he aims.
 
-# Under the model in force on it: the bounds, the incidents to expect of the site's own traffic,
+# Under the active model on it: the bounds, the incidents to expect of the site's own traffic,
 # and the bytes that he can expect to move with no incident on his keys.
 _DAY = np.dtype(
     [(name, float) for name in ("leak_bound", "client_bound", "false_incidents", "moved")]
@@ -45,10 +45,10 @@ class _Campaign:
     """One attacker's days. He sees what each was charged, and so learns where the line is."""
 
     def __init__(self, attacker: Attacker, config: Config, save: Callable[[Chunk], None]) -> None:
-        self._attacker, self._config, self._recorder = attacker, config, Recorder(save)
+        self._attacker, self._config, self._recorder = attacker, config, HistoryRecorder(save)
         self._random, self._cost = np.random.default_rng(0), 1.5
         self._pipeline: Pipeline | None = None
-        self._observer = Observer()
+        self._observer = ProbabilityRecorder()
         self._charged: dict[bytes, float] = {}
 
     def _note(self, closed: Windows) -> None:
@@ -66,8 +66,8 @@ class _Campaign:
             self._pipeline = Pipeline(
                 self._config, model, secrets.token_bytes(), observer, self._note
             )
-        self._pipeline.use(self._config, model)
-        list(self._pipeline.run(queries.pieces(BATCH_ROWS)))
+        self._pipeline.reconfigure(self._config, model)
+        list(self._pipeline.run(queries.slices(BATCH_ROWS)))
         self._recorder.flush()
         leaks = [pair for pair in zip(streams, payloads, strict=True) if pair[0].carries_data]
         self._cost = sum(self._charged[s.domain] for s, _ in leaks) / sum(size for _, size in leaks)
@@ -75,11 +75,11 @@ class _Campaign:
         return sum(size * passing.get(s.domain, 1) * passing.get(s.client, 1) for s, size in leaks)
 
 
-def _his_part(model: Model) -> Model:
+def _attacker_baselines(model: Model) -> Model:
     """The site's baselines are no concern of his pipeline, bar that there are some."""
-    is_his = np.fromiter(map(bool, map(HOSTILE_KEY.match, model.keys)), bool, len(model.keys))
-    is_his[:1] = True
-    rows = np.flatnonzero(is_his)
+    is_attackers = np.fromiter(map(bool, map(HOSTILE_KEY.match, model.keys)), bool, len(model.keys))
+    is_attackers[:1] = True
+    rows = np.flatnonzero(is_attackers)
     return replace(model, keys=[model.keys[row] for row in rows], baselines=model.baselines[rows])
 
 
@@ -92,8 +92,8 @@ def _new_store() -> Iterator[Store]:
         yield store
 
 
-class Siege:
-    def __init__(self, days: Days, count: int, config: Config) -> None:
+class PoisoningSimulation:
+    def __init__(self, days: SyntheticDays, count: int, config: Config) -> None:
         self._days, self._count, self._config = days, count, config
         self._site_chunks: list[list[Chunk]] = []
         self.first_day = math.ceil(config.learning_hours / 24)  # After the learning period.
@@ -101,10 +101,10 @@ class Siege:
     def _site_day(self, number: int, store: Store, pipeline: Pipeline) -> list[Chunk]:
         if number == len(self._site_chunks):
             self._site_chunks.append([])
-            recorder = Recorder(self._site_chunks[number].append)
+            recorder = HistoryRecorder(self._site_chunks[number].append)
             pipeline.on_closed = recorder.add
-            pipeline.use(self._config, store.model())
-            list(pipeline.run(self._days.day(number).pieces(BATCH_ROWS)))
+            pipeline.reconfigure(self._config, store.model())
+            list(pipeline.run(self._days.day(number).slices(BATCH_ROWS)))
             recorder.flush()
         return self._site_chunks[number]
 
@@ -113,14 +113,14 @@ class Siege:
         is_daily = not self._site_chunks or (attacker is not None and attacker.is_early)
         days, models, flagged = [], [], np.zeros(0)
         with _new_store() as store:
-            reader, model = Reader(store, config.views), store.model()
+            reader, model = HistoryReader(store, config.views), store.model()
             site = Pipeline(self._config, model, store.secret, Detector(store.secret))
             campaign = attacker and _Campaign(attacker, config, store.history.add)
             for number in range(self._count):
                 midnight, moved = self._days.midnight + number * DAY, 0.0
                 for chunk in self._site_day(number, store, site):
                     store.history.add(chunk)
-                part = _his_part(model)
+                part = _attacker_baselines(model)
                 if attacker and campaign and (attacker.is_early or number >= self.first_day):
                     moved = campaign.day(part, number, midnight)
                 if number >= self.first_day:
@@ -132,7 +132,7 @@ class Siege:
                     models.append(part)
                 if number + 1 < self._count and (is_daily or number + 1 >= self.first_day):
                     retrain(store, config, (midnight + DAY) // SECOND, reader)
-                    forget_unused(store, config)
+                    delete_unused_history(store, config)
                     model = store.model()
         return np.array(days, _DAY).view(np.recarray), models
 
@@ -146,13 +146,13 @@ class Siege:
 
 
 def _false_incidents(
-    model: Model, reader: Reader, start: int, yesterday: np.ndarray
+    model: Model, reader: HistoryReader, start: int, yesterday: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """Each key's chance of being flagged on a day, and the incidents to expect of that."""
     block = reader.block(start, start + DAY_SECONDS)
     keys = list(reader.keys)
     chances, rows = np.zeros(len(keys)), np.full(len(keys), -1)
-    rows[reader.keys.of(model.keys)] = np.arange(len(model.keys))
+    rows[reader.keys.numbers_for(model.keys)] = np.arange(len(model.keys))
     for index, rule in enumerate(model.rules):
         peaks = block.peaks[rule.view.name]
         own = model.probability(index, peaks.features.astype(float), rows[peaks.keys])

@@ -7,26 +7,26 @@ capitals does neither.
 import numpy as np
 
 from dnsguard.features.meter.key_table import KeyRows
-from dnsguard.jit import helper, kernel
-from dnsguard.jit.primitives import wide
+from dnsguard.jit import inline, kernel
+from dnsguard.jit.primitives import to_i64
 
 _ENOUGH_LETTERS = 5  # With fewer, random case is too often all of one kind.
 _RECOGNISED_SCORE, _TOP_SCORE, _PENALTY = 16, 64, 4
 _ENOUGH_DOMAINS = 4
 
 
-@helper
+@inline
 def observe_case(client: np.void, name: np.void) -> None:
     if 0 < name["key_capitals"] < name["key_letters"]:
         client["case_score"] = min(client["case_score"] + 1, _TOP_SCORE)
         client["case_domains"] |= 1 << (name["key_hash"] >> 8 & 31)
     elif client["case_score"] and not name["capitals"] and name["letters"] >= _ENOUGH_LETTERS:
-        client["case_score"] = max(wide(client["case_score"]) - _PENALTY, 0)
+        client["case_score"] = max(to_i64(client["case_score"]) - _PENALTY, 0)
         if not client["case_score"]:
             client["case_domains"] = 0
 
 
-@helper
+@inline
 def randomises_case(client: np.void) -> bool:
     if client["case_score"] < _RECOGNISED_SCORE:
         return False

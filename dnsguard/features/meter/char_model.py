@@ -10,8 +10,8 @@ from typing import Annotated
 import numpy as np
 
 from dnsguard.features.qname import LOWER
-from dnsguard.jit import helper
-from dnsguard.jit.primitives import byte, prefetch, wide
+from dnsguard.jit import inline
+from dnsguard.jit.primitives import byte, prefetch, to_i64
 
 _COMMON = b"abcdefghijklmnopqrstuvwxyz0123456789-_"
 _END, _ODD = len(_COMMON), len(_COMMON) + 1  # The odd bytes share one symbol.
@@ -21,7 +21,7 @@ _PRIOR = 32 / (_ODD + 1)
 _DEPTHS, _PLACES = 4, 32
 _MATCH_CONTEXTS, _FADE = 4, 0.995
 
-SPELLER = np.dtype(
+CHAR_MODEL = np.dtype(
     [
         ("counts", "u2", _ODD + 1),
         ("total", "u2"),
@@ -30,23 +30,27 @@ SPELLER = np.dtype(
     ],
     align=True,
 )
-Spellers = Annotated[np.ndarray, SPELLER]
-_SPELLER_BYTES = SPELLER.itemsize
+CharModels = Annotated[np.ndarray, CHAR_MODEL]
+_SPELLER_BYTES = CHAR_MODEL.itemsize
 
 
-@helper
-def expect_speller(spellers: np.ndarray, slot: int) -> None:
-    prefetch(spellers, slot, _SPELLER_BYTES)
+@inline
+def prefetch_char_model(char_models: np.ndarray, slot: int) -> None:
+    prefetch(char_models, slot, _SPELLER_BYTES)
 
 
-@helper
-def spell(speller: np.void, text: np.ndarray, at: int, size: int, depth: int) -> float:
+@inline
+def literal_cost(char_model: np.void, text: np.ndarray, at: int, size: int, depth: int) -> float:
     """The bits in text[at : at + size] and its end mark.
 
     Divisions are slow, so the probability is kept as a fraction. It fits a float for 32 symbols.
     """
-    counts, weights, last = speller["counts"], speller["match_weights"], speller["last_labels"]
-    first, total = min(depth, _DEPTHS - 1) * _PLACES, wide(speller["total"])
+    counts, weights, last = (
+        char_model["counts"],
+        char_model["match_weights"],
+        char_model["last_labels"],
+    )
+    first, total = min(depth, _DEPTHS - 1) * _PLACES, to_i64(char_model["total"])
     bits, above, below, history, odd = 0.0, 1.0, 1.0, 3, 0
     hits, misses = float(weights[2 * history]), float(weights[2 * history + 1])
     for place in range(size + 1):
@@ -78,7 +82,7 @@ def spell(speller: np.void, text: np.ndarray, at: int, size: int, depth: int) ->
         if is_learned:
             total = _count(counts, total, symbol)
         above, below, odd = above * share, below * whole, odd + (symbol == _ODD)
-    weights[2 * history], weights[2 * history + 1], speller["total"] = hits, misses, total
+    weights[2 * history], weights[2 * history + 1], char_model["total"] = hits, misses, total
     for place in range(size + 1, _PLACES):
         if not last[first + place]:  # A label's symbols end at the first 0.
             break
@@ -86,7 +90,7 @@ def spell(speller: np.void, text: np.ndarray, at: int, size: int, depth: int) ->
     return bits + math.log2(below / above) + odd * _ODD_BITS
 
 
-@helper
+@inline
 def _count(counts: np.ndarray, total: int, symbol: int) -> int:
     """Return the new total."""
     counts[symbol] += 1
@@ -95,5 +99,5 @@ def _count(counts: np.ndarray, total: int, symbol: int) -> int:
     total = 0
     for other in range(len(counts)):
         counts[other] //= 2
-        total += wide(counts[other])
+        total += to_i64(counts[other])
     return total

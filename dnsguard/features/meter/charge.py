@@ -19,34 +19,34 @@ from dnsguard.core.batch import (
 )
 from dnsguard.core.keys import CLIENT, DOMAIN, KEY_KINDS
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
-from dnsguard.features.allowances import Choices, Uses, is_allowed
+from dnsguard.features.allowances import Matches, UsageRows, consume_allowance
 from dnsguard.features.meter.case_0x20 import observe_case, randomises_case
-from dnsguard.features.meter.char_model import expect_speller
+from dnsguard.features.meter.char_model import prefetch_char_model
 from dnsguard.features.meter.cost import (
     Meter,
-    charge_choice_of_domain,
     charge_domain,
-    charge_envelope,
-    expect_choice_of_domain,
-    expect_new_name,
+    charge_domain_choice,
+    charge_non_question,
+    prefetch_domain_choice,
+    prefetch_new_name,
 )
 from dnsguard.features.meter.key_table import (
     EVICTIONS,
     USED_SLOTS,
     add_key,
     bytes_today,
-    expect_eviction,
-    expect_key,
-    expect_new_key,
     find_key,
+    prefetch_eviction,
+    prefetch_key,
+    prefetch_new_key,
 )
-from dnsguard.features.meter.label_tree import expect
-from dnsguard.features.qname import Names
-from dnsguard.jit import Bytes, Floats, helper, kernel
+from dnsguard.features.meter.label_tree import prefetch_node
+from dnsguard.features.qname import ParsedNames
+from dnsguard.jit import Bytes, Floats, inline, kernel
 from dnsguard.jit.hashing import hash_client
-from dnsguard.jit.hashmap import Lookup, look_up
+from dnsguard.jit.hashmap import HashMap, map_get
 from dnsguard.jit.memory import aligned
-from dnsguard.jit.primitives import wide
+from dnsguard.jit.primitives import to_i64
 
 BURST_SECONDS = 120
 _ORDINARY_ENVELOPE = 48  # Flags, EDNS, a cookie and a client subnet fit in this many bytes.
@@ -59,7 +59,7 @@ CHARGE = np.dtype(
         ("key_hash", "i8"),
         ("bytes", "f8"),
         ("burst", "f4"),  # 0 if this query added nothing to it.
-        ("burst_line", "f4"),
+        ("burst_threshold", "f4"),
         ("slot", "i4"),  # 0 if there is nothing to add to this key's window.
         ("baseline_row", "i4"),
         # The rest is only for evidence.
@@ -74,34 +74,38 @@ Charges = Annotated[np.ndarray, CHARGE]
 CLOCK = np.dtype([("now", "i8"), ("started", "i8")])
 
 
-class Site(NamedTuple):
+class ChargeConfig(NamedTuple):
     """What the charges need of the configuration and the model."""
 
     resolvers: Annotated[np.ndarray, NETWORK]
-    baselines: Lookup  # Their rows in the model.
-    burst_lines: Floats  # For each kind of key with no baseline, then by baseline row.
+    baselines: HashMap  # Their rows in the model.
+    burst_thresholds: Floats  # For each kind of key with no baseline, then by baseline row.
     learning_seconds: int
-    lists_familiar: int  # Whether the baselines were learned, and are not only from verdicts.
-    allowances: Uses
+    has_learned_baselines: (
+        int  # Whether the baselines were learned, and are not only from verdicts.
+    )
+    allowances: UsageRows
 
 
-@helper
-def _is_resolver(site: Site, query: np.void) -> bool:
+@inline
+def _is_resolver(site: ChargeConfig, query: np.void) -> bool:
     for index in range(len(site.resolvers)):
-        if is_within(site.resolvers[index], query["server_head"], query["server_tail"]):
+        if is_within(site.resolvers[index], query["server_hi"], query["server_lo"]):
             return True
     # A log may not name the server.
-    return bool(query["flags"] & TO_RESOLVER or not query["server_head"] | query["server_tail"])
+    return bool(query["flags"] & TO_RESOLVER or not query["server_hi"] | query["server_lo"])
 
 
-@helper
-def _look_up_baseline(site: Site, key: np.void) -> None:
-    row = key["baseline_row"] = look_up(site.baselines, key["hash"])
-    key["burst_line"] = site.burst_lines[len(KEY_KINDS) + row if row >= 0 else key["kind"]]
+@inline
+def _look_up_baseline(site: ChargeConfig, key: np.void) -> None:
+    row = key["baseline_row"] = map_get(site.baselines, key["hash"])
+    key["burst_threshold"] = site.burst_thresholds[
+        len(KEY_KINDS) + row if row >= 0 else key["kind"]
+    ]
 
 
-@helper
-def _slot(meter: Meter, site: Site, key_hash: int, kind: int, now: int, spared: int) -> int:
+@inline
+def _slot(meter: Meter, site: ChargeConfig, key_hash: int, kind: int, now: int, spared: int) -> int:
     slot = find_key(meter.keys, key_hash)
     if not slot:
         slot = add_key(meter.keys, key_hash, now, spared)
@@ -110,42 +114,42 @@ def _slot(meter: Meter, site: Site, key_hash: int, kind: int, now: int, spared: 
     return slot
 
 
-@helper
+@inline
 def _expect(
     meter: Meter, query: np.void, text: np.ndarray, name: np.void, paths: np.ndarray
 ) -> None:
     """Start to fetch what a coming query will need. For a common name, most is at hand."""
-    slot = expect_key(meter.keys, name["key_hash"])
-    expect(meter.tree, name["key_hash"])
-    expect(meter.tree, name["hash"])
+    slot = prefetch_key(meter.keys, name["key_hash"])
+    prefetch_node(meter.tree, name["key_hash"])
+    prefetch_node(meter.tree, name["hash"])
     if name["is_rare"]:
-        client = hash_client(meter.hash_key, query["client_head"], query["client_tail"])
-        expect_new_key(meter.keys, name["key_hash"])
-        expect_choice_of_domain(meter, client, name)
-        expect_new_name(meter, slot, text, query["start"], name, paths)
+        client = hash_client(meter.hash_key, query["client_hi"], query["client_lo"])
+        prefetch_new_key(meter.keys, name["key_hash"])
+        prefetch_domain_choice(meter, client, name)
+        prefetch_new_name(meter, slot, text, query["start"], name, paths)
 
 
-@helper
-def _familiar_before(site: Site, clock: np.void) -> int:
+@inline
+def _familiar_before(site: ChargeConfig, clock: np.void) -> int:
     """Until a model lists them, domains known for a day, or half the time watched, are familiar."""
     age = min((clock["now"] - clock["started"]) // 2, _DAY)
     return int(min(clock["now"] - age, clock["started"] + site.learning_seconds * SECOND))
 
 
-@helper
-def _is_familiar(site: Site, key: np.void, clock: np.void) -> bool:
-    if site.lists_familiar or key["baseline_row"] >= 0:
+@inline
+def _is_familiar(site: ChargeConfig, key: np.void, clock: np.void) -> bool:
+    if site.has_learned_baselines or key["baseline_row"] >= 0:
         return bool(key["baseline_row"] >= 0)
-    return bool(wide(key["first_seconds"]) * SECOND < _familiar_before(site, clock))
+    return bool(to_i64(key["first_seconds"]) * SECOND < _familiar_before(site, clock))
 
 
-@helper
-def is_plain_copy(query: np.void, domain_charge: np.void) -> bool:
+@inline
+def is_redundant_forward(query: np.void, domain_charge: np.void) -> bool:
     """Whether a row only repeats a client's query, so that its bytes count but the row does not."""
     return bool(query["content"] == FORWARDED and not domain_charge["burst"])
 
 
-@helper
+@inline
 def _add_to_burst(burst: np.void, time: int, new_bits: float) -> float:
     """Let a burst decay to `time`, add the bits, and return its size in bytes."""
     decay = math.exp(-abs(burst["burst_time"] - time) / (BURST_SECONDS * SECOND))
@@ -153,7 +157,7 @@ def _add_to_burst(burst: np.void, time: int, new_bits: float) -> float:
     return float(burst["burst"])
 
 
-@helper
+@inline
 def _post(
     charge: np.void,
     meter: Meter,
@@ -168,7 +172,7 @@ def _post(
     key = meter.keys.rows[slot]
     key["day_bytes"], key["last_time"] = bytes_today(key, midnight) + bits / 8, now
     charge["key_hash"], charge["slot"], charge["bytes"] = key["hash"], slot, bits / 8
-    charge["baseline_row"], charge["burst_line"] = key["baseline_row"], key["burst_line"]
+    charge["baseline_row"], charge["burst_threshold"] = key["baseline_row"], key["burst_threshold"]
     charge["day_bytes"], charge["first_seconds"] = key["day_bytes"], key["first_seconds"]
     charge["burst"] = 0
     if new_bits and time >= key["burst_time"]:
@@ -184,10 +188,10 @@ def _post(
 def _charge(
     rows: Queries,
     text: Bytes,
-    names: Names,
-    choices: Choices,
+    names: ParsedNames,
+    choices: Matches,
     meter: Meter,
-    site: Site,
+    site: ChargeConfig,
     clocks: Annotated[np.ndarray, CLOCK],
     charges: Charges,
 ) -> int:
@@ -199,10 +203,10 @@ def _charge(
         _expect(meter, rows[coming], text, names.rows[coming], names.paths)
         soon = names.rows[min(index + _AHEAD // 2, len(rows) - 1)]
         if is_flooded and soon["is_rare"]:
-            expect_speller(meter.spellers, expect_eviction(keys, soon["key_hash"]))
+            prefetch_char_model(meter.char_models, prefetch_eviction(keys, soon["key_hash"]))
         query, name = rows[index], names.rows[index]
         to_domain, to_client = charges[2 * index + DOMAIN], charges[2 * index + CLIENT]
-        client_hash = hash_client(meter.hash_key, query["client_head"], query["client_tail"])
+        client_hash = hash_client(meter.hash_key, query["client_hi"], query["client_lo"])
         to_domain["slot"], to_client["slot"], to_client["key_hash"] = 0, 0, client_hash
         to_domain["key_hash"] = name["key_hash"] if query["content"] == ANSWER else 0
         # A resolver passes no response on, so one that is sent to it cannot leave the site.
@@ -223,9 +227,9 @@ def _charge(
         is_direct, envelope_bits, case_bits = not _is_resolver(site, query), 0.0, 0.0
         if query["content"] == QUESTION or query["content"] == FORWARDED:
             observe_case(client, name)
-            envelope_bits, is_new_envelope = charge_envelope(meter, client_slot, query, text)
+            envelope_bits, is_new_envelope = charge_non_question(meter, client_slot, query, text)
             if is_new_envelope:
-                new_bits += 8 * max(query["envelope_length"] - _ORDINARY_ENVELOPE, 0)
+                new_bits += 8 * max(query["non_question_length"] - _ORDINARY_ENVELOPE, 0)
             if is_direct:  # A cookie ends at the server, so it can leak only if that is outside.
                 envelope_bits += 8 * query["cookie_bytes"]
             # A forwarded copy is metered too, as its number and order could carry data. It
@@ -240,7 +244,7 @@ def _charge(
             new_name_bits = bits if is_new else unknown_bits
             is_free = False
             if len(choices) and choices[index] >= 0:
-                is_free = is_allowed(site.allowances[choices[index]], time, bits / 8)
+                is_free = consume_allowance(site.allowances[choices[index]], time, bits / 8)
             _post(
                 to_domain,
                 meter,
@@ -256,7 +260,7 @@ def _charge(
             case_bits += is_random * name["letters"]
             is_strange = not name["has_suffix"] or not _is_familiar(site, key, clock)
             if query["content"] == QUESTION and (is_direct or (is_strange and not is_free)):
-                choice, is_new_key = charge_choice_of_domain(meter, client_slot, query, text, name)
+                choice, is_new_key = charge_domain_choice(meter, client_slot, query, text, name)
                 client_bits += bits + choice
                 domain_burst = max(key["burst"], to_domain["burst"])
                 if not name["has_suffix"] and domain_burst < _HANDED_TO_DOMAIN:
@@ -270,7 +274,7 @@ def _charge(
 
 
 @kernel
-def look_up_baselines(meter: Meter, site: Site) -> int:
+def look_up_baselines(meter: Meter, site: ChargeConfig) -> int:
     """For the keys already in the table, when the model has changed."""
     for slot in range(1, int(meter.keys.counters[USED_SLOTS]) + 1):
         _look_up_baseline(site, meter.keys.rows[slot])
@@ -278,7 +282,12 @@ def look_up_baselines(meter: Meter, site: Site) -> int:
 
 
 def charge(
-    batch: Batch, names: Names, choices: np.ndarray, meter: Meter, site: Site, clock: np.ndarray
+    batch: Batch,
+    names: ParsedNames,
+    choices: np.ndarray,
+    meter: Meter,
+    site: ChargeConfig,
+    clock: np.ndarray,
 ) -> np.ndarray:
     charges = aligned(2 * len(batch), CHARGE, np.empty)
     _charge(batch.rows, batch.text, names, choices, meter, site, clock, charges)

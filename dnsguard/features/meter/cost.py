@@ -10,65 +10,72 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dnsguard.features.meter.char_model import Spellers, expect_speller, spell
-from dnsguard.features.meter.key_table import TYPE_CLASSES, Keys
-from dnsguard.features.meter.label_tree import Tree, choose, choose_among, choose_end, expect, root
-from dnsguard.jit import helper
+from dnsguard.features.meter.char_model import CharModels, literal_cost, prefetch_char_model
+from dnsguard.features.meter.key_table import TYPE_CLASSES, KeyTable
+from dnsguard.features.meter.label_tree import (
+    LabelTree,
+    find_root,
+    prefetch_node,
+    visit_child,
+    visit_end,
+    visit_member,
+)
+from dnsguard.jit import inline
 from dnsguard.jit.hashing import (
     CASE_SEED,
-    ENVELOPE_SEED,
+    NON_QUESTION_SEED,
     POOL_SEED,
     TYPE_SEED,
     HashKey,
     hash_bytes,
     mix,
 )
-from dnsguard.jit.primitives import byte, load_part, wide
+from dnsguard.jit.primitives import byte, load_part, to_i64
 
 END_PROBABILITY = 1 / 256  # Kept back for "no more queries": a window carries 1 byte uncharged.
-LEAST_BITS = 1.0
+MIN_BITS = 1.0
 NEW_DOMAIN_BITS = 16
 _A, _AAAA, _HTTPS = 1, 28, 65
 _TYPE_PRIORS = (1.0, 0.5, 0.25, 0.25)
 _TYPE_PRIOR_SUM = sum(_TYPE_PRIORS)
-_MOST_COUNT = 2**12
+_MAX_COUNT = 2**12
 _ONES = 0x010101010101
 
 
 class Meter(NamedTuple):
     hash_key: HashKey
-    keys: Keys
-    tree: Tree
-    spellers: Spellers  # By slot.
+    keys: KeyTable
+    tree: LabelTree
+    char_models: CharModels  # By slot.
 
 
-@helper
+@inline
 def _flag(counts: np.ndarray, at: int, is_set: bool) -> float:
     """The probability of a yes or a no, from counts[at] noes and counts[at + 1] yeses."""
     total = counts[at] + counts[at + 1]
     probability = (counts[at + is_set] + 0.5) / (total + 1)
     counts[at + is_set] += 1
-    if total >= _MOST_COUNT:
+    if total >= _MAX_COUNT:
         counts[at], counts[at + 1] = counts[at] // 2, counts[at + 1] // 2
     return float(probability)
 
 
-@helper
-def _speller(meter: Meter, slot: int) -> np.void:
+@inline
+def _char_model(meter: Meter, slot: int) -> np.void:
     key = meter.keys.rows[slot]
-    if not key["is_speller_ready"]:  # The slot's last owner may have left its counts.
-        meter.spellers[slot], key["is_speller_ready"] = meter.spellers[0], True
-    return meter.spellers[slot]
+    if not key["is_char_model_ready"]:  # The slot's last owner may have left its counts.
+        meter.char_models[slot], key["is_char_model_ready"] = meter.char_models[0], True
+    return meter.char_models[slot]
 
 
-@helper
+@inline
 def _label_start(text: np.ndarray, start: int, label: int) -> int:
     for _ in range(label):
         start += 1 + byte(text, start)
     return start
 
 
-@helper
+@inline
 def _hash_in_pool(key: HashKey, pool: int, text: np.ndarray, at: int) -> int:
     """Of the label's lower-cased bytes, six at a time and big-endian."""
     label, lead = pool, byte(text, at)
@@ -84,26 +91,26 @@ def _hash_in_pool(key: HashKey, pool: int, text: np.ndarray, at: int) -> int:
     return label
 
 
-@helper
-def expect_new_name(
+@inline
+def prefetch_new_name(
     meter: Meter, slot: int, text: np.ndarray, start: int, name: np.void, paths: np.ndarray
 ) -> None:
     """It is the first label that is most often new."""
     pool = name["key_hash"] ^ POOL_SEED
-    for level in range(wide(name["depth"]) - 1):
-        expect(meter.tree, paths[name["first_path"] + level])
+    for level in range(to_i64(name["depth"]) - 1):
+        prefetch_node(meter.tree, paths[name["first_path"] + level])
     if name["depth"]:
-        expect(meter.tree, pool)
-        expect(meter.tree, _hash_in_pool(meter.hash_key, pool, text, start))
-        expect_speller(meter.spellers, slot)
+        prefetch_node(meter.tree, pool)
+        prefetch_node(meter.tree, _hash_in_pool(meter.hash_key, pool, text, start))
+        prefetch_char_model(meter.char_models, slot)
 
 
-@helper
-def expect_choice_of_domain(meter: Meter, client: int, name: np.void) -> None:
-    expect(meter.tree, mix(meter.hash_key, client, name["key_hash"]))
+@inline
+def prefetch_domain_choice(meter: Meter, client: int, name: np.void) -> None:
+    prefetch_node(meter.tree, mix(meter.hash_key, client, name["key_hash"]))
 
 
-@helper
+@inline
 def _new_labels_bits(
     meter: Meter, slot: int, text: np.ndarray, start: int, first_new: int, depth: int
 ) -> float:
@@ -115,32 +122,32 @@ def _new_labels_bits(
         if level + 1 < depth:
             next_at = _label_start(text, start, depth - 2 - level)
             next_member = _hash_in_pool(meter.hash_key, pool, text, next_at)
-            expect(meter.tree, next_member)
+            prefetch_node(meter.tree, next_member)
         if level >= first_new:
-            probability, is_new = choose_among(meter.tree, pool, member)
+            probability, is_new = visit_member(meter.tree, pool, member)
             bits -= math.log2(probability)
             if is_new:
-                bits += spell(_speller(meter, slot), text, at + 1, byte(text, at), level)
+                bits += literal_cost(_char_model(meter, slot), text, at + 1, byte(text, at), level)
         at, member = next_at, next_member
     return bits
 
 
-@helper
+@inline
 def _name_cost(
     meter: Meter, slot: int, text: np.ndarray, start: int, name: np.void, paths: np.ndarray
 ) -> tuple[float, float, bool]:
     """The name's cost, as a probability and further bits, and whether the name is new."""
-    node, depth = root(meter.tree, name["key_hash"]), wide(name["depth"])
+    node, depth = find_root(meter.tree, name["key_hash"]), to_i64(name["depth"])
     probability, bits, first_new = 1.0, 0.0, depth
     for level in range(depth):
-        node, chance, is_new = choose(meter.tree, node, paths[name["first_path"] + level])
+        node, chance, is_new = visit_child(meter.tree, node, paths[name["first_path"] + level])
         probability *= chance
         if is_new:
             probability *= 0.25 if level else 0.75
             first_new = min(first_new, level)
         if probability < 1e-200:
             bits, probability = bits - math.log2(probability), 1.0
-    chance, is_new = choose_end(meter.tree, node)
+    chance, is_new = visit_end(meter.tree, node)
     probability *= chance
     if is_new:
         probability *= 0.75 if depth else 0.25
@@ -149,7 +156,7 @@ def _name_cost(
     return probability, bits, is_new
 
 
-@helper
+@inline
 def _type_cost(meter: Meter, key: np.void, query_type: int, is_repeat: bool) -> tuple[float, bool]:
     """The type's probability, and whether it is a rare one that is new to the key."""
     chosen = 3 - 3 * (query_type == _A) - 2 * (query_type == _AAAA) - (query_type == _HTTPS)
@@ -159,20 +166,20 @@ def _type_cost(meter: Meter, key: np.void, query_type: int, is_repeat: bool) -> 
         total += counts[first + other]
     probability = (counts[first + chosen] + _TYPE_PRIORS[chosen]) / (total + _TYPE_PRIOR_SUM)
     counts[first + chosen] += 1
-    if total >= _MOST_COUNT:
+    if total >= _MAX_COUNT:
         for other in range(TYPE_CLASSES):
             counts[first + other] //= 2
     key["last_type_class"] = chosen
     if chosen < TYPE_CLASSES - 1:
         return probability, False
     family = key["hash"] ^ TYPE_SEED
-    chance, is_new = choose_among(meter.tree, family, mix(meter.hash_key, family, query_type))
+    chance, is_new = visit_member(meter.tree, family, mix(meter.hash_key, family, query_type))
     if is_new:  # Half of the code goes to the 64 types where nearly all in use lie.
         chance *= 2.0**-7 if query_type < 64 else 2.0**-17
     return probability * chance, is_new
 
 
-@helper
+@inline
 def charge_domain(
     meter: Meter,
     slot: int,
@@ -197,30 +204,30 @@ def charge_domain(
         key["last_name"] = name["hash"]
         chance, bits, is_new = _name_cost(meter, slot, text, query["start"], name, paths)
         probability *= chance
-    chance, is_new_type = _type_cost(meter, key, wide(query["type"]), is_repeat)
+    chance, is_new_type = _type_cost(meter, key, to_i64(query["type"]), is_repeat)
     probability *= chance
     parts["aside"], parts["case_bits"] = chance, 0
     if counts_case:
         probability *= _flag(key["capitals"], 0, name["capitals"] > 0)
         if name["capitals"]:
             family = name["hash"] ^ CASE_SEED
-            size = wide(query["name_length"])
+            size = to_i64(query["name_length"])
             spelling = hash_bytes(meter.hash_key, CASE_SEED, text, query["start"], size)
-            chance, is_new_case = choose_among(meter.tree, family, spelling)
+            chance, is_new_case = visit_member(meter.tree, family, spelling)
             probability *= chance
             parts["case_bits"] = is_new_case * name["letters"] - math.log2(chance)
             if is_new_case:
                 bits, is_new = bits + name["letters"], True
-    return max(bits - math.log2(probability), LEAST_BITS), is_new or is_new_type
+    return max(bits - math.log2(probability), MIN_BITS), is_new or is_new_type
 
 
-@helper
-def charge_choice_of_domain(
+@inline
+def charge_domain_choice(
     meter: Meter, slot: int, query: np.void, text: np.ndarray, name: np.void
 ) -> tuple[float, bool]:
     """The bits that a client pays for picking this key, and whether the key is new to it."""
     client = meter.keys.rows[slot]["hash"]
-    chance, is_new = choose_among(meter.tree, client, mix(meter.hash_key, client, name["key_hash"]))
+    chance, is_new = visit_member(meter.tree, client, mix(meter.hash_key, client, name["key_hash"]))
     bits = -math.log2(chance)
     if is_new and name["has_suffix"]:
         bits += NEW_DOMAIN_BITS
@@ -228,21 +235,21 @@ def charge_choice_of_domain(
         end, depth = query["start"] + query["name_length"], 0
         at = end - name["key_length"]
         while at < end:
-            bits += 1 + spell(_speller(meter, slot), text, at + 1, byte(text, at), depth)
+            bits += 1 + literal_cost(_char_model(meter, slot), text, at + 1, byte(text, at), depth)
             at, depth = at + 1 + byte(text, at), depth + 1
     return bits, is_new
 
 
-@helper
-def charge_envelope(
+@inline
+def charge_non_question(
     meter: Meter, slot: int, query: np.void, text: np.ndarray
 ) -> tuple[float, bool]:
     """The bits that a client pays for all that is around a question, and whether it is new."""
-    key, size = meter.keys.rows[slot], wide(query["envelope_length"])
-    if not size and not key["has_sent_envelope"]:
+    key, size = meter.keys.rows[slot], to_i64(query["non_question_length"])
+    if not size and not key["has_sent_non_question"]:
         return 0.0, False
-    key["has_sent_envelope"], family = True, key["hash"] ^ ENVELOPE_SEED
+    key["has_sent_non_question"], family = True, key["hash"] ^ NON_QUESTION_SEED
     envelope = hash_bytes(meter.hash_key, family, text, query["start"] + query["name_length"], size)
-    chance, is_new = choose_among(meter.tree, family, envelope)
+    chance, is_new = visit_member(meter.tree, family, envelope)
     # A new one is spelled as its length, in Elias's gamma code, and its bytes.
     return (2 * math.log2(size + 1) + 1 + 8 * size if is_new else 0.0) - math.log2(chance), is_new

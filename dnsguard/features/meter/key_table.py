@@ -5,8 +5,8 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from dnsguard.core.times import DAY_SECONDS, SECOND
-from dnsguard.jit import Floats, Ints, helper
-from dnsguard.jit.hashing import spread, tag_of
+from dnsguard.jit import Floats, Ints, inline
+from dnsguard.jit.hashing import avalanche, tag_of
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import pick, prefetch
 
@@ -19,18 +19,18 @@ KEY = np.dtype(
         ("burst_time", "i8"),
         ("day_bytes", "f4"),  # Charged on the day of `last_time`.
         ("burst", "f4"),  # As it was at `burst_time`.
-        ("burst_line", "f4"),
+        ("burst_threshold", "f4"),
         ("baseline_row", "i4"),
         ("first_seconds", "u4"),
         ("kind", "u1"),
         ("last_type_class", "u1"),
         ("case_score", "u1"),
-        ("has_sent_envelope", "?"),
+        ("has_sent_non_question", "?"),
         ("case_domains", "i8"),
         ("repeats", "u2", TYPE_CLASSES * 2),
         ("types", "u2", TYPE_CLASSES * 2 * TYPE_CLASSES),
         ("capitals", "u2", 2),
-        ("is_speller_ready", "?"),
+        ("is_char_model_ready", "?"),
     ],
     align=True,
 )
@@ -44,7 +44,7 @@ _FLOORS_DAY, _LAST_ADDED = range(2)
 USED_SLOTS, EVICTIONS, LARGEST_EVICTED = range(3)
 
 
-class Keys(NamedTuple):
+class KeyTable(NamedTuple):
     """Slots fill from the front, so memory is touched only as keys arrive."""
 
     rows: KeyRows
@@ -57,43 +57,46 @@ class Keys(NamedTuple):
     late_bursts: Annotated[np.ndarray, _LATE_BURST]  # By slot, for the queries of a backlog.
 
     @staticmethod
-    def empty(size: int) -> "Keys":
+    def empty(size: int) -> "KeyTable":
         rows, ways = aligned(size + 1, KEY), aligned(size, _INDEX)
         floors, hints = aligned(size, np.float32), np.zeros(_HINTS, np.int32)
         late_bursts = np.zeros(size + 1, _LATE_BURST)
-        return Keys(rows, ways, np.zeros(3), floors, np.zeros(2, np.int64), hints, late_bursts)
+        return KeyTable(rows, ways, np.zeros(3), floors, np.zeros(2, np.int64), hints, late_bursts)
 
 
-@helper
-def _first_way(keys: Keys, key_hash: int) -> int:
-    return spread(key_hash) & len(keys.ways) - _WAYS
+@inline
+def _first_way(keys: KeyTable, key_hash: int) -> int:
+    return avalanche(key_hash) & len(keys.ways) - _WAYS
 
 
-@helper
-def expect_key(keys: Keys, key_hash: int) -> int:
+@inline
+def prefetch_key(keys: KeyTable, key_hash: int) -> int:
     """Start to fetch the row that the key most likely has, and return its slot."""
     slot = keys.hints[key_hash & _HINTS - 1]
     prefetch(keys.rows, slot, _KEY_BYTES)
     return int(slot)
 
 
-@helper
-def expect_new_key(keys: Keys, key_hash: int) -> None:
+@inline
+def prefetch_new_key(keys: KeyTable, key_hash: int) -> None:
     first = _first_way(keys, key_hash)
     prefetch(keys.ways, first, _SET_BYTES)
     prefetch(keys.floors, first, _SET_BYTES // 2)
 
 
-@helper
-def expect_eviction(keys: Keys, key_hash: int) -> int:
-    """As `expect_key`, for the row that it would take from another. Call `expect_new_key` first."""
+@inline
+def prefetch_eviction(keys: KeyTable, key_hash: int) -> int:
+    """Prefetch the row that a new key would evict, and return its slot.
+
+    Call `prefetch_new_key` for the same key first.
+    """
     slot = keys.ways[_lowest_floor(keys, _first_way(keys, key_hash), 0)]["slot"]
     prefetch(keys.rows, slot, _KEY_BYTES)
     return int(slot)
 
 
-@helper
-def find_key(keys: Keys, key_hash: int) -> int:
+@inline
+def find_key(keys: KeyTable, key_hash: int) -> int:
     """The key's slot, or 0."""
     hint = key_hash & _HINTS - 1
     if keys.rows[keys.hints[hint]]["hash"] == key_hash:
@@ -107,13 +110,13 @@ def find_key(keys: Keys, key_hash: int) -> int:
     return 0
 
 
-@helper
+@inline
 def bytes_today(key: np.void, midnight: int) -> float:
     return float(key["day_bytes"]) if key["last_time"] >= midnight else 0.0
 
 
-@helper
-def _lowest_floor(keys: Keys, first: int, spared: int) -> int:
+@inline
+def _lowest_floor(keys: KeyTable, first: int, spared: int) -> int:
     chosen, lowest = first, np.float32(np.inf)
     for way in range(first, first + _WAYS):
         is_lower = (keys.floors[way] < lowest) & (keys.ways[way]["slot"] != spared)
@@ -122,16 +125,16 @@ def _lowest_floor(keys: Keys, first: int, spared: int) -> int:
     return chosen
 
 
-@helper
-def _raise_floor(keys: Keys, way: int, midnight: int) -> bool:
+@inline
+def _raise_floor(keys: KeyTable, way: int, midnight: int) -> bool:
     """To the key's bytes today. Say whether it was below them."""
     floor = keys.floors[way]
     keys.floors[way] = bytes_today(keys.rows[keys.ways[way]["slot"]], midnight)
     return bool(floor < keys.floors[way])
 
 
-@helper
-def _way_to_take(keys: Keys, first: int, midnight: int, spared: int) -> int:
+@inline
+def _way_to_take(keys: KeyTable, first: int, midnight: int, spared: int) -> int:
     """The first that is empty, or else the one with the smallest total."""
     if not keys.ways[first + _WAYS - 1]["slot"]:
         while keys.ways[first]["slot"]:
@@ -149,8 +152,8 @@ def _way_to_take(keys: Keys, first: int, midnight: int, spared: int) -> int:
     return way
 
 
-@helper
-def add_key(keys: Keys, key_hash: int, now: int, spared: int) -> int:
+@inline
+def add_key(keys: KeyTable, key_hash: int, now: int, spared: int) -> int:
     """Give a new key a blank slot, though never the slot `spared`, and return it."""
     way = _way_to_take(keys, _first_way(keys, key_hash), now - now % _DAY, spared)
     entry = keys.ways[way]

@@ -10,8 +10,8 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from dnsguard.jit import Ints, helper
-from dnsguard.jit.hashing import spread, tag_of
+from dnsguard.jit import Ints, inline
+from dnsguard.jit.hashing import avalanche, tag_of
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import prefetch
 
@@ -28,30 +28,30 @@ NODE = np.dtype(
 Nodes = Annotated[np.ndarray, NODE]
 WAYS = 4
 _SET_BYTES = WAYS * NODE.itemsize
-_MOST_VISITS = 2**30
+_MAX_VISITS = 2**30
 
 
-class Tree(NamedTuple):
+class LabelTree(NamedTuple):
     nodes: Nodes
     serial: Ints  # The last one given.
 
     @staticmethod
-    def empty(size: int) -> "Tree":
-        return Tree(aligned(size, NODE), np.zeros(1, np.int64))
+    def empty(size: int) -> "LabelTree":
+        return LabelTree(aligned(size, NODE), np.zeros(1, np.int64))
 
 
-@helper
-def _first_way(tree: Tree, path: int) -> int:
-    return spread(path) & len(tree.nodes) - WAYS
+@inline
+def _first_way(tree: LabelTree, path: int) -> int:
+    return avalanche(path) & len(tree.nodes) - WAYS
 
 
-@helper
-def expect(tree: Tree, path: int) -> None:
+@inline
+def prefetch_node(tree: LabelTree, path: int) -> None:
     prefetch(tree.nodes, _first_way(tree, path), _SET_BYTES)
 
 
-@helper
-def _find(tree: Tree, path: int, parent: int) -> int:
+@inline
+def _find(tree: LabelTree, path: int, parent: int) -> int:
     first, tag = _first_way(tree, path), tag_of(path)
     for way in range(first, first + WAYS):
         node = tree.nodes[way]
@@ -60,8 +60,8 @@ def _find(tree: Tree, path: int, parent: int) -> int:
     return -1
 
 
-@helper
-def _to_front(tree: Tree, path: int, parent: int, found: int) -> int:
+@inline
+def _to_front(tree: LabelTree, path: int, parent: int, found: int) -> int:
     """The new place of what `_find` found, or of a new node that evicts the least recently used."""
     nodes, first = tree.nodes, _first_way(tree, path)
     node = nodes[first]
@@ -80,16 +80,16 @@ def _to_front(tree: Tree, path: int, parent: int, found: int) -> int:
     return first
 
 
-@helper
-def root(tree: Tree, path: int) -> int:
+@inline
+def find_root(tree: LabelTree, path: int) -> int:
     """The place of a node with no parent. Like any place, it holds only until the next look-up."""
     found = _find(tree, path, 0)
-    if found >= 0 and tree.nodes[found]["visits"] >= _MOST_VISITS:
+    if found >= 0 and tree.nodes[found]["visits"] >= _MAX_VISITS:
         tree.nodes[found]["serial"], found = 0, -1  # Start afresh before a count can overflow.
     return _to_front(tree, path, 0, found)
 
 
-@helper
+@inline
 def _choice(node: np.void, count: int) -> float:
     """Count a visit, and return the probability of an outcome seen `count` times, or of escape."""
     visits, outcomes = node["visits"], node["outcomes"]
@@ -97,8 +97,8 @@ def _choice(node: np.void, count: int) -> float:
     return float((count - 0.5 if count else 1 + outcomes / 2) / (visits + 1))
 
 
-@helper
-def choose(tree: Tree, place: int, path: int) -> tuple[int, float, bool]:
+@inline
+def visit_child(tree: LabelTree, place: int, path: int) -> tuple[int, float, bool]:
     """The child at `path`, its probability, and whether that is an escape. Visit the child next."""
     node = tree.nodes[place]
     parent = node["serial"]
@@ -108,17 +108,17 @@ def choose(tree: Tree, place: int, path: int) -> tuple[int, float, bool]:
     return _to_front(tree, path, parent, found), probability, count == 0
 
 
-@helper
-def choose_end(tree: Tree, place: int) -> tuple[float, bool]:
+@inline
+def visit_end(tree: LabelTree, place: int) -> tuple[float, bool]:
     node = tree.nodes[place]
     ends = node["ends"]
     node["ends"] = ends + 1
     return _choice(node, ends), ends == 0
 
 
-@helper
-def choose_among(tree: Tree, family: int, member: int) -> tuple[float, bool]:
+@inline
+def visit_member(tree: LabelTree, family: int, member: int) -> tuple[float, bool]:
     """The probability of a member of a flat family, and whether that is an escape."""
-    leaf, probability, is_new = choose(tree, root(tree, family), member)
+    leaf, probability, is_new = visit_child(tree, find_root(tree, family), member)
     tree.nodes[leaf]["visits"] += 1
     return probability, is_new

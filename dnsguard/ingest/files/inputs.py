@@ -16,14 +16,14 @@ from dnsguard.core.batch import GARBAGE, Batch
 from dnsguard.errors import InputError
 from dnsguard.ingest.detect_format import reader_for
 from dnsguard.ingest.files.reopening import ReopeningFile
-from dnsguard.ingest.hints import FORMATS, WENT_BLIND, hint, likely_cause, unreadable
-from dnsguard.ingest.order.dedup import Copies
-from dnsguard.ingest.order.merge import Source, merge_by_time
-from dnsguard.ingest.order.time_outliers import Strays
-from dnsguard.ingest.reader import OtherLogError, Reader
+from dnsguard.ingest.hints import BECAME_UNREADABLE, FORMATS, hint, likely_cause, unreadable
+from dnsguard.ingest.order.dedup import Deduplicator
+from dnsguard.ingest.order.merge import MergeInput, merge_by_time
+from dnsguard.ingest.order.time_outliers import TimeOutliers
+from dnsguard.ingest.reader import FormatReader, UnsupportedLogError
 from dnsguard.ingest.sink import port_table
-from dnsguard.ingest.stats import CUT_SHORT, MALFORMED, Tally
-from dnsguard.ingest.stream import BombError, DamagedError, Stream
+from dnsguard.ingest.stats import CUT_SHORT, MALFORMED, ParseStats
+from dnsguard.ingest.stream import BombError, CorruptInputError, Stream
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ _NOTABLE_GARBAGE = (
 )
 # Files that overlap in time are read side by side. Past this many, each further one is read in
 # small pieces and closed in between, to stay within the limits on descriptors and on held rows.
-_MOST_OPEN_FILES = 32
+_MAX_OPEN_FILES = 32
 
 
 class _UnrelatedError(InputError):
@@ -42,7 +42,7 @@ class _UnrelatedError(InputError):
 
 
 class Inputs:
-    """Iterate once for the batches, merged by time. `tally` counts what became of each record."""
+    """Iterate once for the batches, merged by time. `stats` counts what became of each record."""
 
     def __init__(
         self,
@@ -59,50 +59,56 @@ class Inputs:
         self.unread: dict[str, str] = {}  # By file: why all or part of it was not read.
         self._open_files = 0
         self._names, self._ports, self._zone = list(map(str, names)), port_table(ports), zone
-        self._copies, self._tallies = Copies(is_on=not keeps_copies), dict[str, Tally]()
-        self._strays = Strays(is_on=not keeps_times)
+        self._deduplicator, self._stats_by_file = (
+            Deduplicator(is_on=not keeps_copies),
+            dict[str, ParseStats](),
+        )
+        self._time_outliers = TimeOutliers(is_on=not keeps_times)
         self._sources = list(self._find_sources())
 
     @staticmethod
-    def of(names: Sequence[str | Path], config: Config, **keeps: bool) -> "Inputs":
+    def from_config(names: Sequence[str | Path], config: Config, **keeps: bool) -> "Inputs":
         return Inputs(names, config.ports, config.zone(), **keeps)
 
     @property
     def files(self) -> list[str]:
         """The files and pipes that are read, with each folder replaced by its files."""
-        return list(self._tallies)
+        return list(self._stats_by_file)
 
     @property
-    def tally(self) -> Tally:
-        return self._copies.recount(Tally.total(self._tallies.values()))
+    def stats(self) -> ParseStats:
+        return self._deduplicator.adjusted_stats(ParseStats.total(self._stats_by_file.values()))
 
     def __iter__(self) -> Iterator[Batch]:
         merged = merge_by_time(self._sources)
         if len(self._sources) > 1:  # A stray may be all that its file holds.
-            merged = self._strays.redated(merged)
+            merged = self._time_outliers.corrected(merged)
         garbage_bytes = 0
-        for batch in filter(len, map(self._copies.sift, merged)):
-            if garbage_bytes < _NOTABLE_GARBAGE and not self.tally.used:
+        for batch in filter(len, map(self._deduplicator.deduplicate, merged)):
+            if garbage_bytes < _NOTABLE_GARBAGE and not self.stats.used:
                 garbage_bytes += batch.rows["unread_bytes"][batch.rows["content"] == GARBAGE].sum()
             yield batch
-        if count := self._strays.count:
+        if count := self._time_outliers.count:
             self.notes.append(f"Dated far from their neighbours, and given their time: {count:,}.")
-        if not self.tally.used and garbage_bytes < _NOTABLE_GARBAGE:
-            notes = self.notes if likely_cause(self.tally) == "unknown_link_type" else []
-            raise InputError(_no_query(self._names, self.tally, *notes))
-        if empty := [name for name, tally in self._tallies.items() if not tally.used]:
-            log.warning("%s", _no_query(empty, Tally.total(map(self._tallies.__getitem__, empty))))
-        for name, tally in self._tallies.items():
-            if not tally.used:
-                self.unread.setdefault(name, f"It gave no query: {tally}.")
-            elif tally.blind_spells:
-                log.warning("%r: %s", name, WENT_BLIND)
-                self.unread.setdefault(name, WENT_BLIND)
-            elif tally.is_much_broken:
-                log.warning("Much of %r could not be read: %s.", name, tally)
-                self.unread.setdefault(name, f"Much of it could not be read: {tally}.")
+        if not self.stats.used and garbage_bytes < _NOTABLE_GARBAGE:
+            notes = self.notes if likely_cause(self.stats) == "unknown_link_type" else []
+            raise InputError(_no_query(self._names, self.stats, *notes))
+        if empty := [name for name, stats in self._stats_by_file.items() if not stats.used]:
+            log.warning(
+                "%s",
+                _no_query(empty, ParseStats.total(map(self._stats_by_file.__getitem__, empty))),
+            )
+        for name, stats in self._stats_by_file.items():
+            if not stats.used:
+                self.unread.setdefault(name, f"It gave no query: {stats}.")
+            elif stats.unreadable_periods:
+                log.warning("%r: %s", name, BECAME_UNREADABLE)
+                self.unread.setdefault(name, BECAME_UNREADABLE)
+            elif stats.is_largely_unparsed:
+                log.warning("Much of %r could not be read: %s.", name, stats)
+                self.unread.setdefault(name, f"Much of it could not be read: {stats}.")
 
-    def _find_sources(self) -> Iterator[Source]:
+    def _find_sources(self) -> Iterator[MergeInput]:
         seen: set[tuple[int, int]] = set()
         for name in self._names:
             is_folder = name != "-" and Path(name).is_dir()
@@ -130,54 +136,56 @@ class Inputs:
             if unrelated:
                 log.warning("Skipped %d unrelated files, such as %r.", len(unrelated), unrelated[0])
 
-    def _pipe_source(self, name: str) -> Source:
+    def _pipe_source(self, name: str) -> MergeInput:
         """A pipe can be read only once, so its first batch is kept."""
-        self.total_bytes, self._tallies[name] = None, Tally()
+        self.total_bytes, self._stats_by_file[name] = None, ParseStats()
         reader = self._reader(name, Stream(_open(name)), time.time())
-        batches = self._strays.redated(self._read(name, reader))
+        batches = self._time_outliers.corrected(self._read(name, reader))
         first = list(itertools.islice(batches, 1))
         if not reader.is_recognised:
             raise _unknown(name)
-        return Source(itertools.chain(first, batches), 0, reader.lateness)
+        return MergeInput(itertools.chain(first, batches), 0, reader.lateness)
 
-    def _file_source(self, name: str, is_in_folder: bool) -> Source:
-        status, tally, first = _status(name), Tally(), None
+    def _file_source(self, name: str, is_in_folder: bool) -> MergeInput:
+        status, stats, first = _status(name), ParseStats(), None
         with _open(name) as file:
             reader = self._reader(name, Stream(file, _PEEK_BYTES), status.st_mtime)
             try:
-                first = next(Strays().redated(reader.batches(tally, self._ports, MAX_SEARCH)), None)
-            except OtherLogError as error:
+                first = next(
+                    TimeOutliers().corrected(reader.batches(stats, self._ports, MAX_SEARCH)), None
+                )
+            except UnsupportedLogError as error:
                 raise _not_dns(name, error) from None
-            except DamagedError:  # The real read reports it.
+            except CorruptInputError:  # The real read reports it.
                 pass
         _refuse_bomb(name, reader.stream)
         is_all_seen = reader.stream.consumed < MAX_SEARCH
         if not reader.is_recognised and (is_in_folder or is_all_seen):
             raise _unknown(name)
-        if is_all_seen and not first and not is_in_folder and likely_cause(tally) == "no_time":
-            raise InputError(_no_query([name], tally))
+        if is_all_seen and not first and not is_in_folder and likely_cause(stats) == "no_time":
+            raise InputError(_no_query([name], stats))
         if self.total_bytes is not None:
             self.total_bytes += status.st_size
-        self._tallies[name] = Tally()
-        batches = self._strays.redated(self._read_file(name))
+        self._stats_by_file[name] = ParseStats()
+        batches = self._time_outliers.corrected(self._read_file(name))
         first_time = first.rows["time"][0] if first else 0
-        return Source(batches, first_time, reader.lateness, reader.stream.is_compressed)
+        return MergeInput(batches, first_time, reader.lateness, reader.stream.is_compressed)
 
-    def _reader(self, name: str, stream: Stream, written: float) -> Reader:
+    def _reader(self, name: str, stream: Stream, written: float) -> FormatReader:
         if not stream.need(1):
             if stream.fault:
                 raise _undecompressed(name, stream, "Copy it again, or unpack it first")
             raise _UnrelatedError(f"{name!r} is empty. {FORMATS}")
         try:
             return reader_for(stream, self._zone, written)
-        except OtherLogError as error:
+        except UnsupportedLogError as error:
             raise _not_dns(name, error) from None
-        except DamagedError as error:
+        except CorruptInputError as error:
             raise _UnrelatedError(f"{name!r} is cut short: {error}. Copy it again.") from None
 
     def _read_file(self, name: str) -> Iterator[Batch]:
         written = _status(name).st_mtime
-        if self._open_files >= _MOST_OPEN_FILES:
+        if self._open_files >= _MAX_OPEN_FILES:
             stream = Stream(BufferedReader(ReopeningFile(Path(name))), _PEEK_BYTES)
             yield from self._read(name, self._reader(name, stream, written))
             return
@@ -190,37 +198,37 @@ class Inputs:
         log.warning("%r %s", name, damage)
         self.unread[name] = f"It {damage}"
 
-    def _read(self, name: str, reader: Reader) -> Iterator[Batch]:
-        stream, tally, position = reader.stream, self._tallies[name], 0
+    def _read(self, name: str, reader: FormatReader) -> Iterator[Batch]:
+        stream, stats, position = reader.stream, self._stats_by_file[name], 0
         try:
-            for batch in reader.batches(tally, self._ports):
+            for batch in reader.batches(stats, self._ports):
                 self.bytes_read += stream.file_position - position
                 position = stream.file_position
                 yield batch
             _refuse_bomb(name, stream)
             if len(stream.data):
-                tally.counts[CUT_SHORT] += 1
+                stats.counts[CUT_SHORT] += 1
             if stream.fault:
                 self._report_damage(
                     name, f"is cut or damaged ({stream.fault}); all before that was read."
                 )
             elif len(stream.data):
                 self._report_damage(name, "is cut in mid-packet; all its whole packets were read.")
-        except OtherLogError as error:
+        except UnsupportedLogError as error:
             raise _not_dns(name, error) from None
-        except DamagedError as error:
+        except CorruptInputError as error:
             self._report_damage(
                 name, f"is damaged at byte {stream.consumed}: {error}. The rest of it was not read."
             )
-            tally.counts[MALFORMED] += 1
-            yield from reader.leftovers(tally, self._ports)
+            stats.counts[MALFORMED] += 1
+            yield from reader.leftovers(stats, self._ports)
         self.bytes_read += stream.file_position - position
         self.notes += [note for note in reader.notes() if note not in self.notes]
 
 
-def _no_query(names: list[str], tally: Tally, *notes: str) -> str:
+def _no_query(names: list[str], stats: ParseStats, *notes: str) -> str:
     listed = ", ".join(map(repr, names[:3])) + (" and more" if names[3:] else "")
-    return " ".join([f"No DNS query in {listed}: {tally}.", *notes, hint(tally)])
+    return " ".join([f"No DNS query in {listed}: {stats}.", *notes, hint(stats)])
 
 
 def _undecompressed(name: str, stream: Stream, fix: str) -> InputError:

@@ -19,8 +19,8 @@ from dnsguard.ingest.live.bpf import ETHERNET_HARDWARE, LOOPBACK_HARDWARE, dns_f
 from dnsguard.ingest.live.source import LiveSource
 from dnsguard.ingest.packets.decode import FRAME, Frames, read_frames
 from dnsguard.ingest.packets.protocols import BARE_IP_LINK, ETHERNET_LINK
-from dnsguard.ingest.packets.reassembly import Pieces
-from dnsguard.ingest.sink import admits_record
+from dnsguard.ingest.packets.reassembly import ReassemblyTable
+from dnsguard.ingest.sink import has_room_for_record
 from dnsguard.ingest.stats import LOST
 from dnsguard.jit import Bytes, kernel
 from dnsguard.jit.primitives import load
@@ -61,19 +61,19 @@ def _packet_socket(protocol: int) -> socket.socket:
 
 
 def check_interface(interface: str) -> None:
-    """Refuse at once what `Ring` would refuse."""
+    """Refuse at once what `PacketRing` would refuse."""
     names = [EVERY_INTERFACE, *(name for _, name in socket.if_nameindex())]
     if interface not in names:
         raise InputError(f"There is no interface {interface!r}. Give one of: {', '.join(names)}.")
     _packet_socket(0).close()
 
 
-class Ring(LiveSource):
+class PacketRing(LiveSource):
     is_in_order = True
 
     def __init__(self, interface: str, ports: Sequence[int], size_mib: int) -> None:
         super().__init__(interface, ports)
-        self._frames, self._pieces = np.empty(_BLOCK // 64, FRAME), Pieces.empty()
+        self._frames, self._reassembly = np.empty(_BLOCK // 64, FRAME), ReassemblyTable.empty()
 
         # Bound to one interface, it takes no protocol until the filter and the ring are ready.
         self._socket = _packet_socket(_ALL_PROTOCOLS if interface == EVERY_INTERFACE else 0)
@@ -92,8 +92,8 @@ class Ring(LiveSource):
 
     def read(self) -> Iterator[Batch]:
         self._follow_link()
-        if time.time_ns() < self.until:  # The clock went back, so no piece would ever time out.
-            self.until = time.time_ns() - _SETTLED
+        if time.time_ns() < self.watermark:  # The clock went back, so no piece would ever time out.
+            self.watermark = time.time_ns() - _SETTLED
             yield from self._give_up_pieces()
         yield from self._drain()
 
@@ -102,7 +102,7 @@ class Ring(LiveSource):
             time.sleep(3 * _BLOCK_TIMEOUT_MS / 1000)
             yield from self._drain()
         yield from self._give_up_pieces()
-        yield self.dated(self.sink.take())
+        yield self.with_corrected_times(self.sink.take())
 
     def _give_up_pieces(self) -> Iterator[Batch]:
         return self._read(self._blocks[0], self._frames[:0], NEVER)
@@ -111,26 +111,28 @@ class Ring(LiveSource):
         for _ in range(len(self._blocks)):  # One lap at most, so that a flood cannot bar a stop.
             block, now = self._blocks[self._next], time.time_ns()
             if not self._statuses[self._next] & _STATUS_USER:
-                self.until = now - _SETTLED
-                yield from self._read(block, self._frames[:0], self.until)
+                self.watermark = now - _SETTLED
+                yield from self._read(block, self._frames[:0], self.watermark)
                 break
             frames = self._frames[: _list_block(block, self._frames)]
             yield from self._read(block, frames, 0)
-            self.until = min(int(frames["time"].max(initial=self.until + _SETTLED)), now) - _SETTLED
+            self.watermark = (
+                min(int(frames["time"].max(initial=self.watermark + _SETTLED)), now) - _SETTLED
+            )
             self._statuses[self._next], self._next = 0, (self._next + 1) % len(self._blocks)
         # Reading the statistics zeroes them.
         _, drops, _ = struct.unpack("3I", self._socket.getsockopt(_SOL_PACKET, _STATISTICS, 12))
-        self.tally.counts[LOST] += drops
-        yield self.dated(self.sink.take())
+        self.stats.counts[LOST] += drops
+        yield self.with_corrected_times(self.sink.take())
 
     def _read(self, block: np.ndarray, frames: np.ndarray, settled: int) -> Iterator[Batch]:
         while True:
             frames = frames[
-                read_frames(block, frames, self.until, settled, self.sink, self._pieces) :
+                read_frames(block, frames, self.watermark, settled, self.sink, self._reassembly) :
             ]
-            if admits_record(self.sink):
+            if has_room_for_record(self.sink):
                 return
-            yield self.dated(self.sink.take())
+            yield self.with_corrected_times(self.sink.take())
 
     def _follow_link(self) -> None:
         trouble = "" if self.name == EVERY_INTERFACE else self._link_trouble()
@@ -139,7 +141,7 @@ class Ring(LiveSource):
         elif self._trouble and not trouble:
             log.info("%s is back, and capture goes on.", self.name)
         if trouble and self.is_up:
-            self.tally.counts[LOST] += 1  # How many is unknown, but the bound is degraded.
+            self.stats.counts[LOST] += 1  # How many is unknown, but the bound is degraded.
         self._trouble, self.is_up = trouble, not trouble
 
     def _link_trouble(self) -> str:

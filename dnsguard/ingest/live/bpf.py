@@ -5,15 +5,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dnsguard.ingest.packets.protocols import (
+    ENCAPSULATING_PROTOCOLS,
+    ENCAPSULATION_PORTS,
     IPV4,
     IPV6,
     MPLS,
     PPPOE,
     TCP,
-    TUNNEL_PORTS,
     UDP,
     VLAN_TAGS,
-    WRAPPERS,
 )
 
 ETHERNET_HARDWARE, LOOPBACK_HARDWARE = 1, 772  # ARPHRD_ETHER, ARPHRD_LOOPBACK.
@@ -57,11 +57,11 @@ def _program(ports: Sequence[int]) -> list[_Line]:
         *lines,
         "ipv6",
         (_LOAD_BYTE_AT_X, 6),
-        *_if_in(WRAPPERS, "keep"),
+        *_if_in(ENCAPSULATING_PROTOCOLS, "keep"),
         *_if_in((UDP, TCP), "past ipv6", "drop"),
         "ipv4",
         (_LOAD_BYTE_AT_X, 9),
-        *_if_in(WRAPPERS, "keep"),
+        *_if_in(ENCAPSULATING_PROTOCOLS, "keep"),
         *_if_in((UDP, TCP), "past ipv4", "drop"),
         "past ipv4",
         (_LOAD_HALF_AT_X, 6),
@@ -74,7 +74,7 @@ def _program(ports: Sequence[int]) -> list[_Line]:
         *((_ADD_X, 0), (_A_TO_X, 0), (_LOAD_HALF_AT_X, 0)),
         *_if_in(ports, "keep"),
         (_LOAD_HALF_AT_X, 2),
-        *_if_in((*ports, *TUNNEL_PORTS), "keep", "drop"),
+        *_if_in((*ports, *ENCAPSULATION_PORTS), "keep", "drop"),
         "keep",
         (_RETURN, 2**17),
         "drop",

@@ -17,10 +17,10 @@ from dnsguard.core.batch import Batch
 from dnsguard.errors import InputError
 from dnsguard.ingest.dnstap import FrameStream
 from dnsguard.ingest.live.source import WRITING_DELAY, LiveSource
-from dnsguard.ingest.reader import stand_in_notes
-from dnsguard.ingest.sink import admits_record
+from dnsguard.ingest.reader import fallback_notes
+from dnsguard.ingest.sink import has_room_for_record
 from dnsguard.ingest.stats import CUT_SHORT, MALFORMED
-from dnsguard.ingest.stream import DamagedError
+from dnsguard.ingest.stream import CorruptInputError
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class _Sender:
     unread: bytes = b""
 
 
-class Listener(LiveSource):
+class DnstapServer(LiveSource):
     is_log = True
 
     def __init__(self, address: Path | tuple[str, int]) -> None:
@@ -61,11 +61,11 @@ class Listener(LiveSource):
     def notes(self) -> list[str]:
         settled = time.monotonic() - _STARTING_SECONDS
         senders = (sender for sender in self._senders.values() if sender.since < settled)
-        return [note for sender in senders for note in stand_in_notes(sender.frames.best)]
+        return [note for sender in senders for note in fallback_notes(sender.frames.best)]
 
     def read(self) -> Iterator[Batch]:
         started, patience = time.monotonic(), 0.0
-        self.until = time.time_ns() - WRITING_DELAY
+        self.watermark = time.time_ns() - WRITING_DELAY
         while time.monotonic() < started + _TURN_SECONDS:
             if not (ready := [key.fileobj for key, _ in self._selector.select(patience)]):
                 break
@@ -77,7 +77,7 @@ class Listener(LiveSource):
         for connection, sender in list(self._senders.items()):
             if not sender.frames.has_started and sender.since < started - HANDSHAKE_SECONDS:
                 self._drop(connection, f"it sent no START in {HANDSHAKE_SECONDS} s")
-        yield self.dated(self.sink.take())
+        yield self.with_corrected_times(self.sink.take())
 
     def close(self) -> Iterator[Batch]:
         yield from self.read()
@@ -105,8 +105,8 @@ class Listener(LiveSource):
             data = np.frombuffer(sender.unread + received, np.uint8)
             while taken := sender.frames.scan(data, time.time_ns(), self.sink):
                 data = data[taken:]
-                if not admits_record(self.sink):
-                    yield self.dated(self.sink.take())
+                if not has_room_for_record(self.sink):
+                    yield self.with_corrected_times(self.sink.take())
             sender.unread, replies, sender.frames.replies = (
                 data.tobytes(),
                 sender.frames.replies,
@@ -114,11 +114,11 @@ class Listener(LiveSource):
             )
             if replies:
                 connection.sendall(replies)
-        except DamagedError as error:
-            self.tally.counts[MALFORMED] += 1
+        except CorruptInputError as error:
+            self.stats.counts[MALFORMED] += 1
             self._drop(connection, str(error))
         except OSError:
-            self.tally.counts[CUT_SHORT] += bool(sender.unread)
+            self.stats.counts[CUT_SHORT] += bool(sender.unread)
             self._drop(connection)
 
     def _drop(self, connection: socket.socket, fault: str = "") -> None:

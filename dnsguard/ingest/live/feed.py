@@ -13,13 +13,13 @@ from dnsguard.core.batch import QUERY, Batch
 from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.times import NEVER, SECOND
 from dnsguard.errors import InputError
-from dnsguard.ingest.hints import WENT_BLIND, hint
+from dnsguard.ingest.hints import BECAME_UNREADABLE, hint
 from dnsguard.ingest.live.source import LiveSource
 from dnsguard.ingest.order.backlog import SourceClock
-from dnsguard.ingest.order.dedup import Copies
-from dnsguard.ingest.order.merge import Held
-from dnsguard.ingest.order.time_outliers import LEAP
-from dnsguard.ingest.stats import LOST, Tally
+from dnsguard.ingest.order.dedup import Deduplicator
+from dnsguard.ingest.order.merge import ReorderBuffer
+from dnsguard.ingest.order.time_outliers import TIME_JUMP
+from dnsguard.ingest.stats import LOST, ParseStats
 
 log = logging.getLogger(__name__)
 
@@ -34,26 +34,29 @@ class _Watch:
 
     def __init__(self, source: LiveSource) -> None:
         self._source, self._said = source, set[str]()
-        self._judged, self._was_broken, self._blind_spells = Tally(), False, 0
+        self._judged, self._was_broken, self._unreadable_periods = ParseStats(), False, 0
 
     def look(self) -> None:
         source = self._source
-        notes, recent = source.notes(), Tally(source.tally.counts - self._judged.counts)
-        if source.tally.read >= _RECORDS_WITHOUT_QUERY and not source.tally.used:
-            notes.append(f"It has given no query. {hint(source.tally)}")
+        notes, recent = source.notes(), ParseStats(source.stats.counts - self._judged.counts)
+        if source.stats.read >= _RECORDS_WITHOUT_QUERY and not source.stats.used:
+            notes.append(f"It has given no query. {hint(source.stats)}")
             if source.is_log and recent.read >= _JUDGED_RECORDS:
-                source.tally.counts[LOST] += 1  # How many is unknown, but the bound is degraded.
-        if source.tally.blind_spells > self._blind_spells:
-            self._blind_spells = source.tally.blind_spells
-            log.warning("%s: %s", source.name, WENT_BLIND)
+                source.stats.counts[LOST] += 1  # How many is unknown, but the bound is degraded.
+        if source.stats.unreadable_periods > self._unreadable_periods:
+            self._unreadable_periods = source.stats.unreadable_periods
+            log.warning("%s: %s", source.name, BECAME_UNREADABLE)
         for note in notes:
             if note not in self._said:
                 self._said.add(note)
                 log.warning("%s: %s", source.name, note)
         if recent.read >= _JUDGED_RECORDS:
-            if recent.is_much_broken and not self._was_broken:
+            if recent.is_largely_unparsed and not self._was_broken:
                 log.warning("Much of %s has recently been unreadable: %s.", source.name, recent)
-            self._judged, self._was_broken = Tally.total([source.tally]), recent.is_much_broken
+            self._judged, self._was_broken = (
+                ParseStats.total([source.stats]),
+                recent.is_largely_unparsed,
+            )
 
 
 class Feed:
@@ -67,8 +70,8 @@ class Feed:
         keeps_copies: bool = False,
     ) -> None:
         self._sources, self._watches = sources, list(map(_Watch, sources))
-        self._held, self._copies = Held(), Copies(is_on=not keeps_copies)
-        self._copies.resume(checkpoint := checkpoint or {})
+        self._held, self._deduplicator = ReorderBuffer(), Deduplicator(is_on=not keeps_copies)
+        self._deduplicator.resume(checkpoint := checkpoint or {})
         self._source_clocks = [SourceClock(checkpoint.get(_clock_key(s))) for s in sources]
         # The time that detection has reached. Rows from well before it are a backlog.
         self._current = int(checkpoint["clock"]["now"][0]) if "clock" in checkpoint else 0
@@ -79,20 +82,22 @@ class Feed:
         self._is_stopping = self._wants_positions = self.has_ended = False
 
     @property
-    def tally(self) -> Tally:
-        return self._copies.recount(Tally.total(source.tally for source in self._sources))
+    def stats(self) -> ParseStats:
+        return self._deduplicator.adjusted_stats(
+            ParseStats.total(source.stats for source in self._sources)
+        )
 
-    def names(self) -> str:
+    def source_names(self) -> str:
         return ", ".join(source.name for source in self._sources)
 
-    def which_are_up(self) -> dict[str, bool]:
+    def source_status(self) -> dict[str, bool]:
         return {source.name: source.is_up for source in self._sources}
 
     def stop(self) -> None:
         """End the batches once all that has arrived is read. A signal handler may call it."""
         self._is_stopping = True
 
-    def ask_for_positions(self) -> None:
+    def request_positions(self) -> None:
         """A coming batch will carry them, as the last one always does."""
         self._wants_positions = True
 
@@ -106,7 +111,7 @@ class Feed:
         for source, clock in zip(self._sources, self._source_clocks, strict=True):
             found[_clock_key(source)] = clock.newest.copy()
         has_many = any(source.has_many_sensors for source in self._sources)
-        return found | self._copies.arrays() if has_many else found
+        return found | self._deduplicator.checkpoint() if has_many else found
 
     def __iter__(self) -> Iterator[Batch]:
         fault = None
@@ -132,7 +137,7 @@ class Feed:
         slowest, lagging = self._until(), self._clock - _BEHIND
         overdue = time.monotonic() - MAX_DELAY_SECONDS
         for index, source in enumerate(self._sources):
-            can_wait = slowest < source.until < lagging  # Of two old logs, the later one.
+            can_wait = slowest < source.watermark < lagging  # Of two old logs, the later one.
             if not can_wait or self._read_at[index] < overdue:
                 self._read_at[index] = time.monotonic()
                 yield from self._hold(index, source.read())
@@ -156,11 +161,11 @@ class Feed:
         return Batch(np.empty(0, QUERY), np.empty(0, np.uint8), until, positions)
 
     def _until(self) -> int:
-        return min(source.until for source in self._sources)
+        return min(source.watermark for source in self._sources)
 
     def _hold(self, index: int, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in filter(len, batches):
-            if 0 < batch.replayed_from < self._current - LEAP:  # Detection goes back with it.
+            if 0 < batch.replayed_from < self._current - TIME_JUMP:  # Detection goes back with it.
                 self._rewind(batch.replayed_from)
             self._source_clocks[index].mark_backlog(batch, self._current)
             if len(self._sources) == 1 and self._sources[0].is_in_order:
@@ -174,7 +179,7 @@ class Feed:
 
     def _pass_on(self, batch: Batch) -> Batch:
         self._current = max(self._current, int(batch.rows["time"].max()))
-        return self._copies.sift(batch)
+        return self._deduplicator.deduplicate(batch)
 
 
 def _clock_key(source: LiveSource) -> str:

@@ -36,14 +36,14 @@ def open_sources(config: Config, checkpoint: Checkpoint) -> list[LiveSource]:
 
 def _open(config: Config, checkpoint: Checkpoint) -> Iterator[LiveSource]:
     for path in config.followed_logs():
-        from dnsguard.ingest.live.tail import FollowedLog
+        from dnsguard.ingest.live.tail import TailedLog
 
-        yield FollowedLog(path, config.ports, config.zone(), checkpoint)
+        yield TailedLog(path, config.ports, config.zone(), checkpoint)
     for address in config.dnstap_addresses():
-        from dnsguard.ingest.live.dnstap_server import Listener
+        from dnsguard.ingest.live.dnstap_server import DnstapServer
 
-        yield Listener(address)
+        yield DnstapServer(address)
     for interface in config.interfaces():
-        from dnsguard.ingest.live.af_packet import Ring
+        from dnsguard.ingest.live.af_packet import PacketRing
 
-        yield Ring(interface, config.ports, config.ring_mib)
+        yield PacketRing(interface, config.ports, config.ring_mib)

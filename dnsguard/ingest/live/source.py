@@ -8,9 +8,9 @@ import numpy as np
 from dnsguard.core.batch import Batch
 from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.times import SECOND
-from dnsguard.ingest.order.time_outliers import redate_alone
+from dnsguard.ingest.order.time_outliers import correct_live_times
 from dnsguard.ingest.sink import Sink, port_table
-from dnsguard.ingest.stats import Tally
+from dnsguard.ingest.stats import ParseStats
 
 WRITING_DELAY = 2 * SECOND  # Resolvers flush their logs about once a second, and some round down.
 
@@ -24,20 +24,20 @@ class LiveSource:
     is_up = True  # Whether it can see traffic at all.
 
     def __init__(self, name: str, ports: Iterable[int] = ()) -> None:
-        self.name, self.tally = name, Tally()
-        self.sink = Sink.empty(self.tally, port_table(ports))
-        self.until = 0  # Its promise that nothing earlier is still to come.
+        self.name, self.stats = name, ParseStats()
+        self.sink = Sink.empty(self.stats, port_table(ports))
+        self.watermark = 0  # Its promise that nothing earlier is still to come.
 
     @staticmethod
-    def dated(batch: Batch) -> Batch:
+    def with_corrected_times(batch: Batch) -> Batch:
         """A writer's fast clock must not move ours, or all true times would be late."""
         if len(batch):
-            redate_alone(batch, now := time.time_ns())
+            correct_live_times(batch, now := time.time_ns())
             np.minimum(batch.rows["time"], now, out=batch.rows["time"])
         return batch
 
     def read(self) -> Iterator[Batch]:
-        """What has arrived, or a bounded part of it, with no wait for more. Move `until` on."""
+        """What has arrived, or a bounded part of it, with no wait for more. Move `watermark` on."""
         raise NotImplementedError
 
     def close(self) -> Iterator[Batch]:

@@ -18,7 +18,7 @@ from dnsguard.errors import InputError
 from dnsguard.ingest.hints import unreadable
 from dnsguard.ingest.live.rotation import is_rotated_name, related_files
 from dnsguard.ingest.live.source import WRITING_DELAY, LiveSource
-from dnsguard.ingest.live.tailed_file import GrowingFile, mark_of
+from dnsguard.ingest.live.tailed_file import TailedFile, fingerprint
 from dnsguard.ingest.stats import LOST
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def check_log(path: Path) -> None:
         raise unreadable(str(path), error) from None
 
 
-class FollowedLog(LiveSource):
+class TailedLog(LiveSource):
     """It starts at the log's end, unless the checkpoint says where it stopped."""
 
     is_log = True
@@ -48,10 +48,10 @@ class FollowedLog(LiveSource):
         super().__init__(str(path), ports)
         self._path, self._zone, self._notes = path, zone, list[str]()
         self._key = f"log-{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
-        self._file: GrowingFile | None = None
-        self._coming: list[GrowingFile] = []  # Rotated before they were read, the oldest first.
-        self._retired: dict[GrowingFile, float] = {}  # To when each is closed.
-        self._is_level = False  # With the writer.
+        self._file: TailedFile | None = None
+        self._coming: list[TailedFile] = []  # Rotated before they were read, the oldest first.
+        self._retired: dict[TailedFile, float] = {}  # To when each is closed.
+        self._is_caught_up = False  # With the writer.
         self._read_at = time.time_ns()  # What was rotated before this has been read.
         self._header = bytes(checkpoint.get(f"{self._key}-header", b""))
         if self._key in checkpoint:
@@ -67,7 +67,7 @@ class FollowedLog(LiveSource):
         offset, tail = (self._file.offset, self._file.tail) if self._file else (0, b"")
         return {
             self._key: np.array([offset, self._read_at]),
-            f"{self._key}-tail": np.frombuffer(mark_of(tail), np.uint8),
+            f"{self._key}-tail": np.frombuffer(fingerprint(tail), np.uint8),
             f"{self._key}-header": np.frombuffer(self._header, np.uint8),
         }
 
@@ -75,15 +75,17 @@ class FollowedLog(LiveSource):
         return self._notes + (self._file.reader.notes() if self._file and self._file.reader else [])
 
     def read(self) -> Iterator[Batch]:
-        now, was_level = time.time_ns(), self._is_level
+        now, was_caught_up = time.time_ns(), self._is_caught_up
         for batch in filter(len, self._read(now)):
             newest = int(batch.rows["time"].max())
-            if was_level and abs(newest - now) > _WRONG_CLOCK:
+            if was_caught_up and abs(newest - now) > _WRONG_CLOCK:
                 self._notes = [_FAR_TIMES]
-            self.until = min(int(self.dated(batch).rows["time"].max()), now) - WRITING_DELAY
+            self.watermark = (
+                min(int(self.with_corrected_times(batch).rows["time"].max()), now) - WRITING_DELAY
+            )
             yield batch
-        if self._is_level:
-            self.until = now - WRITING_DELAY
+        if self._is_caught_up:
+            self.watermark = now - WRITING_DELAY
 
     def close(self) -> Iterator[Batch]:
         self._retired = dict.fromkeys(self._retired, 0.0)
@@ -107,25 +109,25 @@ class FollowedLog(LiveSource):
         if file:
             yield from file.read(self.sink, self._header)
             self._header = file.reader.header() if file.reader else self._header
-        self._is_level = not file
+        self._is_caught_up = not file
         if file and file.was_emptied:
             file.close()
-            self._find(file.offset, mark_of(file.tail), is_restart=False)
+            self._find(file.offset, fingerprint(file.tail), is_restart=False)
         elif file and file.stream.is_last and (self._coming or other):
             self._retired[file] = time.monotonic() + GRACE_SECONDS
             self._read_at = max(self._read_at, file.status().st_mtime_ns)
             self._go_on(self._coming or self._rotated_since(file, is_restart=False))
         elif file and file.stream.is_last:
-            self._is_level = True
+            self._is_caught_up = True
             if other is None:
                 self._read_at = now
         yield self.sink.take()
 
-    def _go_on(self, files: list[GrowingFile]) -> None:
+    def _go_on(self, files: list[TailedFile]) -> None:
         """To the first of these, or if there is none, to the log as it then is."""
         self._file, self._coming = files[0] if files else None, files[1:]
 
-    def _step_back_from(self, unread: GrowingFile) -> GrowingFile:
+    def _step_back_from(self, unread: TailedFile) -> TailedFile:
         """With nothing read, nothing would show that it was filled, copied and emptied again."""
         is_touched = unread.status().st_ctime_ns > self._read_at - SECOND
         if not is_touched or not (files := self._rotated_since(None, is_restart=False)):
@@ -134,7 +136,7 @@ class FollowedLog(LiveSource):
         self._go_on(files)
         return files[0]
 
-    def _other_in_place_of(self, file: GrowingFile) -> int | None:
+    def _other_in_place_of(self, file: TailedFile) -> int | None:
         """The size of what now has the log's name; None if that is this file."""
         try:
             status = self._path.stat()
@@ -142,9 +144,9 @@ class FollowedLog(LiveSource):
             return 0
         return None if os.path.samestat(status, file.status()) else status.st_size
 
-    def _open(self, path: Path) -> GrowingFile | None:
+    def _open(self, path: Path) -> TailedFile | None:
         try:
-            return GrowingFile(path, self._zone)
+            return TailedFile(path, self._zone)
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -162,12 +164,12 @@ class FollowedLog(LiveSource):
                     file.close()
         if offset and not self._file:
             log.warning("%s was emptied or replaced, and no copy of it was found.", self.name)
-            self.tally.counts[LOST] += is_restart  # How many is unknown, but the bound is degraded.
+            self.stats.counts[LOST] += is_restart  # How many is unknown, but the bound is degraded.
         if not self._file or self._file.path != self._path:
             later = self._rotated_since(self._file, is_restart=is_restart)
             self._go_on([self._file, *later] if self._file else later)
 
-    def _rotated_since(self, last: GrowingFile | None, *, is_restart: bool) -> list[GrowingFile]:
+    def _rotated_since(self, last: TailedFile | None, *, is_restart: bool) -> list[TailedFile]:
         """The files that came between `last` and the log as it is now."""
         since, files = max(self._read_at, last.status().st_mtime_ns if last else 0), []
         starts = set()
@@ -180,7 +182,7 @@ class FollowedLog(LiveSource):
                 start = file.first_bytes()
                 is_old = file.stream.is_compressed and (not is_restart or start in starts)
                 if is_old or (
-                    last and last.tail and file.continues(last.offset, mark_of(last.tail))
+                    last and last.tail and file.continues(last.offset, fingerprint(last.tail))
                 ):
                     file.close()
                 else:
@@ -188,11 +190,11 @@ class FollowedLog(LiveSource):
                 starts.add(start)
         return files
 
-    def _open_rotated(self, path: Path) -> GrowingFile | None:
+    def _open_rotated(self, path: Path) -> TailedFile | None:
         """A rotated file that cannot be read is a loss, but no reason to stop following the log."""
         try:
             return self._open(path)
         except InputError as error:
             log.warning("%s Its queries count as lost.", error)
-            self.tally.counts[LOST] += 1
+            self.stats.counts[LOST] += 1
             return None

@@ -10,24 +10,24 @@ from dnsguard.core.batch import Batch
 from dnsguard.errors import InputError
 from dnsguard.ingest.detect_format import HEAD_BYTES, reader_for, skip_hole
 from dnsguard.ingest.logs.text_reader import TextReader
-from dnsguard.ingest.reader import OtherLogError, Reader
-from dnsguard.ingest.sink import Sink, admits_record
-from dnsguard.ingest.stats import Tally
-from dnsguard.ingest.stream import MAX_RECORD, DamagedError, Stream
+from dnsguard.ingest.reader import FormatReader, UnsupportedLogError
+from dnsguard.ingest.sink import Sink, has_room_for_record
+from dnsguard.ingest.stats import ParseStats
+from dnsguard.ingest.stream import MAX_RECORD, CorruptInputError, Stream
 
 TAIL_BYTES = 1024  # A file is known by these last bytes read, whatever its name has become.
 
 
-def mark_of(tail: bytes) -> bytes:
+def fingerprint(tail: bytes) -> bytes:
     """Its size and a digest. The state must not hold the names and addresses themselves."""
     return len(tail).to_bytes(2) + hashlib.sha256(tail).digest()
 
 
-class GrowingFile:
+class TailedFile:
     def __init__(self, path: Path, zone: tzinfo | None) -> None:
         self.path, self._zone, self._file = path, zone, path.open("rb")
         self.stream = Stream(self._file)
-        self.reader: Reader | None = None
+        self.reader: FormatReader | None = None
         self.stream.is_growing = True
         self.offset, self.tail = 0, b""
         self.was_emptied = False
@@ -45,7 +45,7 @@ class GrowingFile:
     def continues(self, offset: int, mark: bytes) -> bool:
         """Whether the tail that was marked ends at `offset` here. If so, read on from there."""
         self.stream.seek(offset - (size := int.from_bytes(mark[:2])))
-        if is_same := mark_of(tail := self.stream.need(size)) == mark:
+        if is_same := fingerprint(tail := self.stream.need(size)) == mark:
             self.offset, self.tail = offset, tail
         return is_same
 
@@ -61,11 +61,11 @@ class GrowingFile:
             self.reader = self.reader or self._recognise(sink, earlier_header)
             if self._refill() and self.reader:
                 yield from self._scan(self.reader, sink)
-        except DamagedError as error:
-            cause = error if isinstance(error, OtherLogError) else f"is damaged: {error}"
+        except CorruptInputError as error:
+            cause = error if isinstance(error, UnsupportedLogError) else f"is damaged: {error}"
             raise InputError(f"{str(self.path)!r} {cause}. Give --follow a text log.") from None
 
-    def _recognise(self, sink: Sink, earlier_header: bytes) -> Reader | None:
+    def _recognise(self, sink: Sink, earlier_header: bytes) -> FormatReader | None:
         self.stream.seek(0)
         skip_hole(self.stream)
         start = self.stream.consumed
@@ -75,9 +75,9 @@ class GrowingFile:
         if self.offset < start:
             self.offset, self.tail = start, bytes(min(start, TAIL_BYTES))
         if not isinstance(reader, TextReader):
-            raise OtherLogError("is a capture or a dnstap file, which only `replay` reads")
+            raise UnsupportedLogError("is a capture or a dnstap file, which only `replay` reads")
         # Whatever is skipped may hold the header.
-        for _ in reader.batches(Tally(), sink.dns_ports, min(self.offset, start + HEAD_BYTES)):
+        for _ in reader.batches(ParseStats(), sink.dns_ports, min(self.offset, start + HEAD_BYTES)):
             pass
         return reader
 
@@ -94,7 +94,7 @@ class GrowingFile:
         stream.consume(len(self.tail))
         return not self.was_emptied
 
-    def _scan(self, reader: Reader, sink: Sink) -> Iterator[Batch]:
+    def _scan(self, reader: FormatReader, sink: Sink) -> Iterator[Batch]:
         while True:
             data = self.stream.data
             if not (taken := reader.scan(sink)):
@@ -102,5 +102,5 @@ class GrowingFile:
             self.stream.consume(taken)
             self.offset += taken
             self.tail = (self.tail + data[:taken][-TAIL_BYTES:].tobytes())[-TAIL_BYTES:]
-            if not admits_record(sink):
+            if not has_room_for_record(sink):
                 yield sink.take()

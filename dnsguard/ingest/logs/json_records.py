@@ -5,7 +5,13 @@ import numpy as np
 from dnsguard.core.batch import ANSWER, GARBAGE, QUESTION
 from dnsguard.core.times import SECOND
 from dnsguard.ingest.logs.json_scanner import decode, next_item, read_object
-from dnsguard.ingest.logs.keywords import look_up, numbered, set_rcode, set_type, vocabulary
+from dnsguard.ingest.logs.keywords import (
+    keyword_number,
+    keyword_table,
+    numbered,
+    set_rcode,
+    set_type,
+)
 from dnsguard.ingest.logs.log_formats import EVE, ZEEK, Workspace
 from dnsguard.ingest.logs.record_fields import (
     ANSWERS,
@@ -27,8 +33,8 @@ from dnsguard.ingest.logs.record_fields import (
     zeek_name,
 )
 from dnsguard.ingest.logs.text_fields import BARE_HEX_ESCAPES, keep_name, read_number, read_time
-from dnsguard.ingest.logs.timestamps import ABSOLUTE, NO_STAMP, read_stamp, stamp_flags
-from dnsguard.ingest.reader import CLIENT_QUERY, CLIENT_RESPONSE, is_best
+from dnsguard.ingest.logs.timestamps import ABSOLUTE, NO_TIMESTAMP, read_timestamp, timestamp_flags
+from dnsguard.ingest.reader import CLIENT_QUERY, CLIENT_RESPONSE, is_best_record_kind
 from dnsguard.ingest.sink import (
     MAX_EXTRA_QUESTIONS,
     Sink,
@@ -38,7 +44,7 @@ from dnsguard.ingest.sink import (
     row_like,
 )
 from dnsguard.ingest.stats import (
-    COUNTED_APART,
+    COUNTED_SEPARATELY,
     MALFORMED,
     NO_NAME,
     OTHER_LINE,
@@ -46,13 +52,13 @@ from dnsguard.ingest.stats import (
     TOO_LONG,
     USED,
 )
-from dnsguard.jit import helper, routine
+from dnsguard.jit import inline, noinline
 
 _MORE_KEYS = "event_type dns type id rrname rrtype queries rdata MESSAGE|log"
 _EVENT_TYPE, _DNS, _DIRECTION, _EVE_ID, _RRNAME, _RRTYPE, _QUERIES, _RDATA, MESSAGE = range(
     len(ZEEK_FIELDS), len(ZEEK_FIELDS) + len(_MORE_KEYS.split())
 )
-_KEYS = vocabulary(
+_KEYS = keyword_table(
     numbered(0, " ".join(f"{key}|{key.replace('.', '_')}" for key in ZEEK_FIELDS))
     | numbered(len(ZEEK_FIELDS), _MORE_KEYS)
     | {"src_ip": CLIENT, "src_port": PORT, "dest_ip": SERVER, "dest_port": SERVER_PORT}
@@ -60,24 +66,24 @@ _KEYS = vocabulary(
 )
 _OTHER_TIME = MESSAGE + 1
 _IS_DNS, _REQUEST, _ANSWER_2, _RESPONSE_3 = range(4)
-_VALUES = vocabulary(numbered(0, "dns query|request answer response"))
+_VALUES = keyword_table(numbered(0, "dns query|request answer response"))
 
 
-@helper
+@inline
 def _read_afresh(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> int:
     for place in range(2 * _OTHER_TIME + 2):
         spans[place] = 0
     return read_object(data, at, end, _KEYS, spans)
 
 
-@routine
+@noinline
 def open_record(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> tuple[bool, int, int]:
     """Find a record's fields. Return whether it is whole, and its time's kind and value."""
     if _read_afresh(data, at, end, spans) < 0:
-        return False, NO_STAMP, -1
+        return False, NO_TIMESTAMP, -1
     at, end = span(spans, TIME if has(spans, TIME) else _OTHER_TIME)
-    kind, time, _ = read_stamp(data, at, end)
-    if kind != NO_STAMP:
+    kind, time, _ = read_timestamp(data, at, end)
+    if kind != NO_TIMESTAMP:
         return True, kind, time
     # A whole number is Zeek's milliseconds or the journal's microseconds, unless it has the ten
     # digits of seconds that some tool has stripped of their `.0`.
@@ -86,34 +92,34 @@ def open_record(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> tuple
         time = read_time(data, at, end)
     elif whole < 2**32 * SECOND // unit:
         time = whole * unit
-    return True, ABSOLUTE if time >= 0 else NO_STAMP, time
+    return True, ABSOLUTE if time >= 0 else NO_TIMESTAMP, time
 
 
-@helper
+@inline
 def is_wrapper(spans: np.ndarray) -> bool:
     return has(spans, MESSAGE) and not has(spans, CLIENT)
 
 
-@helper
+@inline
 def _swap(spans: np.ndarray, one: int, other: int) -> None:
     for side in range(2):
         first, second = 2 * one + side, 2 * other + side
         spans[first], spans[second] = spans[second], spans[first]
 
 
-@routine
+@noinline
 def read_record(data: np.ndarray, kind: int, time: int, work: Workspace, sink: Sink) -> int:
     """Read the record that `open_record` has found."""
     spans, direction = work.spans, -1
     if has(spans, _EVENT_TYPE):
         at, end = span(spans, _EVENT_TYPE)
-        if look_up(_VALUES, data, at, end) != _IS_DNS:  # Alerts repeat the `dns` object.
+        if keyword_number(_VALUES, data, at, end) != _IS_DNS:  # Alerts repeat the `dns` object.
             return OTHER_LINE
         work.seen[EVE] = 1
         at, end = span(spans, _DNS)
         is_whole = read_object(data, at, end, _KEYS, spans) >= 0
         at, end = span(spans, _DIRECTION)
-        direction = look_up(_VALUES, data, at, end)
+        direction = keyword_number(_VALUES, data, at, end)
         if not is_whole or direction < _REQUEST:
             return MALFORMED
         _swap(spans, ID, _EVE_ID)
@@ -126,7 +132,7 @@ def read_record(data: np.ndarray, kind: int, time: int, work: Workspace, sink: S
         return OTHER_LINE
 
     row = blank_row(sink, time)
-    row["flags"] = stamp_flags(kind)
+    row["flags"] = timestamp_flags(kind)
     at, end = zeek_name(spans)
     if direction == _REQUEST:
         at, end = span(spans, _QUERIES if has(spans, _QUERIES) else _RRNAME)
@@ -142,7 +148,7 @@ def read_record(data: np.ndarray, kind: int, time: int, work: Workspace, sink: S
     return keep_name(work.name, 0, size, BARE_HEX_ESCAPES, sink, row, QUESTION)
 
 
-@helper
+@inline
 def _answer_bytes(data: np.ndarray, work: Workspace) -> int:
     (at, end), total = span(work.spans, ANSWERS), 0
     while 0 < at < end:
@@ -152,10 +158,12 @@ def _answer_bytes(data: np.ndarray, work: Workspace) -> int:
     return min(total, 0xFFFF)
 
 
-@helper
+@inline
 def _read_eve(data: np.ndarray, is_request: bool, work: Workspace, sink: Sink, row: np.void) -> int:
     content = (
-        QUESTION if is_best(work.best, CLIENT_QUERY if is_request else CLIENT_RESPONSE) else ANSWER
+        QUESTION
+        if is_best_record_kind(work.best, CLIENT_QUERY if is_request else CLIENT_RESPONSE)
+        else ANSWER
     )
     if not is_request:
         at, end = span(work.spans, RCODE)
@@ -180,5 +188,5 @@ def _read_eve(data: np.ndarray, is_request: bool, work: Workspace, sink: Sink, r
         if not stop or content == ANSWER:
             break
         sink.counts[outcome] += 1
-        outcome = COUNTED_APART
+        outcome = COUNTED_SEPARATELY
     return keep_nameless(sink, row, NO_NAME) if outcome == NO_NAME else outcome

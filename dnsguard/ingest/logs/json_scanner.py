@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dnsguard.ingest.logs.keywords import look_up
+from dnsguard.ingest.logs.keywords import keyword_number
 from dnsguard.ingest.logs.text_fields import (
     BACKSLASH,
     COLON,
@@ -14,21 +14,21 @@ from dnsguard.ingest.logs.text_fields import (
     is_digit,
     peek,
 )
-from dnsguard.jit import helper, routine
+from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import byte, store
 
 OPEN_OBJECT, _CLOSE_OBJECT, OPEN_LIST, _CLOSE_LIST, _COMMA, _N, _U = b"{}[],nu"
 _UNESCAPED = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8)
 
 
-@helper
+@inline
 def _skip_spaces(data: np.ndarray, at: int, end: int) -> int:
     while at < end and byte(data, at) <= SPACE:
         at += 1
     return at
 
 
-@helper
+@inline
 def _closing_quote(data: np.ndarray, at: int, end: int) -> int:
     while True:
         at = find_either(data, at, end, QUOTE, BACKSLASH)
@@ -37,7 +37,7 @@ def _closing_quote(data: np.ndarray, at: int, end: int) -> int:
         at += 2
 
 
-@helper
+@inline
 def _value_end(data: np.ndarray, at: int, end: int) -> int:
     """Of a number, a word, a list or an object."""
     depth = 0
@@ -57,7 +57,7 @@ def _value_end(data: np.ndarray, at: int, end: int) -> int:
     return at
 
 
-@routine
+@noinline
 def read_object(data: np.ndarray, at: int, end: int, keys: np.ndarray, spans: np.ndarray) -> int:
     """Note where the values of known keys lie, strings without their quotes.
 
@@ -68,7 +68,10 @@ def read_object(data: np.ndarray, at: int, end: int, keys: np.ndarray, spans: np
     at = _skip_spaces(data, at + 1, end)
     while peek(data, at, end) == QUOTE:
         key_end = _closing_quote(data, at + 1, end)
-        field, at = look_up(keys, data, at + 1, key_end), _skip_spaces(data, key_end + 1, end)
+        field, at = (
+            keyword_number(keys, data, at + 1, key_end),
+            _skip_spaces(data, key_end + 1, end),
+        )
         if peek(data, at, end) != COLON:
             return -1
         at = _skip_spaces(data, at + 1, end)
@@ -83,13 +86,13 @@ def read_object(data: np.ndarray, at: int, end: int, keys: np.ndarray, spans: np
     return at + 1 if peek(data, at, end) == _CLOSE_OBJECT else -1
 
 
-@helper
+@inline
 def next_item(data: np.ndarray, at: int, end: int) -> int:
     """From a list's bracket or the end of an item, to the next item."""
     return _skip_spaces(data, _skip_spaces(data, at, end) + 1, end)
 
 
-@helper
+@inline
 def _code_unit(data: np.ndarray, at: int, end: int) -> int:
     """The number in the `\\uXXXX` at `at`, or below 0 if there is none."""
     if at + 6 > end or byte(data, at) != BACKSLASH or byte(data, at + 1) != _U:
@@ -100,7 +103,7 @@ def _code_unit(data: np.ndarray, at: int, end: int) -> int:
     return code
 
 
-@routine
+@noinline
 def decode(data: np.ndarray, at: int, end: int, out: np.ndarray) -> int:
     """Write the bytes of a string, or of the journal's list of numbers, and return how many."""
     size = 0

@@ -6,11 +6,11 @@ import numpy as np
 
 from dnsguard.core.batch import HAS_RCODE
 from dnsguard.ingest.logs.text_fields import is_digit, read_number
-from dnsguard.jit import helper, routine
+from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import byte, fold, load_part
 
 
-@helper
+@inline
 def _digest(data: np.ndarray, at: int, end: int) -> int:
     """Of a word's length and its first and last seven bytes."""
     head = load_part(data, at, min(end - at, 7))
@@ -18,7 +18,7 @@ def _digest(data: np.ndarray, at: int, end: int) -> int:
     return fold(head ^ 0x2545F4914F6CDD1D, tail + (end - at) ^ 0x5851F42D4C957F2D) | 1
 
 
-@helper
+@inline
 def _place(table: np.ndarray, digest: int) -> int:
     place = digest >> 8 & len(table) - 2
     while table[place] and table[place] != digest:
@@ -26,7 +26,7 @@ def _place(table: np.ndarray, digest: int) -> int:
     return place
 
 
-def vocabulary(numbers: Mapping[str, int]) -> np.ndarray:
+def keyword_table(numbers: Mapping[str, int]) -> np.ndarray:
     """Pairs of a digest and its word's number, at most a quarter of them in use."""
     table = np.tile([0, -1], 4 << len(numbers).bit_length())
     for word, number in numbers.items():
@@ -36,8 +36,8 @@ def vocabulary(numbers: Mapping[str, int]) -> np.ndarray:
     return table
 
 
-@routine
-def look_up(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
+@noinline
+def keyword_number(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
     """The number of the word in data[at:end], or -1."""
     return int(table[_place(table, _digest(data, at, end)) + 1]) if at < end else -1
 
@@ -52,7 +52,7 @@ def numbered(first: int, words: str) -> dict[str, int]:
 
 
 # NSAPPT and CDSNKEY are Suricata 7's spellings, and EDNS is Zeek's.
-_TYPES = vocabulary(
+_TYPES = keyword_table(
     numbered(0, "None A NS MD MF CNAME SOA MB MG MR NULL WKS PTR HINFO MINFO MX TXT RP AFSDB X25")
     | numbered(20, "ISDN RT NSAP NSAP-PTR|NSAP_PTR|NSAPPTR|NSAPPT SIG KEY PX GPOS AAAA LOC")
     | numbered(30, "NXT EID NIMLOC")
@@ -65,17 +65,17 @@ _TYPES = vocabulary(
     | numbered(249, "TKEY TSIG IXFR AXFR MAILB MAILA ANY|* URI CAA AVC DOA AMTRELAY RESINFO WALLET")
     | numbered(32768, "TA DLV")
 )
-_RCODES = vocabulary(
+_RCODES = keyword_table(
     numbered(0, "NOERROR FORMERR SERVFAIL NXDOMAIN NOTIMP|NOTIMPL REFUSED YXDOMAIN YXRRSET NXRRSET")
     | numbered(9, "NOTAUTH NOTZONE")
     | numbered(16, "BADVERS|BADSIG BADKEY BADTIME BADMODE BADNAME BADALG BADTRUNC BADCOOKIE")
 )
 
 
-@routine
+@noinline
 def _mnemonic(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
     """A word of the table, or the number that ends any other: `TYPE99`, `type=99` or `99`."""
-    number, digits = look_up(table, data, at, end), end
+    number, digits = keyword_number(table, data, at, end), end
     if number < 0:
         while digits > at and is_digit(byte(data, digits - 1)):
             digits -= 1
@@ -83,14 +83,14 @@ def _mnemonic(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
     return number if number < 2**16 else -1
 
 
-@helper
+@inline
 def set_type(data: np.ndarray, at: int, end: int, row: np.void) -> None:
     number = _mnemonic(_TYPES, data, at, end)
     row["type"] = max(number, 0)
     row["unknown_bytes"] = 2 if number < 0 else 0
 
 
-@helper
+@inline
 def set_rcode(data: np.ndarray, at: int, end: int, row: np.void) -> None:
     number = _mnemonic(_RCODES, data, at, end)
     if number >= 0:

@@ -10,11 +10,11 @@ import numpy as np
 
 from dnsguard.core.times import SECOND
 from dnsguard.ingest.logs.json_scanner import OPEN_OBJECT
-from dnsguard.ingest.logs.keywords import look_up, numbered, vocabulary
+from dnsguard.ingest.logs.keywords import keyword_number, keyword_table, numbered
 from dnsguard.ingest.logs.log_formats import BIND, COREDNS, DNSMASQ, UNBOUND
 from dnsguard.ingest.logs.text_fields import COLON, DOT, SPACE, find, is_digit, peek, read_time
-from dnsguard.ingest.logs.timestamps import ABSOLUTE, NO_STAMP, read_stamp
-from dnsguard.jit import helper, routine
+from dnsguard.ingest.logs.timestamps import ABSOLUTE, NO_TIMESTAMP, read_timestamp
+from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import byte, load_part
 
 MAX_PREFIX_WORDS = 8  # Before the tag, and not counting times or numbers.
@@ -22,7 +22,7 @@ NO_MESSAGE, JSON, LOST_LINES = -1, -2, -3  # Messages that belong to no one dial
 
 CLIENT_WORD, QUERY_WORD, _INFO, _REPLY, _COREDNS_INFO, _OVERFLOW = range(6)
 RESPONSE_WORD, _BARE_QUERY, _FILLER = range(6, 9)
-WORDS = vocabulary(
+KEYWORDS = keyword_table(
     numbered(0, "client query: info: reply: [INFO] overflow: response: query")
     # These may stand between a program's tag and its message: a transport, or a severity.
     | numbered(_FILLER, "UDP|TCP|debug|info|notice|warning|warn|error|err|critical|crit")
@@ -33,7 +33,7 @@ _LESS, _GREATER, _OPEN, _CLOSE, _AT, _HASH, _ONE = b"<>[]@#1"
 _RFC_5424_WORDS = 5  # Time, host, program, process and message id.
 
 
-@helper
+@inline
 def _epoch(data: np.ndarray, at: int, end: int) -> int:
     """Unbound's `[1767225600]` or journalctl's `1767225600.250000`, as against a mere number."""
     if byte(data, at) == _OPEN and byte(data, end - 1) == _CLOSE:
@@ -41,14 +41,14 @@ def _epoch(data: np.ndarray, at: int, end: int) -> int:
     return read_time(data, at, end) if peek(data, at + 10, end) == DOT else -1
 
 
-@helper
+@inline
 def _skip_structured_data(data: np.ndarray, at: int, end: int) -> int:
     while peek(data, at, end) == _OPEN:
         at = find(data, at, end, _CLOSE) + 1
     return find(data, at, end, SPACE)
 
 
-@routine
+@noinline
 def find_message(
     data: np.ndarray, at: int, end: int, kind: int, time: int
 ) -> tuple[int, int, int, int]:
@@ -73,18 +73,18 @@ def find_message(
             continue
         header_words -= 1
 
-        new_kind, new_time, stop = read_stamp(data, at + (first == _OPEN), end)
+        new_kind, new_time, stop = read_timestamp(data, at + (first == _OPEN), end)
         stop = find(data, stop, end, SPACE)
-        if new_kind == NO_STAMP:
+        if new_kind == NO_TIMESTAMP:
             new_time = _epoch(data, at, stop)
-            new_kind = ABSOLUTE if new_time >= 0 else NO_STAMP
-        if new_kind != NO_STAMP or header_words >= 0:
+            new_kind = ABSOLUTE if new_time >= 0 else NO_TIMESTAMP
+        if new_kind != NO_TIMESTAMP or header_words >= 0:
             if new_kind > kind or (new_kind == kind and time % SECOND == 0):
                 kind, time = new_kind, new_time
             at = stop
             continue
 
-        word, last = look_up(WORDS, data, at, stop), byte(data, stop - 1)
+        word, last = keyword_number(KEYWORDS, data, at, stop), byte(data, stop - 1)
         is_tag = last == COLON and (stop - at < 2 or byte(data, stop - 2) != COLON)
         if word == CLIENT_WORD:  # It may also be a host's name.
             after = find(data, stop + 1, end, SPACE)

@@ -14,13 +14,13 @@ _STEP_SECONDS = 900  # Every zone changes its offset on a quarter of an hour.
 _EPOCH = datetime(1970, 1, 1)
 
 
-class Clock:
+class LocalTimeResolver:
     def __init__(self, zone: tzinfo | None, written: float | None) -> None:
         """None is the host's zone, and a log that is written now."""
         self._zone, self._written, self._previous = zone, written, -np.inf
         self._reached = -np.inf  # By two stretches in a row, so by no stray line alone.
 
-    def settle(self, rows: np.ndarray) -> None:
+    def to_utc(self, rows: np.ndarray) -> None:
         kinds = rows["flags"] >> KIND_SHIFT
         if not kinds.any():
             return

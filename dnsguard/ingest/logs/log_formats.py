@@ -10,7 +10,7 @@ from dnsguard.ingest.stream import MAX_RECORD
 from dnsguard.jit import Bytes, Ints
 
 ZEEK, EVE, BIND, UNBOUND, DNSMASQ, COREDNS = range(6)
-NOTES = {
+FORMAT_NOTES = {
     ZEEK: ZEEK_NOTE,
     EVE: "EVE has no EDNS: the bound leaves it out.",
     BIND: "BIND logs no EDNS data: the bound leaves it out.",
@@ -23,7 +23,7 @@ MAX_FIELDS = 32
 
 class Workspace(NamedTuple):
     seen: Ints  # By dialect: 1 once a line of it has come.
-    best: Ints  # For `is_best`.
+    best: Ints  # For `is_best_record_kind`.
     spans: Ints
     inner_spans: Ints
     address: Bytes
@@ -32,6 +32,8 @@ class Workspace(NamedTuple):
 
     @staticmethod
     def empty() -> "Workspace":
-        seen, spans, inner = (np.zeros(n, np.int64) for n in (len(NOTES), *[2 * MAX_FIELDS] * 2))
+        seen, spans, inner = (
+            np.zeros(n, np.int64) for n in (len(FORMAT_NOTES), *[2 * MAX_FIELDS] * 2)
+        )
         address, name, message = (np.empty(n, np.uint8) for n in (16, MAX_RECORD, MAX_RECORD))
         return Workspace(seen, np.array([NO_KIND]), spans, inner, address, name, message)

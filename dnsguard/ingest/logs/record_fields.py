@@ -11,7 +11,7 @@ from dnsguard.ingest.logs.keywords import set_type
 from dnsguard.ingest.logs.text_fields import read_address, read_number
 from dnsguard.ingest.sink import Sink, keep_nameless, keep_unread
 from dnsguard.ingest.stats import MALFORMED, NO_NAME, NO_TIME, NOT_A_QUERY, OTHER_TRAFFIC, USED
-from dnsguard.jit import helper
+from dnsguard.jit import inline
 
 ZEEK_FIELDS = (
     *("ts", "id.orig_h", "query", "id.orig_p", "id.resp_h", "id.resp_p", "qtype", "opcode"),
@@ -29,17 +29,17 @@ ZEEK_NOTE = (
 )
 
 
-@helper
+@inline
 def span(spans: np.ndarray, field: int) -> tuple[int, int]:
     return spans[2 * field], spans[2 * field + 1]
 
 
-@helper
+@inline
 def has(spans: np.ndarray, field: int) -> bool:
     return bool(spans[2 * field + 1])
 
 
-@helper
+@inline
 def _short(data: np.ndarray, spans: np.ndarray, field: int) -> int:
     """A 16-bit field: 0 if it is unset, and -1 if it is broken."""
     at, end = span(spans, field)
@@ -47,7 +47,7 @@ def _short(data: np.ndarray, spans: np.ndarray, field: int) -> int:
     return number if number < 2**16 else -1
 
 
-@helper
+@inline
 def fill_row(
     data: np.ndarray,
     spans: np.ndarray,
@@ -70,9 +70,9 @@ def fill_row(
     if has(spans, ID):
         row["flags"] |= HAS_ID
     at, end = span(spans, CLIENT)
-    is_client, row["client_head"], row["client_tail"] = read_address(data, at, end, scratch)
+    is_client, row["client_hi"], row["client_lo"] = read_address(data, at, end, scratch)
     at, end = span(spans, SERVER)
-    is_server, row["server_head"], row["server_tail"] = read_address(data, at, end, scratch)
+    is_server, row["server_hi"], row["server_lo"] = read_address(data, at, end, scratch)
     if not is_client or (end and not is_server):
         return MALFORMED
     if opcode:  # Any sender can call its message an update, and the name still carries data.
@@ -83,14 +83,14 @@ def fill_row(
     return USED
 
 
-@helper
+@inline
 def keep_zeek_nameless(spans: np.ndarray, sink: Sink, row: np.void) -> int:
     """Count a row with no name. With a type it was a query, and without one only a response."""
     is_query = has(spans, TYPE) or has(spans, TYPE_NAME)
     return keep_nameless(sink, row, NO_NAME) if is_query else NO_NAME
 
 
-@helper
+@inline
 def add_zeek_answer(data: np.ndarray, spans: np.ndarray, row: np.void) -> None:
     rcode = _short(data, spans, RCODE)
     if has(spans, RCODE) and rcode >= 0:
@@ -99,6 +99,6 @@ def add_zeek_answer(data: np.ndarray, spans: np.ndarray, row: np.void) -> None:
         row["flags"] |= HAS_RCODE
 
 
-@helper
+@inline
 def zeek_name(spans: np.ndarray) -> tuple[int, int]:
     return span(spans, ORIGINAL_NAME if has(spans, ORIGINAL_NAME) else NAME)

@@ -4,8 +4,8 @@ import numpy as np
 
 from dnsguard.core.batch import QUESTION
 from dnsguard.core.names import MAX_NAME
-from dnsguard.ingest.logs.keywords import look_up, set_rcode, set_type, vocabulary
-from dnsguard.ingest.logs.line_prefix import QUERY_WORD, RESPONSE_WORD, WORDS
+from dnsguard.ingest.logs.keywords import keyword_number, keyword_table, set_rcode, set_type
+from dnsguard.ingest.logs.line_prefix import KEYWORDS, QUERY_WORD, RESPONSE_WORD
 from dnsguard.ingest.logs.log_formats import BIND, COREDNS, DNSMASQ, UNBOUND, Workspace
 from dnsguard.ingest.logs.text_fields import (
     BACKSLASH,
@@ -22,20 +22,20 @@ from dnsguard.ingest.logs.text_fields import (
     read_address,
     read_number,
 )
-from dnsguard.ingest.reader import CLIENT_QUERY, CLIENT_RESPONSE, is_best
+from dnsguard.ingest.reader import CLIENT_QUERY, CLIENT_RESPONSE, is_best_record_kind
 from dnsguard.ingest.sink import Sink, keep_nameless
 from dnsguard.ingest.stats import LOST, MALFORMED, NO_NAME, NO_TIME, OTHER_LINE, RESPONSE
-from dnsguard.jit import helper, routine
-from dnsguard.jit.primitives import byte, load_part, wide
+from dnsguard.jit import inline, noinline
+from dnsguard.jit.primitives import byte, load_part, to_i64
 
 _AT, _HASH, _OPEN, _CLOSE, _UNKNOWN, _CUT = b"@#[]?&"
 _UNREADABLE = 0, -1  # In place of a name's start and end, if the line has only a client.
 _FROM = int.from_bytes(b" from ", "little")
 _UNPRINTABLE, _ENTRIES_LOST = range(2)
-_PHRASES = vocabulary({"<name unprintable>": _UNPRINTABLE, "log entries lost": _ENTRIES_LOST})
+_PHRASES = keyword_table({"<name unprintable>": _UNPRINTABLE, "log entries lost": _ENTRIES_LOST})
 
 
-@routine
+@noinline
 def _word_after(data: np.ndarray, at: int, end: int, skipped: int) -> tuple[int, int]:
     """The word after the space at `at`, or after some more. Past the line's end it is empty."""
     start = at
@@ -45,14 +45,14 @@ def _word_after(data: np.ndarray, at: int, end: int, skipped: int) -> tuple[int,
     return start, at
 
 
-@routine
+@noinline
 def _set_client(data: np.ndarray, at: int, end: int, scratch: np.ndarray, row: np.void) -> bool:
-    is_address, row["client_head"], row["client_tail"] = read_address(data, at, end, scratch)
-    row["server_head"] = row["server_tail"] = 0  # It is the resolver that wrote the line.
+    is_address, row["client_hi"], row["client_lo"] = read_address(data, at, end, scratch)
+    row["server_hi"] = row["server_lo"] = 0  # It is the resolver that wrote the line.
     return is_address
 
 
-@helper
+@inline
 def _read_bind(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
@@ -62,7 +62,7 @@ def _read_bind(
     """
     client, stop = _word_after(data, at - 1, end, int(peek(data, at, end) == _AT))
     client_end = find(data, client, stop, _HASH)
-    while look_up(WORDS, data, at, stop) != QUERY_WORD or byte(data, at - 2) != COLON:
+    while keyword_number(KEYWORDS, data, at, stop) != QUERY_WORD or byte(data, at - 2) != COLON:
         if stop == end:
             return -OTHER_LINE, 0
         at, stop = _word_after(data, stop, end, 0)
@@ -74,8 +74,8 @@ def _read_bind(
         return _UNREADABLE
     set_type(data, at, stop, row)
     at, stop = _word_after(data, stop, end, 0)
-    is_response = look_up(WORDS, data, at, stop) == RESPONSE_WORD
-    if not is_best(work.best, CLIENT_RESPONSE if is_response else CLIENT_QUERY):
+    is_response = keyword_number(KEYWORDS, data, at, stop) == RESPONSE_WORD
+    if not is_best_record_kind(work.best, CLIENT_RESPONSE if is_response else CLIENT_QUERY):
         return -RESPONSE, 0
     if is_response:
         at, stop = _word_after(data, stop, end, 0)
@@ -83,7 +83,7 @@ def _read_bind(
     return name, name_end
 
 
-@helper
+@inline
 def _read_unbound(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
@@ -98,10 +98,10 @@ def _read_unbound(
         return _UNREADABLE
     set_type(data, at, stop, row)
     at, stop = _word_after(data, stop, end, 1)
-    if not is_best(work.best, CLIENT_QUERY if at == stop else CLIENT_RESPONSE):
+    if not is_best_record_kind(work.best, CLIENT_QUERY if at == stop else CLIENT_RESPONSE):
         return -RESPONSE, 0
     set_rcode(data, at, stop, row)
-    unknown = wide(row["unknown_bytes"])
+    unknown = to_i64(row["unknown_bytes"])
     if last == _CUT:  # Before 1.23, this stands for the last label of a name of full length.
         unknown += max(MAX_NAME - (name_end - name), 0)
     for place in range(name, name_end):  # It stands for any of some 190 bytes.
@@ -110,7 +110,7 @@ def _read_unbound(
     return name, name_end
 
 
-@helper
+@inline
 def _read_dnsmasq(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
@@ -127,7 +127,7 @@ def _read_dnsmasq(
     return min(type_end + 2, name_end), name_end
 
 
-@helper
+@inline
 def _read_coredns(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
@@ -151,35 +151,35 @@ def _read_coredns(
     return name, name_end
 
 
-@routine
+@noinline
 def read_resolver_line(
-    data: np.ndarray, at: int, end: int, dialect: int, work: Workspace, sink: Sink, row: np.void
+    data: np.ndarray, at: int, end: int, log_format: int, work: Workspace, sink: Sink, row: np.void
 ) -> int:
     # Each parser gives where the name lies, or minus the outcome of a line that has none.
-    if dialect == BIND:
+    if log_format == BIND:
         name, name_end = _read_bind(data, at, end, work, row)
-    elif dialect == UNBOUND:
+    elif log_format == UNBOUND:
         name, name_end = _read_unbound(data, at, end, work, row)
-    elif dialect == COREDNS:
+    elif log_format == COREDNS:
         name, name_end = _read_coredns(data, at, end, work, row)
     else:
         name, name_end = _read_dnsmasq(data, at, end, work, row)
     if name < 0:
         return -name
-    work.seen[dialect] = 1
+    work.seen[log_format] = 1
     if row["time"] < 0:
         return NO_TIME
     if name_end < 0:
         return keep_nameless(sink, row, MALFORMED)
-    if dialect == DNSMASQ and look_up(_PHRASES, data, name, name_end) == _UNPRINTABLE:
+    if log_format == DNSMASQ and keyword_number(_PHRASES, data, name, name_end) == _UNPRINTABLE:
         return keep_nameless(sink, row, NO_NAME)
-    escapes = ZONE_ESCAPES if dialect in (BIND, COREDNS) else NO_ESCAPES
+    escapes = ZONE_ESCAPES if log_format in (BIND, COREDNS) else NO_ESCAPES
     return keep_name(data, name, name_end, escapes, sink, row, QUESTION)
 
 
-@helper
+@inline
 def count_lost_lines(data: np.ndarray, at: int, end: int, sink: Sink) -> None:
     """dnsmasq's `overflow: 12 log entries lost`, from its number on."""
     at, stop = _word_after(data, at - 1, end, 0)
-    if look_up(_PHRASES, data, stop + 1, end) == _ENTRIES_LOST:
+    if keyword_number(_PHRASES, data, stop + 1, end) == _ENTRIES_LOST:
         sink.counts[LOST] += min(max(read_number(data, at, stop), 0), 2**32)

@@ -8,8 +8,8 @@ from dnsguard.core.times import SECOND
 from dnsguard.ingest.packets.protocols import mapped_ipv4
 from dnsguard.ingest.sink import Sink, keep_row, keep_unread
 from dnsguard.ingest.stats import MALFORMED, RESPONSE, USED
-from dnsguard.jit import helper, routine
-from dnsguard.jit.primitives import SPAN, byte, load, lowest_bit, places_of, store
+from dnsguard.jit import inline, noinline
+from dnsguard.jit.primitives import MASK_BYTES, byte, load, lowest_bit, match_mask, store
 
 # How a log writes a name's odd bytes: as they are; `\xNN`, with a real backslash unmarked;
 # `\xNN` and `\\`; or as in a zone file, `\DDD` and a backslash before any other character.
@@ -20,41 +20,41 @@ _X, _PERCENT = b"x%"
 HEX = np.array([int(chr(c), 16) if c in b"0123456789abcdefABCDEF" else -1 for c in range(256)])
 
 
-@helper
+@inline
 def peek(data: np.ndarray, at: int, end: int) -> int:
     """The byte at `at`, or 0 if that is past the end."""
     return byte(data, at) if at < end else 0
 
 
-@helper
+@inline
 def is_digit(value: int) -> bool:
     return 0 <= value - ZERO <= 9
 
 
-@helper
+@inline
 def find_either(data: np.ndarray, at: int, end: int, one: int, other: int) -> int:
     """The first place of either byte, or `end`."""
     while at < end:
-        places = places_of(data, at, end - at, one, other)
+        places = match_mask(data, at, end - at, one, other)
         if places:
             return at + lowest_bit(places)
-        at += SPAN
+        at += MASK_BYTES
     return end
 
 
-@helper
+@inline
 def find(data: np.ndarray, at: int, end: int, value: int) -> int:
     return find_either(data, at, end, value, value)
 
 
-@helper
+@inline
 def trim_end(data: np.ndarray, at: int, end: int) -> int:
     while end > at and byte(data, end - 1) <= SPACE:
         end -= 1
     return end
 
 
-@helper
+@inline
 def read_number(data: np.ndarray, at: int, end: int) -> int:
     """A whole number of up to 18 digits, or -1."""
     if not 0 < end - at <= 18:
@@ -68,7 +68,7 @@ def read_number(data: np.ndarray, at: int, end: int) -> int:
     return number
 
 
-@helper
+@inline
 def read_fraction(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     """The digits after a point as nanoseconds, and where they end."""
     fraction, scale = 0, SECOND
@@ -79,7 +79,7 @@ def read_fraction(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
     return fraction * scale, at
 
 
-@helper
+@inline
 def read_time(data: np.ndarray, at: int, end: int) -> int:
     """Epoch seconds with an optional fraction, as nanoseconds, or -1."""
     point = find(data, at, end, DOT)
@@ -88,7 +88,7 @@ def read_time(data: np.ndarray, at: int, end: int) -> int:
     return seconds * SECOND + fraction if 0 <= seconds < 2**32 and stop >= end else -1
 
 
-@helper
+@inline
 def _read_ipv4(data: np.ndarray, at: int, end: int) -> int:
     """The four bytes as `load` would give them, or -1."""
     address, shift, part, digits = 0, 0, 0, 0
@@ -103,7 +103,7 @@ def _read_ipv4(data: np.ndarray, at: int, end: int) -> int:
     return address | part << 24 if shift == 24 and digits and part < 256 else -1
 
 
-@helper
+@inline
 def read_address(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tuple[bool, int, int]:
     """Whether this is an IPv4 or IPv6 address, and its two words. `scratch` has 16 bytes."""
     ipv4 = _read_ipv4(data, at, end)
@@ -112,7 +112,7 @@ def read_address(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tu
     return _read_ipv6(data, at, end, scratch)
 
 
-@routine
+@noinline
 def _read_ipv6(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tuple[bool, int, int]:
     filled, gap, end = 0, -1, find(data, at, end, _PERCENT)  # A zone may follow.
     if end - at >= 2 and byte(data, at) == COLON and byte(data, at + 1) == COLON:
@@ -142,7 +142,7 @@ def _read_ipv6(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tupl
     return True, load(scratch, 0, 8), load(scratch, 8, 8)
 
 
-@helper
+@inline
 def _unescape(data: np.ndarray, at: int, end: int, escapes: int) -> tuple[int, int]:
     """What the backslash before `at` stands for, and where the name goes on."""
     first = byte(data, at)
@@ -158,7 +158,7 @@ def _unescape(data: np.ndarray, at: int, end: int, escapes: int) -> tuple[int, i
     return BACKSLASH, at + (first == BACKSLASH and escapes == HEX_ESCAPES)
 
 
-@helper
+@inline
 def _read_name(
     data: np.ndarray, at: int, end: int, escapes: int, text: np.ndarray, out: int
 ) -> int:
@@ -187,7 +187,7 @@ def _read_name(
     return size if size > 1 else 0
 
 
-@routine
+@noinline
 def keep_name(
     data: np.ndarray, at: int, end: int, escapes: int, sink: Sink, row: np.void, content: int
 ) -> int:

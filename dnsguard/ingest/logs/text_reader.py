@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dnsguard.ingest.reader import Reader
+from dnsguard.ingest.reader import FormatReader
 from dnsguard.ingest.sink import Sink
 from dnsguard.ingest.stats import TOO_LONG
 from dnsguard.ingest.stream import MAX_RECORD
@@ -17,7 +17,7 @@ def first_line(data: np.ndarray) -> bytes | None:
     return None
 
 
-class TextReader(Reader):
+class TextReader(FormatReader):
     _is_skipping = False
 
     def scan_lines(self, sink: Sink) -> int:

@@ -3,31 +3,33 @@
 import numpy as np
 
 from dnsguard.core.times import DAY_SECONDS, SECOND
-from dnsguard.ingest.logs.keywords import look_up, numbered, vocabulary
+from dnsguard.ingest.logs.keywords import keyword_number, keyword_table, numbered
 from dnsguard.ingest.logs.text_fields import COLON, DOT, SPACE, ZERO, is_digit, peek, read_fraction
-from dnsguard.jit import helper, routine
+from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import byte, load
 
 # How much a stamp says. One with no zone is given as if in UTC, and with no year, in STAND_IN_YEAR.
-NO_STAMP, NO_YEAR, NO_ZONE, ABSOLUTE = range(4)
+NO_TIMESTAMP, NO_YEAR, NO_ZONE, ABSOLUTE = range(4)
 STAND_IN_YEAR = 1972  # It has a 29 February.
-KIND_SHIFT = 6  # Until `Clock` has settled a row's time, its flags hold the kind up here.
+KIND_SHIFT = (
+    6  # Until `LocalTimeResolver` has settled a row's time, its flags hold the kind up here.
+)
 
-_MONTHS = vocabulary(numbered(1, "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec"))
+_MONTHS = keyword_table(numbered(1, "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec"))
 _DASH, _SLASH, _PLUS, _COMMA, _Z = b"-/+,Z"
 _UTC = int.from_bytes(b" UTC", "little")
 _SHORTEST = len("Jan 1 01:00:00")
 _NOT_DIGITS = -(10**6)
 
 
-@helper
+@inline
 def _pair(data: np.ndarray, at: int) -> int:
     """Two digits; if they are not, so far below 0 that a year made from them is too."""
     high, low = byte(data, at), byte(data, at + 1)
     return 10 * (high - ZERO) + low - ZERO if is_digit(high) & is_digit(low) else _NOT_DIGITS
 
 
-@helper
+@inline
 def _days(year: int, month: int, day: int) -> int:
     """Since 1970. Years start in March here, so that a leap day comes last."""
     year, month = year - (month < 3), (month + 9) % 12
@@ -35,30 +37,30 @@ def _days(year: int, month: int, day: int) -> int:
     return 365 * year + leap_days + (153 * month + 2) // 5 + day - 719469
 
 
-@routine
-def read_stamp(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
+@noinline
+def read_timestamp(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
     """The kind of stamp that starts at `at`, its time, and where it ends."""
     if end - at < _SHORTEST:
-        return NO_STAMP, -1, at
+        return NO_TIMESTAMP, -1, at
     kind, fifth = NO_ZONE, byte(data, at + 4)
     if fifth in (_DASH, _SLASH) and byte(data, at + 7) == fifth:
         year_at, month, day, clock = at, _pair(data, at + 5), _pair(data, at + 8), at + 11
     elif byte(data, at + 2) == _DASH and byte(data, at + 6) == _DASH:
-        month, day = look_up(_MONTHS, data, at + 3, at + 6), _pair(data, at)
+        month, day = keyword_number(_MONTHS, data, at + 3, at + 6), _pair(data, at)
         year_at, clock = at + 7, at + 12
     elif byte(data, at + 1) == _DASH and byte(data, at + 5) == _DASH and is_digit(byte(data, at)):
-        month, day = look_up(_MONTHS, data, at + 2, at + 5), byte(data, at) - ZERO
+        month, day = keyword_number(_MONTHS, data, at + 2, at + 5), byte(data, at) - ZERO
         year_at, clock = at + 6, at + 11
     elif byte(data, at + 3) == SPACE:
-        kind, month, clock = NO_YEAR, look_up(_MONTHS, data, at, at + 3), at + 7
+        kind, month, clock = NO_YEAR, keyword_number(_MONTHS, data, at, at + 3), at + 7
         year_at, day = -1, _pair(data, at + 4)
         if day < 0:
             clock -= fifth != SPACE
             day = byte(data, clock - 2) - ZERO
     else:
-        return NO_STAMP, -1, at
+        return NO_TIMESTAMP, -1, at
     if clock + 8 > end or byte(data, clock + 2) != COLON or byte(data, clock + 5) != COLON:
-        return NO_STAMP, -1, at
+        return NO_TIMESTAMP, -1, at
     hour, minute, second = _pair(data, clock), _pair(data, clock + 3), _pair(data, clock + 6)
     fraction, after, offset = 0, clock + 8, 0
     if peek(data, after, end) in (DOT, _COMMA):
@@ -80,11 +82,11 @@ def read_stamp(data: np.ndarray, at: int, end: int) -> tuple[int, int, int]:
     year = 100 * _pair(data, year_at) + _pair(data, year_at + 2) if year_at >= 0 else STAND_IN_YEAR
     is_date = 1970 <= year <= 2100 and 1 <= month <= 12 and 1 <= day <= 31
     if not (is_date and 0 <= hour < 24 and 0 <= minute < 60 and 0 <= second <= 60):
-        return NO_STAMP, -1, at
+        return NO_TIMESTAMP, -1, at
     seconds = _days(year, month, day) * DAY_SECONDS + 60 * (60 * hour + minute - offset) + second
     return kind, seconds * SECOND + fraction, after
 
 
-@helper
-def stamp_flags(kind: int) -> int:
+@inline
+def timestamp_flags(kind: int) -> int:
     return kind << KIND_SHIFT if kind != ABSOLUTE else 0

@@ -20,12 +20,12 @@ from dnsguard.ingest.logs.record_fields import (
 from dnsguard.ingest.logs.text_fields import HEX_ESCAPES, NEWLINE, keep_name, read_time, trim_end
 from dnsguard.ingest.logs.text_reader import TextReader, first_line
 from dnsguard.ingest.logs.unreadable import count_record
-from dnsguard.ingest.reader import OtherLogError
-from dnsguard.ingest.sink import ROWS, Sink, admits_record, blank_row
+from dnsguard.ingest.reader import UnsupportedLogError
+from dnsguard.ingest.sink import ROWS, Sink, blank_row, has_room_for_record
 from dnsguard.ingest.stats import MALFORMED, TOO_LONG, USED
-from dnsguard.ingest.stream import MAX_RECORD, DamagedError, Stream
-from dnsguard.jit import Bytes, Ints, helper, kernel
-from dnsguard.jit.primitives import SPAN, byte, lowest_bit, places_of
+from dnsguard.ingest.stream import MAX_RECORD, CorruptInputError, Stream
+from dnsguard.jit import Bytes, Ints, inline, kernel
+from dnsguard.jit.primitives import MASK_BYTES, byte, lowest_bit, match_mask
 
 _REQUIRED = ZEEK_FIELDS[:3]
 _HEADER_STARTS = (ord("#"), codecs.BOM_UTF8[0])
@@ -45,7 +45,9 @@ class _Layout(NamedTuple):
 def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
     """Read whole lines up to a header line, and return how many bytes they took."""
     start, ends, last = 0, layout.ends, len(layout.ends) - 1
-    while start < len(data) and byte(data, start) not in _HEADER_STARTS and admits_record(sink):
+    while (
+        start < len(data) and byte(data, start) not in _HEADER_STARTS and has_room_for_record(sink)
+    ):
         at, columns = _split_line(data, start, layout.separator, ends)
         if at == len(data):
             break
@@ -62,12 +64,12 @@ def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
     return start
 
 
-@helper
+@inline
 def _split_line(data: np.ndarray, start: int, separator: int, ends: np.ndarray) -> tuple[int, int]:
     """Fill `ends`. Return where the newline is, or the data's end, and how many columns it has."""
     ends[0], columns = start - 1, 0
-    for first in range(start, len(data), SPAN):
-        places = places_of(data, first, len(data) - first, separator, NEWLINE)
+    for first in range(start, len(data), MASK_BYTES):
+        places = match_mask(data, first, len(data) - first, separator, NEWLINE)
         while places:
             at, places, columns = first + lowest_bit(places), places & places - 1, columns + 1
             if columns < len(ends):
@@ -77,7 +79,7 @@ def _split_line(data: np.ndarray, start: int, separator: int, ends: np.ndarray) 
     return len(data), columns
 
 
-@helper
+@inline
 def _equals(data: np.ndarray, at: int, end: int, marker: np.ndarray) -> bool:
     if end - at != len(marker):
         return False
@@ -87,7 +89,7 @@ def _equals(data: np.ndarray, at: int, end: int, marker: np.ndarray) -> bool:
     return differences == 0
 
 
-@helper
+@inline
 def _read_row(data: np.ndarray, layout: _Layout, sink: Sink) -> int:
     spans = layout.spans
     for pair in range(0, len(layout.wanted), 2):
@@ -143,7 +145,7 @@ class ZeekTable(TextReader):
             value = line.split(b" ", 1)[1].decode("unicode_escape", "replace")
             self.separator = value.encode("latin-1", "replace")
             if len(self.separator) != 1 or self.separator == b"\0":
-                raise DamagedError(f"its separator {value!a} is not a single byte, or is 0")
+                raise CorruptInputError(f"its separator {value!a} is not a single byte, or is 0")
             self._header_lines = {b"#separator": line}
         name, *values = line.split(self.separator)
         if name == b"#fields" or name in self.markers:
@@ -152,7 +154,7 @@ class ZeekTable(TextReader):
             # Log::default_scope_sep may put an underscore for the dot.
             self.fields = [v.strip().replace(b"id_", b"id.").decode("latin-1") for v in values]
             if missing := " and ".join(field for field in _REQUIRED if field not in self.fields):
-                raise OtherLogError(f"is a Zeek log whose #fields line lacks {missing}")
+                raise UnsupportedLogError(f"is a Zeek log whose #fields line lacks {missing}")
         elif name in self.markers and values:
             self.markers[name] = values[0]
         self.layout = self._layout()

@@ -25,11 +25,11 @@ from dnsguard.core.batch import (
 from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.names import MAX_NAME
 from dnsguard.core.times import SECOND
-from dnsguard.ingest.stats import DUPLICATE, FORWARDED_COPY, USED, Tally
-from dnsguard.jit import Bytes, Ints, helper, kernel, routine
-from dnsguard.jit.hashing import HashKey, mix, quick_hash, spread
+from dnsguard.ingest.stats import DUPLICATE, FORWARDED_COPY, USED, ParseStats
+from dnsguard.jit import Bytes, Ints, inline, kernel, noinline
+from dnsguard.jit.hashing import HashKey, avalanche, mix, quick_hash
 from dnsguard.jit.memory import aligned
-from dnsguard.jit.primitives import BLOCK, lower_case, wide
+from dnsguard.jit.primitives import BLOCK, lower_case, to_i64
 
 MIRROR_DELAY = SECOND // 100
 SENSOR_DELAY = SECOND // 2  # Two sensors' clocks differ more, but a client retries later still.
@@ -37,7 +37,7 @@ MAX_MIRROR_COPIES = 7  # Any more count again, so that a number of copies cannot
 FORWARD_DELAY = 2 * SECOND  # From the original query to the last resolver of a chain.
 MAX_FORWARDS = 4  # Without a limit, a loop of forged copies would pass one query on for ever.
 _WORTH_NOTING = 5 * FORWARD_DELAY  # With room for rows that are a little out of order.
-REMEMBERED = 2**14  # Queries, in each of the two tables.
+TABLE_ENTRIES = 2**14  # Queries, in each of the two tables.
 
 # A table is sets of four entries, newest first. A word is a hash, with a detail in its low bits.
 _ENTRY = np.dtype([("word", "i8"), ("time", "i8")])
@@ -54,44 +54,44 @@ class _Memory(NamedTuple):
     busy_until: Ints
 
 
-@helper
+@inline
 def _hash_message(key: HashKey, row: np.void, text: np.ndarray) -> int:
-    numbers = wide(row["type"]) << 40 | wide(row["id"]) << 24 | wide(row["port"]) << 8
-    lengths = wide(row["envelope_length"]) << 16 | wide(row["name_length"]) << 8
-    content = QUESTION if row["content"] == FORWARDED else wide(row["content"])  # As it came.
+    numbers = to_i64(row["type"]) << 40 | to_i64(row["id"]) << 24 | to_i64(row["port"]) << 8
+    lengths = to_i64(row["non_question_length"]) << 16 | to_i64(row["name_length"]) << 8
+    content = QUESTION if row["content"] == FORWARDED else to_i64(row["content"])  # As it came.
     fields = mix(key, _client(key, row) ^ numbers, _server(key, row) ^ lengths ^ content)
     return quick_hash(key, fields, text, row["start"], text_size(row))
 
 
-@helper
+@inline
 def _hash_question(key: HashKey, row: np.void, text: np.ndarray, lowered: np.ndarray) -> int:
     """Hash the row's type and lower-cased name."""
-    size = wide(row["name_length"])
+    size = to_i64(row["name_length"])
     lower_case(text, row["start"], size, lowered)
-    return quick_hash(key, mix(key, 0, wide(row["type"])), lowered, 0, size)
+    return quick_hash(key, mix(key, 0, to_i64(row["type"])), lowered, 0, size)
 
 
-@helper
+@inline
 def _client(key: HashKey, row: np.void) -> int:
-    return mix(key, row["client_head"], row["client_tail"])
+    return mix(key, row["client_hi"], row["client_lo"])
 
 
-@helper
+@inline
 def _server(key: HashKey, row: np.void) -> int:
-    return mix(key, row["server_head"], row["server_tail"])
+    return mix(key, row["server_hi"], row["server_lo"])
 
 
-@helper
+@inline
 def _set_of(word: int) -> int:
-    return word >> 12 & REMEMBERED - _WAYS
+    return word >> 12 & TABLE_ENTRIES - _WAYS
 
 
-@helper
+@inline
 def _is_for(entry: np.void, word: int) -> bool:
     return bool((entry["word"] ^ word) & ~_DETAIL == 0)
 
 
-@helper
+@inline
 def _find(table: np.ndarray, word: int) -> int:
     """The newest entry with the word's hash, or -1."""
     first = _set_of(word)
@@ -101,7 +101,7 @@ def _find(table: np.ndarray, word: int) -> int:
     return -1
 
 
-@helper
+@inline
 def _remember(table: np.ndarray, word: int, detail: int, time: int) -> None:
     first = _set_of(word)
     for way in range(_WAYS - 1, 0, -1):
@@ -109,9 +109,9 @@ def _remember(table: np.ndarray, word: int, detail: int, time: int) -> None:
     table[first]["word"], table[first]["time"] = word & ~_DETAIL | detail & _DETAIL, time
 
 
-@helper
+@inline
 def _is_mirrored(sent: np.ndarray, row: np.void, message: int) -> bool:
-    found, sensor = _find(sent, message), wide(row["sensor"]) << _COPY_BITS
+    found, sensor = _find(sent, message), to_i64(row["sensor"]) << _COPY_BITS
     if found >= 0:
         entry = sent[found]
         copies = entry["word"] & (1 << _COPY_BITS) - 1
@@ -127,7 +127,7 @@ def _is_mirrored(sent: np.ndarray, row: np.void, message: int) -> bool:
     return False
 
 
-@helper
+@inline
 def _take_original(asked: np.ndarray, asking: int, now: int) -> tuple[int, int]:
     """Find the query that a row forwards, and use it up so that it accounts for one copy only.
 
@@ -146,14 +146,14 @@ def _take_original(asked: np.ndarray, asking: int, now: int) -> tuple[int, int]:
     return forwards, first_time
 
 
-@helper
+@inline
 def _asks_another(row: np.void) -> bool:
-    is_own = row["client_tail"] == row["server_tail"] and row["client_head"] == row["server_head"]
+    is_own = row["client_lo"] == row["server_lo"] and row["client_hi"] == row["server_hi"]
     is_question = row["content"] == QUESTION or row["content"] == FORWARDED
-    return bool(is_question and row["server_tail"] and not is_own)
+    return bool(is_question and row["server_lo"] and not is_own)
 
 
-@helper
+@inline
 def _first_worth_noting(rows: np.ndarray, noted: int, now: int) -> int:
     first = len(rows)
     while first > noted and rows[first - 1]["time"] >= now - _WORTH_NOTING:
@@ -161,18 +161,18 @@ def _first_worth_noting(rows: np.ndarray, noted: int, now: int) -> int:
     return first
 
 
-@routine
+@noinline
 def _note_messages(
     key: HashKey, sent: np.ndarray, rows: np.ndarray, text: np.ndarray, noted: int, now: int
 ) -> None:
     for index in range(_first_worth_noting(rows, noted, now), len(rows)):
         row = rows[index]
         if row["flags"] & HAS_ID:
-            sensor = wide(row["sensor"]) << _COPY_BITS
+            sensor = to_i64(row["sensor"]) << _COPY_BITS
             _remember(sent, _hash_message(key, row, text), sensor, row["time"])
 
 
-@routine
+@noinline
 def _note_askings(
     key: HashKey,
     asked: np.ndarray,
@@ -189,11 +189,11 @@ def _note_askings(
             _remember(asked, question ^ _server(key, row), 0, row["time"])
 
 
-@helper
+@inline
 def _may_be_mirrored(busy_until: np.ndarray, row: np.void, client: int) -> bool:
     """Whether a recent row may have had its client, port and id: a Bloom filter of times."""
-    word = spread(
-        client ^ wide(row["id"]) << 16 ^ wide(row["port"]) ^ (row["content"] == ANSWER) << 32
+    word = avalanche(
+        client ^ to_i64(row["id"]) << 16 ^ to_i64(row["port"]) ^ (row["content"] == ANSWER) << 32
     )
     one, other = word & _FILTER_SIZE - 1, word >> 32 & _FILTER_SIZE - 1
     delay = SENSOR_DELAY if row["sensor"] else MIRROR_DELAY
@@ -204,7 +204,7 @@ def _may_be_mirrored(busy_until: np.ndarray, row: np.void, client: int) -> bool:
 
 
 @kernel
-def _sift(
+def _deduplicate(
     rows: Queries, text: Bytes, key: HashKey, memory: _Memory, lowered: Bytes, counts: Ints
 ) -> int:
     """Mark forwarded copies, move all but mirrored ones to the front, and return how many.
@@ -247,19 +247,19 @@ def _sift(
     return kept
 
 
-class Copies:
+class Deduplicator:
     """A stage for batches in order of time. Other batches of the same rows change nothing."""
 
     def __init__(self, *, is_on: bool = True) -> None:
         self._is_on = is_on
-        sent, asked = (aligned(REMEMBERED, _ENTRY) for _ in range(2))
+        sent, asked = (aligned(TABLE_ENTRIES, _ENTRY) for _ in range(2))
         self._memory = _Memory(
             sent, asked, np.zeros(_SERVERS, np.uint8), np.zeros(_FILTER_SIZE, np.int64)
         )
         self._key = HashKey.from_secret(secrets.token_bytes())
-        self._tally = Tally()
+        self._stats = ParseStats()
 
-    def arrays(self) -> Checkpoint:
+    def checkpoint(self) -> Checkpoint:
         """All that it remembers, which is only keyed hashes and times."""
         parts = self._memory._asdict() | {"key": self._key}
         return {f"copies-{name}": np.array(part) for name, part in parts.items()}
@@ -269,18 +269,20 @@ class Copies:
             self._key = HashKey(*checkpoint["copies-key"].tolist())
             self._memory = _Memory(*(checkpoint[f"copies-{n}"].copy() for n in _Memory._fields))
 
-    def sift(self, batch: Batch) -> Batch:
+    def deduplicate(self, batch: Batch) -> Batch:
         """The batch without mirrored rows, and with forwarded ones marked. It reuses the rows."""
         if not self._is_on:
             return batch
         lowered = np.empty(MAX_NAME + BLOCK, np.uint8)
-        kept = _sift(batch.rows, batch.text, self._key, self._memory, lowered, self._tally.counts)
+        kept = _deduplicate(
+            batch.rows, batch.text, self._key, self._memory, lowered, self._stats.counts
+        )
         return replace(batch, rows=batch.rows[:kept])
 
-    def recount(self, read: Tally) -> Tally:
+    def adjusted_stats(self, read: ParseStats) -> ParseStats:
         """The readers' tally, with its queries as they were sorted here. No count ever falls."""
         if not self._is_on:
             return read
-        counts = read.counts + self._tally.counts
-        counts[USED] = self._tally.used
-        return Tally(counts)
+        counts = read.counts + self._stats.counts
+        counts[USED] = self._stats.used
+        return ParseStats(counts)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dnsguard.core.batch import Batch
-from dnsguard.core.read_ahead import with_head_start
+from dnsguard.core.read_ahead import read_ahead_many
 from dnsguard.core.times import NEVER
 
 MAX_HELD_ROWS = 2**21  # Past this, rows go out early and stragglers count as late.
@@ -16,7 +16,7 @@ _EARLY_FILES, _EARLY_BATCHES = 3, 16
 
 
 @dataclass(frozen=True)
-class Source:
+class MergeInput:
     batches: Iterator[Batch]  # Not touched until it is due, so that few files are open at once.
     first_time: int
     lateness: int  # How far a row may trail the newest before it.
@@ -30,7 +30,7 @@ class _Part:
     due: np.ndarray  # Ascending.
 
 
-class Held:
+class ReorderBuffer:
     """Rows that wait for their turn."""
 
     def __init__(self) -> None:
@@ -56,28 +56,28 @@ class Held:
             if all(first[-1] <= second[0] for first, second in itertools.pairwise(dues)):
                 yield from batches
             else:
-                yield in_order(batches, dues)
+                yield merge_batches(batches, dues)
 
 
-def in_order(batches: Sequence[Batch], dues: Sequence[np.ndarray]) -> Batch:
+def merge_batches(batches: Sequence[Batch], dues: Sequence[np.ndarray]) -> Batch:
     """Each batch is in the order of its dues already. Ties go to the earlier batch."""
     if len(batches) == 1:
         return batches[0]
     return Batch.join(batches)[np.argsort(np.concatenate(dues), kind="stable")]
 
 
-def _decompressed_early(sources: Sequence[Source]) -> list[Iterator[Batch]]:
+def _decompressed_early(sources: Sequence[MergeInput]) -> list[Iterator[Batch]]:
     """A rotated log is many files, and decompressing one takes longer than all else."""
     streams = [source.batches for source in sources]
     packed = [index for index, source in enumerate(sources) if source.is_compressed]
     packed.sort(key=lambda index: sources[index].first_time)
-    early = with_head_start([streams[index] for index in packed], _EARLY_FILES, _EARLY_BATCHES)
+    early = read_ahead_many([streams[index] for index in packed], _EARLY_FILES, _EARLY_BATCHES)
     for index, stream in zip(packed, early, strict=True):
         streams[index] = stream
     return streams
 
 
-def merge_by_time(sources: Sequence[Source]) -> Iterator[Batch]:
+def merge_by_time(sources: Sequence[MergeInput]) -> Iterator[Batch]:
     """Ties go to the earlier source, and a row later than its source allows keeps its place."""
     if len(sources) == 1 and not sources[0].lateness:
         yield from sources[0].batches
@@ -86,7 +86,7 @@ def merge_by_time(sources: Sequence[Source]) -> Iterator[Batch]:
     # No source will yield a row that is due before its mark.
     marks = [(source.first_time - source.lateness, index) for index, source in enumerate(sources)]
     heapq.heapify(marks)
-    held = Held()
+    held = ReorderBuffer()
     while marks:
         mark, index = heapq.heappop(marks)
         if (batch := next(streams[index], None)) is not None:

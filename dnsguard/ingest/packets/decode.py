@@ -7,7 +7,7 @@ import numpy as np
 from dnsguard.core.batch import ANSWER, CLAIMS_RESPONSE, GARBAGE
 from dnsguard.core.times import NEVER, SECOND
 from dnsguard.ingest.dns import is_response, read_query, read_response
-from dnsguard.ingest.packets.encapsulation import ANY_IP, IN_IP, IN_UDP, OPAQUE, unwrap
+from dnsguard.ingest.packets.encapsulation import ANY_IP, IN_IP, IN_UDP, OPAQUE, decapsulate
 from dnsguard.ingest.packets.ip_fragments import (
     PACKET_AT,
     give_up_datagram,
@@ -19,6 +19,7 @@ from dnsguard.ingest.packets.protocols import (
     BARE_IP_LINKS,
     COOKED_2_LINK,
     COOKED_LINK,
+    ENCAPSULATING_PROTOCOLS,
     ETHERNET,
     ETHERNET_LINK,
     IPV4,
@@ -30,15 +31,27 @@ from dnsguard.ingest.packets.protocols import (
     PPP_LINK,
     TCP,
     UDP,
-    WRAPPERS,
     mapped_ipv4,
 )
-from dnsguard.ingest.packets.reassembly import JOINED, MAX_STREAMS, MAX_WAIT, NEXT_EXPIRY, Pieces
+from dnsguard.ingest.packets.reassembly import (
+    JOINED,
+    MAX_STREAMS,
+    MAX_WAIT,
+    NEXT_EXPIRY,
+    ReassemblyTable,
+)
 from dnsguard.ingest.packets.tcp import give_up_stream, read_segment
-from dnsguard.ingest.sink import Sink, admits_record, blank_row, copy_ends, keep_unread, swap_ends
+from dnsguard.ingest.sink import (
+    Sink,
+    blank_row,
+    copy_endpoints,
+    has_room_for_record,
+    keep_unread,
+    swap_endpoints,
+)
 from dnsguard.ingest.stats import CUT_SHORT, MALFORMED, OTHER_TRAFFIC, RESPONSE, UNKNOWN_LINK_TYPE
-from dnsguard.jit import Bytes, helper, kernel, routine
-from dnsguard.jit.primitives import big_endian_16, big_endian_32, byte, load, wide
+from dnsguard.jit import Bytes, inline, kernel, noinline
+from dnsguard.jit.primitives import big_endian_16, big_endian_32, byte, load, to_i64
 
 # Where each frame lies. A link below 0 is minus the outcome of a record that cannot be read.
 FRAME = np.dtype([("time", "i8"), ("start", "i4"), ("end", "i4"), ("link", "i4"), ("next", "i4")])
@@ -47,48 +60,48 @@ Frames = Annotated[np.ndarray, FRAME]
 
 @kernel
 def read_frames(
-    data: Bytes, frames: Frames, now: int, settled: int, sink: Sink, pieces: Pieces
+    data: Bytes, frames: Frames, now: int, settled: int, sink: Sink, reassembly: ReassemblyTable
 ) -> int:
     """Read frames until the sink is full, and return how many.
 
     Then, at time `now`, give up on the pieces that have waited too long by `settled`.
     """
     done = 0
-    while admits_record(sink):
-        if pieces.marks[JOINED]:
-            end, time = pop_joined(pieces)
-            source, start, link = pieces.packet, PACKET_AT, BARE_IP_LINK
-        elif done < len(frames) and _time_at(frames, done) <= pieces.marks[NEXT_EXPIRY]:
+    while has_room_for_record(sink):
+        if reassembly.marks[JOINED]:
+            end, time = pop_joined(reassembly)
+            source, start, link = reassembly.packet, PACKET_AT, BARE_IP_LINK
+        elif done < len(frames) and _time_at(frames, done) <= reassembly.marks[NEXT_EXPIRY]:
             frame, source, done = frames[done], data, done + 1
             start, end, link, time = (
-                wide(frame["start"]),
-                wide(frame["end"]),
-                wide(frame["link"]),
-                wide(frame["time"]),
+                to_i64(frame["start"]),
+                to_i64(frame["end"]),
+                to_i64(frame["link"]),
+                to_i64(frame["time"]),
             )
         else:
             is_last = done == len(frames)
-            if is_last and settled <= pieces.marks[NEXT_EXPIRY]:
+            if is_last and settled <= reassembly.marks[NEXT_EXPIRY]:
                 break
             time = now if is_last else _time_at(frames, done)
-            _expire(time, settled if is_last else time, sink, pieces)
+            _expire(time, settled if is_last else time, sink, reassembly)
             continue
-        outcome = _read_frame(source, start, end, link, time, sink, pieces)
+        outcome = _read_frame(source, start, end, link, time, sink, reassembly)
         sink.counts[outcome] += 1
     return done
 
 
-@helper
+@inline
 def _time_at(frames: np.ndarray, index: int) -> int:
     """One frame from the future must not time out all that waits."""
     return int(min(frames[index]["time"], frames[min(index + 1, len(frames) - 1)]["time"]))
 
 
-@routine
-def _expire(now: int, settled: int, sink: Sink, pieces: Pieces) -> None:
+@noinline
+def _expire(now: int, settled: int, sink: Sink, reassembly: ReassemblyTable) -> None:
     next_expiry = NEVER
-    for index in range(len(pieces.slots) - 1):
-        slot = pieces.slots[index]
+    for index in range(len(reassembly.slots) - 1):
+        slot = reassembly.slots[index]
         if not slot["held"] and not slot["is_waiting"]:
             continue
         if slot["time"] + MAX_WAIT >= settled:
@@ -96,15 +109,21 @@ def _expire(now: int, settled: int, sink: Sink, pieces: Pieces) -> None:
         elif index < MAX_STREAMS:
             give_up_stream(slot, max(now, slot["time"]), sink)
         else:
-            give_up_datagram(pieces, index, sink)
-            if pieces.marks[JOINED]:  # The rest wait until this one is read.
+            give_up_datagram(reassembly, index, sink)
+            if reassembly.marks[JOINED]:  # The rest wait until this one is read.
                 return
-    pieces.marks[NEXT_EXPIRY] = next_expiry
+    reassembly.marks[NEXT_EXPIRY] = next_expiry
 
 
-@helper
+@inline
 def _read_frame(
-    data: np.ndarray, at: int, end: int, link: int, time: int, sink: Sink, pieces: Pieces
+    data: np.ndarray,
+    at: int,
+    end: int,
+    link: int,
+    time: int,
+    sink: Sink,
+    reassembly: ReassemblyTable,
 ) -> int:
     """Read the frame in data[at:end], and return its outcome."""
     if link == ETHERNET_LINK:
@@ -139,14 +158,14 @@ def _read_frame(
                 if header < 20:
                     return MALFORMED
                 fragment, tag = big_endian_16(data, at + 6) & 0x3FFF, load(data, at + 4, 2)
-                row["client_head"] = row["server_head"] = 0
-                row["client_tail"] = mapped_ipv4(load(data, at + 12, 4))
-                row["server_tail"] = mapped_ipv4(load(data, at + 16, 4))
+                row["client_hi"] = row["server_hi"] = 0
+                row["client_lo"] = mapped_ipv4(load(data, at + 12, 4))
+                row["server_lo"] = mapped_ipv4(load(data, at + 16, 4))
                 layer, stop = IN_IP + byte(data, at + 9), at + size
             else:
                 header, size = 40, big_endian_16(data, at + 4)
-                row["client_head"], row["client_tail"] = _address(data, at + 8)
-                row["server_head"], row["server_tail"] = _address(data, at + 24)
+                row["client_hi"], row["client_lo"] = _address(data, at + 8)
+                row["server_hi"], row["server_lo"] = _address(data, at + 24)
                 layer, stop = IN_IP + byte(data, at + 6), at + 40 + size
             stop = stop if size else end  # Segmentation offload leaves the length at 0.
             at, end = at + header, min(end, stop)
@@ -154,16 +173,16 @@ def _read_frame(
             word, tag = big_endian_16(data, at + 2), big_endian_32(data, at + 4)
             layer, fragment, at = IN_IP + byte(data, at), word >> 3 | (word & 1) << 13, at + 8
         elif layer != IN_IP + UDP and layer != IN_IP + TCP:
-            layer, at = unwrap(data, at, end, layer)
+            layer, at = decapsulate(data, at, end, layer)
             if layer == OPAQUE:
                 return OTHER_TRAFFIC
             continue
 
         protocol = layer - IN_IP
         is_transport = protocol in (UDP, TCP)
-        if fragment and at < stop and (is_transport or protocol in WRAPPERS):
+        if fragment and at < stop and (is_transport or protocol in ENCAPSULATING_PROTOCOLS):
             offset, has_more, tag = 8 * (fragment & 0x1FFF), fragment > 0x1FFF, tag << 8 | protocol
-            return hold_fragment(data, at, end, stop, offset, has_more, tag, row, sink, pieces)
+            return hold_fragment(data, at, end, stop, offset, has_more, tag, row, sink, reassembly)
         if not is_transport:
             continue
         header = 8 if protocol == UDP else 20
@@ -179,16 +198,16 @@ def _read_frame(
             row = _keep_claimed_response(sink, row, source, min(stop - at - 8, 0xFFFF))
         row["port"] = target if is_reply else source
         if is_reply:
-            swap_ends(row)
+            swap_endpoints(row)
         elif not sink.dns_ports[target]:
             if protocol == TCP:
                 return OTHER_TRAFFIC
-            layer, at = unwrap(data, at + 8, end, IN_UDP + target)
+            layer, at = decapsulate(data, at + 8, end, IN_UDP + target)
             if layer == OPAQUE:
                 return OTHER_TRAFFIC
             continue
         if protocol == TCP:
-            return read_segment(data, at, end, stop, is_reply, sink, pieces)
+            return read_segment(data, at, end, stop, is_reply, sink, reassembly)
         # Bytes past a shorter UDP length still travel, so they count as trailing the message.
         at, size, end = at + 8, min(stop - at - 8, 0xFFFF), min(end, at + 8 + 0xFFFF)
         if is_reply:
@@ -197,7 +216,7 @@ def _read_frame(
     return CUT_SHORT if end < stop or layer < IN_IP else OTHER_TRAFFIC
 
 
-@routine
+@noinline
 def _keep_claimed_response(sink: Sink, row: np.void, port: int, size: int) -> np.void:
     """Keep a row that charges the sender, and return a new row for reading the response.
 
@@ -206,10 +225,10 @@ def _keep_claimed_response(sink: Sink, row: np.void, port: int, size: int) -> np
     row["port"], row["flags"] = port, CLAIMS_RESPONSE
     keep_unread(sink, row, size, GARBAGE, RESPONSE)
     response = blank_row(sink, row["time"])
-    copy_ends(row, response)
+    copy_endpoints(row, response)
     return response
 
 
-@helper
+@inline
 def _address(data: np.ndarray, at: int) -> tuple[int, int]:
     return load(data, at, 8), load(data, at + 8, 8)

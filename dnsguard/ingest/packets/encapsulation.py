@@ -24,7 +24,7 @@ from dnsguard.ingest.packets.protocols import (
     VLAN_TAGS,
     VXLAN,
 )
-from dnsguard.jit import helper, routine
+from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import big_endian_16, byte
 
 ANY_IP = IPV4  # The packet's own first byte tells the version.
@@ -33,8 +33,8 @@ OPAQUE = -1
 _LONGEST_PEEK = 12  # No header is read further than this, and a query is longer.
 
 
-@routine
-def unwrap(data: np.ndarray, at: int, end: int, layer: int) -> tuple[int, int]:
+@noinline
+def decapsulate(data: np.ndarray, at: int, end: int, layer: int) -> tuple[int, int]:
     """The layer inside this one, and where it starts."""
     if at + _LONGEST_PEEK > end:
         return OPAQUE, at
@@ -84,7 +84,7 @@ def unwrap(data: np.ndarray, at: int, end: int, layer: int) -> tuple[int, int]:
     return OPAQUE, at
 
 
-@helper
+@inline
 def _unwrap_gre(data: np.ndarray, at: int) -> tuple[int, int]:
     """RFC 2890, and PPTP's form of it in RFC 2637."""
     flags, inner = big_endian_16(data, at), big_endian_16(data, at + 2)

@@ -17,19 +17,19 @@ from dnsguard.ingest.packets.reassembly import (
     MAX_JOINED,
     MAX_STREAMS,
     WINDOW_BYTES,
-    Pieces,
+    ReassemblyTable,
+    byte_state,
     copy_run,
     differs,
     empty_slot,
     find_slot,
     mark_done,
     put,
-    state,
     take_slot,
 )
 from dnsguard.ingest.sink import Sink
-from dnsguard.ingest.stats import COUNTED_APART, FRAGMENT, LOST, TOO_LONG
-from dnsguard.jit import helper, routine
+from dnsguard.ingest.stats import COUNTED_SEPARATELY, FRAGMENT, LOST, TOO_LONG
+from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import big_endian_16, copy_bytes, load, store
 
 # A joined datagram is its time, its size, an IPv6 header whatever it came with, and its payload.
@@ -37,7 +37,7 @@ PACKET_AT = 16
 _PAYLOAD_AT = PACKET_AT + 40
 
 
-@routine
+@noinline
 def hold_fragment(
     data: np.ndarray,
     at: int,
@@ -48,49 +48,53 @@ def hold_fragment(
     tag: int,
     row: np.void,
     sink: Sink,
-    pieces: Pieces,
+    reassembly: ReassemblyTable,
 ) -> int:
     """Take data[at:stop], captured as far as `end`. `tag` is the datagram's id, then protocol."""
-    index, is_known = find_slot(pieces.slots, MAX_STREAMS, MAX_DATAGRAMS, row, tag)
-    datagram, end = pieces.slots[index], max(at, min(end, at + WINDOW_BYTES - offset))
+    index, is_known = find_slot(reassembly.slots, MAX_STREAMS, MAX_DATAGRAMS, row, tag)
+    datagram, end = reassembly.slots[index], max(at, min(end, at + WINDOW_BYTES - offset))
     sink.counts[LOST] += not is_known and datagram["has_news"] != 0  # A flood has crowded it out.
-    if not is_known or differs(pieces, index, offset, data, at, end, HELD):
-        give_up_datagram(pieces, index, sink)
-        take_slot(pieces, index)
+    if not is_known or differs(reassembly, index, offset, data, at, end, HELD):
+        give_up_datagram(reassembly, index, sink)
+        take_slot(reassembly, index)
     # A mirror's late copy of a fragment waits like any other, but is no news if it stays alone.
-    datagram["has_news"] |= state(pieces, index, offset) == EMPTY or differs(
-        pieces, index, offset, data, at, end, DONE
+    datagram["has_news"] |= byte_state(reassembly, index, offset) == EMPTY or differs(
+        reassembly, index, offset, data, at, end, DONE
     )
     datagram["time"] = row["time"]
-    put(pieces, index, offset if end > at else 0, data, at, end, HELD)
+    put(reassembly, index, offset if end > at else 0, data, at, end, HELD)
     datagram["seen_size"] = max(datagram["seen_size"], offset + stop - at)
     if not has_more:
         datagram["size"] = offset + stop - at
     # One fragment of each datagram is counted by what becomes of the whole.
-    outcome = FRAGMENT if datagram["is_waiting"] else COUNTED_APART
+    outcome = FRAGMENT if datagram["is_waiting"] else COUNTED_SEPARATELY
     datagram["is_waiting"] = True
     if 0 < min(datagram["size"], WINDOW_BYTES) <= datagram["held"]:
-        _release(pieces, index, sink)
+        _release(reassembly, index, sink)
     return outcome
 
 
-@helper
-def give_up_datagram(pieces: Pieces, index: int, sink: Sink) -> None:
-    datagram = pieces.slots[index]
+@inline
+def give_up_datagram(reassembly: ReassemblyTable, index: int, sink: Sink) -> None:
+    datagram = reassembly.slots[index]
     if datagram["has_news"]:
-        _release(pieces, index, sink)
+        _release(reassembly, index, sink)
     elif datagram["is_waiting"]:
         sink.counts[FRAGMENT] += 1
     datagram["is_waiting"] = datagram["size"] = datagram["seen_size"] = 0
     empty_slot(datagram)
 
 
-@routine
-def _release(pieces: Pieces, index: int, sink: Sink) -> None:
+@noinline
+def _release(reassembly: ReassemblyTable, index: int, sink: Sink) -> None:
     """Put all that precedes the first gap on the stack of joined datagrams."""
-    datagram, out, at = pieces.slots[index], pieces.joined, pieces.marks[JOINED] * JOINED_BYTES
-    is_full = pieces.marks[JOINED] == MAX_JOINED
-    size = 0 if is_full else copy_run(pieces, index, 0, out, at + _PAYLOAD_AT)
+    datagram, out, at = (
+        reassembly.slots[index],
+        reassembly.joined,
+        reassembly.marks[JOINED] * JOINED_BYTES,
+    )
+    is_full = reassembly.marks[JOINED] == MAX_JOINED
+    size = 0 if is_full else copy_run(reassembly, index, 0, out, at + _PAYLOAD_AT)
     if size:
         claimed, protocol = datagram["seen_size"], datagram["tag"] & 0xFF
         if protocol == UDP and size >= 8:
@@ -100,12 +104,12 @@ def _release(pieces: Pieces, index: int, sink: Sink) -> None:
         store(out, at + 8, 8, _PAYLOAD_AT + size)
         store(out, at + PACKET_AT, 4, 0x60)
         store(out, at + PACKET_AT + 4, 4, claimed >> 8 | (claimed & 0xFF) << 8 | protocol << 16)
-        store(out, at + PACKET_AT + 8, 8, datagram["client_head"])
-        store(out, at + PACKET_AT + 16, 8, datagram["client_tail"])
-        store(out, at + PACKET_AT + 24, 8, datagram["server_head"])
-        store(out, at + PACKET_AT + 32, 8, datagram["server_tail"])
-        pieces.marks[JOINED] += 1
-        mark_done(pieces, index, 0, size)
+        store(out, at + PACKET_AT + 8, 8, datagram["client_hi"])
+        store(out, at + PACKET_AT + 16, 8, datagram["client_lo"])
+        store(out, at + PACKET_AT + 24, 8, datagram["server_hi"])
+        store(out, at + PACKET_AT + 32, 8, datagram["server_lo"])
+        reassembly.marks[JOINED] += 1
+        mark_done(reassembly, index, 0, size)
     else:  # With no first fragment it has no port, and no host would take it.
         sink.counts[TOO_LONG if is_full else FRAGMENT] += 1
     if datagram["held"]:
@@ -113,11 +117,11 @@ def _release(pieces: Pieces, index: int, sink: Sink) -> None:
     datagram["is_waiting"] = datagram["has_news"] = datagram["size"] = datagram["seen_size"] = 0
 
 
-@helper
-def pop_joined(pieces: Pieces) -> tuple[int, int]:
-    """Move a datagram to `pieces.packet`, from PACKET_AT on, and return its end and its time."""
-    pieces.marks[JOINED] -= 1
-    at = pieces.marks[JOINED] * JOINED_BYTES
-    end = load(pieces.joined, at + 8, 8)
-    copy_bytes(pieces.joined, at, end, pieces.packet, 0)
-    return end, load(pieces.joined, at, 8)
+@inline
+def pop_joined(reassembly: ReassemblyTable) -> tuple[int, int]:
+    """Move a datagram to `reassembly.packet`, from PACKET_AT on. Return its end and its time."""
+    reassembly.marks[JOINED] -= 1
+    at = reassembly.marks[JOINED] * JOINED_BYTES
+    end = load(reassembly.joined, at + 8, 8)
+    copy_bytes(reassembly.joined, at, end, reassembly.packet, 0)
+    return end, load(reassembly.joined, at, 8)

@@ -9,12 +9,12 @@ from dnsguard.core.times import NEVER, SECOND
 from dnsguard.ingest.magic import PCAP_MAGICS, PCAPNG_SECTION, pcapng_byte_order
 from dnsguard.ingest.packets.decode import FRAME, Frames, read_frames
 from dnsguard.ingest.packets.protocols import LINK_TYPES
-from dnsguard.ingest.packets.reassembly import Pieces
-from dnsguard.ingest.reader import Reader
+from dnsguard.ingest.packets.reassembly import ReassemblyTable
+from dnsguard.ingest.reader import FormatReader
 from dnsguard.ingest.sink import BATCH_ROWS, Sink
 from dnsguard.ingest.stats import MALFORMED, NO_TIME
-from dnsguard.ingest.stream import MAX_RECORD, DamagedError, Stream
-from dnsguard.jit import Bytes, helper, kernel
+from dnsguard.ingest.stream import MAX_RECORD, CorruptInputError, Stream
+from dnsguard.jit import Bytes, inline, kernel
 from dnsguard.jit.primitives import big_endian_16, big_endian_32, load
 
 _INTERFACE, _OLD_PACKET, _SIMPLE_PACKET, _PACKET = 1, 2, 3, 6
@@ -28,7 +28,7 @@ _INTERFACE_ROW = np.dtype(
 _Interfaces = Annotated[np.ndarray, _INTERFACE_ROW]
 
 
-@helper
+@inline
 def _word(data: np.ndarray, at: int, is_big_endian: int) -> int:
     return big_endian_32(data, at) if is_big_endian else load(data, at, 4)
 
@@ -72,7 +72,7 @@ def _list_pcapng(
     return count
 
 
-@helper
+@inline
 def _describe_block(
     data: np.ndarray, at: int, size: int, is_big_endian: int, interfaces: np.ndarray, frame: np.void
 ) -> int:
@@ -102,21 +102,21 @@ def _describe_block(
     return int(interface["link"])
 
 
-class _Capture(Reader):
+class _Capture(FormatReader):
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self.links, self.time = set[int](), -1
-        self.frames, self._pieces = np.empty(BATCH_ROWS, FRAME), Pieces.empty()
+        self.frames, self._reassembly = np.empty(BATCH_ROWS, FRAME), ReassemblyTable.empty()
 
     def read_listed(self, count: int, sink: Sink) -> int:
-        done = read_frames(self.stream.data, self.frames[:count], 0, 0, sink, self._pieces)
+        done = read_frames(self.stream.data, self.frames[:count], 0, 0, sink, self._reassembly)
         if not done:
             return 0
         self.time = int(self.frames[done - 1]["time"])
         return int(self.frames[done - 1]["next"])
 
     def flush(self, sink: Sink) -> None:
-        read_frames(self.stream.data, self.frames[:0], self.time, NEVER, sink, self._pieces)
+        read_frames(self.stream.data, self.frames[:0], self.time, NEVER, sink, self._reassembly)
 
     def notes(self) -> list[str]:
         unknown = ", ".join(map(str, sorted(self.links - set(LINK_TYPES))))
@@ -128,7 +128,7 @@ class Pcap(_Capture):
         super().__init__(stream)
         header = stream.need(24)
         if len(header) < 24:
-            raise DamagedError("it ends inside the file header")
+            raise CorruptInputError("it ends inside the file header")
         self.is_big_endian = header[0] == 0xA1
         magic, link = struct.unpack(">I16xI" if self.is_big_endian else "<I16xI", header)
         self.link, self._record_format = link & 0xFFFF, PCAP_MAGICS[magic]
@@ -158,14 +158,14 @@ class Pcapng(_Capture):
             return 0
         if load(data, 0, 4) == PCAPNG_SECTION:
             if (order := pcapng_byte_order(data[:12].tobytes())) is None:
-                raise DamagedError("a section has no byte order")
+                raise CorruptInputError("a section has no byte order")
             self.order, self.interfaces = order, self.interfaces[:0]
         kind, size = struct.unpack_from(self.order + "II", data.data)
         _check_size(size, 20 if kind == _INTERFACE else 12)
         if size > len(data):
             return 0
         if struct.unpack_from(self.order + "I", data.data, size - 4) != (size,):
-            raise DamagedError("the two lengths of a block differ")
+            raise CorruptInputError("the two lengths of a block differ")
         if kind == _INTERFACE:
             self._add_interface(data[8 : size - 4].tobytes())
         return int(size)
@@ -182,9 +182,9 @@ class Pcapng(_Capture):
                 (offset,) = struct.unpack(self.order + "q", value)
             at += 4 + length + -length % 4
         if units_per_second >= 2**63 or abs(offset) >= _LAST_SECOND:
-            raise DamagedError("an interface has an impossible clock")
+            raise CorruptInputError("an interface has an impossible clock")
         if len(self.interfaces) == MAX_INTERFACES:
-            raise DamagedError(f"a section has more than {MAX_INTERFACES:,} interfaces")
+            raise CorruptInputError(f"a section has more than {MAX_INTERFACES:,} interfaces")
         row = np.array(
             [(link, snap_length or MAX_RECORD, units_per_second, offset)], _INTERFACE_ROW
         )
@@ -194,4 +194,4 @@ class Pcapng(_Capture):
 
 def _check_size(size: int, least: int) -> None:
     if not least <= size <= MAX_RECORD:
-        raise DamagedError(f"a record claims {size:,} bytes, and the limit is {MAX_RECORD:,}")
+        raise CorruptInputError(f"a record claims {size:,} bytes, and the limit is {MAX_RECORD:,}")

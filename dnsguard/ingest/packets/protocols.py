@@ -1,7 +1,7 @@
 """The numbers of the protocols that a query may be wrapped in, from IANA's and tcpdump's lists."""
 
 from dnsguard.core.addresses import IPV4_MAPPED
-from dnsguard.jit import helper
+from dnsguard.jit import inline
 
 # Link types.
 NULL_LINK, ETHERNET_LINK, PPP_LINK, BARE_IP_LINK, LOOP_LINK = 0, 1, 9, 101, 108
@@ -21,14 +21,14 @@ VLAN_TAGS, MPLS = (0x8100, 0x88A8, 0x9100), (0x8847, 0x8848)
 TCP, UDP, IPV6_FRAGMENT, GRE, AUTHENTICATION = 6, 17, 44, 47, 51
 IP_IN_IP = (4, 41)
 IPV6_OPTIONS = (0, 43, 60, 135, 139, 140)
-WRAPPERS = (GRE, AUTHENTICATION, IPV6_FRAGMENT, *IP_IN_IP, *IPV6_OPTIONS)
+ENCAPSULATING_PROTOCOLS = (GRE, AUTHENTICATION, IPV6_FRAGMENT, *IP_IN_IP, *IPV6_OPTIONS)
 
 # UDP ports.
 VXLAN, GENEVE, GTP_U = (4789, 8472), 6081, 2152
-TUNNEL_PORTS = (*VXLAN, GENEVE, GTP_U)
+ENCAPSULATION_PORTS = (*VXLAN, GENEVE, GTP_U)
 
 
-@helper
+@inline
 def mapped_ipv4(address: int) -> int:
     """The second word of an IPv4 address, from its four bytes as loaded."""
     return ((address ^ 2**31) - 2**31) << 32 | IPV4_MAPPED  # Signed, as words are.

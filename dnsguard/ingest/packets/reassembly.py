@@ -9,9 +9,9 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from dnsguard.core.times import NEVER, SECOND
-from dnsguard.ingest.sink import copy_ends
-from dnsguard.jit import Bytes, Ints, helper, routine
-from dnsguard.jit.hashing import spread
+from dnsguard.ingest.sink import copy_endpoints
+from dnsguard.jit import Bytes, Ints, inline, noinline
+from dnsguard.jit.hashing import avalanche
 from dnsguard.jit.primitives import byte, fold, load, store
 
 MAX_STREAMS, MAX_DATAGRAMS = 1024, 256
@@ -29,7 +29,7 @@ _SLOT = np.dtype(
     [
         (name, "i8")
         for name in (
-            *("time", "client_head", "client_tail", "server_head", "server_tail", "port"),
+            *("time", "client_hi", "client_lo", "server_hi", "server_lo", "port"),
             "tag",  # With the addresses, what tells it from others.
             *("low", "top"),  # The window holds these places, and those between.
             "held",  # How many of its bytes are HELD.
@@ -43,7 +43,7 @@ _SLOT = np.dtype(
 )
 
 
-class Pieces(NamedTuple):
+class ReassemblyTable(NamedTuple):
     slots: Annotated[np.ndarray, _SLOT]  # Streams, datagrams, and last the one being looked for.
     content: Bytes
     states: Bytes
@@ -53,32 +53,32 @@ class Pieces(NamedTuple):
     marks: Ints
 
     @staticmethod
-    def empty() -> "Pieces":
+    def empty() -> "ReassemblyTable":
         sizes = *[_WANTED * WINDOW_BYTES] * 2, MAX_JOINED * JOINED_BYTES, JOINED_BYTES, WINDOW_BYTES
         content, states, joined, packet, run = (np.empty(size, np.uint8) for size in sizes)
         slots, marks = np.zeros(_WANTED + 1, _SLOT), np.array([NEVER, 0])
-        return Pieces(slots, content, states, joined, packet, run, marks)
+        return ReassemblyTable(slots, content, states, joined, packet, run, marks)
 
 
-@routine
+@noinline
 def find_slot(
     slots: np.ndarray, first: int, count: int, row: np.void, tag: int
 ) -> tuple[int, bool]:
     """The slot of these addresses and this tag, or else the one to give way; and which it is."""
     wanted = slots[_WANTED]
-    copy_ends(row, wanted)
+    copy_endpoints(row, wanted)
     wanted["time"], wanted["tag"] = row["time"], tag
-    mixed = fold(spread(row["client_tail"] ^ tag), row["server_tail"] | 1)
+    mixed = fold(avalanche(row["client_lo"] ^ tag), row["server_lo"] | 1)
     first += mixed >> 8 & count - _WAYS
     chosen, lowest = first, NEVER
     for index in range(first, first + _WAYS):
         slot = slots[index]
         if not (
             slot["tag"] ^ tag
-            | slot["client_head"] ^ row["client_head"]
-            | slot["client_tail"] ^ row["client_tail"]
-            | slot["server_head"] ^ row["server_head"]
-            | slot["server_tail"] ^ row["server_tail"]
+            | slot["client_hi"] ^ row["client_hi"]
+            | slot["client_lo"] ^ row["client_lo"]
+            | slot["server_hi"] ^ row["server_hi"]
+            | slot["server_lo"] ^ row["server_lo"]
         ):
             return index, True
         worth = slot["time"] + (MAX_WAIT if slot["held"] else 0)
@@ -87,41 +87,49 @@ def find_slot(
     return chosen, False
 
 
-@helper
-def take_slot(pieces: Pieces, index: int) -> None:
+@inline
+def take_slot(reassembly: ReassemblyTable, index: int) -> None:
     """Give a slot, blank, to what `find_slot` last looked for."""
-    pieces.slots[index] = pieces.slots[_WANTED]
+    reassembly.slots[index] = reassembly.slots[_WANTED]
 
 
-@helper
+@inline
 def empty_slot(slot: np.void) -> None:
     slot["low"], slot["held"] = slot["top"], 0
 
 
-@helper
+@inline
 def cell(index: int, place: int) -> int:
     return index * WINDOW_BYTES + (place & WINDOW_BYTES - 1)
 
 
-@helper
-def state(pieces: Pieces, index: int, place: int) -> int:
-    slot = pieces.slots[index]
-    return byte(pieces.states, cell(index, place)) if slot["low"] <= place < slot["top"] else EMPTY
+@inline
+def byte_state(reassembly: ReassemblyTable, index: int, place: int) -> int:
+    slot = reassembly.slots[index]
+    return (
+        byte(reassembly.states, cell(index, place)) if slot["low"] <= place < slot["top"] else EMPTY
+    )
 
 
-@routine
+@noinline
 def differs(
-    pieces: Pieces, index: int, place: int, data: np.ndarray, at: int, end: int, kind: int
+    reassembly: ReassemblyTable,
+    index: int,
+    place: int,
+    data: np.ndarray,
+    at: int,
+    end: int,
+    kind: int,
 ) -> bool:
     """Whether data[at:end], put at `place`, would change a byte whose state is in `kind`."""
-    for step in range(min(end - at, pieces.slots[index]["top"] - place)):
-        is_other = byte(pieces.content, cell(index, place + step)) != byte(data, at + step)
-        if is_other and state(pieces, index, place + step) & kind:
+    for step in range(min(end - at, reassembly.slots[index]["top"] - place)):
+        is_other = byte(reassembly.content, cell(index, place + step)) != byte(data, at + step)
+        if is_other and byte_state(reassembly, index, place + step) & kind:
             return True
     return False
 
 
-@routine
+@noinline
 def _clear(states: np.ndarray, index: int, start: int, stop: int) -> int:
     """Make a range EMPTY, and return how much of it was HELD. By words, as a gap may be wide."""
     held = 0
@@ -136,45 +144,53 @@ def _clear(states: np.ndarray, index: int, start: int, stop: int) -> int:
     return held
 
 
-@routine
+@noinline
 def put(
-    pieces: Pieces, index: int, place: int, data: np.ndarray, at: int, end: int, kept: int
+    reassembly: ReassemblyTable,
+    index: int,
+    place: int,
+    data: np.ndarray,
+    at: int,
+    end: int,
+    kept: int,
 ) -> tuple[int, int]:
     """Hold data[at:end] at `place`, but leave alone each byte whose state is in `kept`.
 
     Return how many bytes were taken, and how many held ones the window left behind.
     """
-    slot, stop, taken = pieces.slots[index], place + end - at, 0
+    slot, stop, taken = reassembly.slots[index], place + end - at, 0
     lapped = min(slot["low"] + WINDOW_BYTES, stop)  # From here on, the cells were in use.
-    _clear(pieces.states, index, slot["top"], lapped)
-    lost = _clear(pieces.states, index, max(lapped, slot["top"]), stop)
-    _clear(pieces.states, index, place, slot["low"])
+    _clear(reassembly.states, index, slot["top"], lapped)
+    lost = _clear(reassembly.states, index, max(lapped, slot["top"]), stop)
+    _clear(reassembly.states, index, place, slot["low"])
     slot["top"] = max(slot["top"], stop)
     slot["low"] = max(min(slot["low"], place), slot["top"] - WINDOW_BYTES)
     for step in range(end - at):
         target = cell(index, place + step)
-        if not byte(pieces.states, target) & kept:
-            store(pieces.content, target, 1, byte(data, at + step))
-            store(pieces.states, target, 1, HELD)
+        if not byte(reassembly.states, target) & kept:
+            store(reassembly.content, target, 1, byte(data, at + step))
+            store(reassembly.states, target, 1, HELD)
             taken += 1
     slot["held"] += taken - lost
-    pieces.marks[NEXT_EXPIRY] = min(pieces.marks[NEXT_EXPIRY], slot["time"] + MAX_WAIT)
+    reassembly.marks[NEXT_EXPIRY] = min(reassembly.marks[NEXT_EXPIRY], slot["time"] + MAX_WAIT)
     return taken, lost
 
 
-@helper
-def mark_done(pieces: Pieces, index: int, start: int, stop: int) -> None:
+@inline
+def mark_done(reassembly: ReassemblyTable, index: int, start: int, stop: int) -> None:
     """For bytes that are all HELD."""
     for place in range(start, stop):
-        store(pieces.states, cell(index, place), 1, DONE)
-    pieces.slots[index]["held"] -= stop - start
+        store(reassembly.states, cell(index, place), 1, DONE)
+    reassembly.slots[index]["held"] -= stop - start
 
 
-@routine
-def copy_run(pieces: Pieces, index: int, start: int, target: np.ndarray, at: int) -> int:
+@noinline
+def copy_run(
+    reassembly: ReassemblyTable, index: int, start: int, target: np.ndarray, at: int
+) -> int:
     """Copy the held bytes from `start` up to the first gap, and return how many."""
     size = 0
-    while state(pieces, index, start + size) == HELD:
-        store(target, at + size, 1, byte(pieces.content, cell(index, start + size)))
+    while byte_state(reassembly, index, start + size) == HELD:
+        store(target, at + size, 1, byte(reassembly.content, cell(index, start + size)))
         size += 1
     return size

@@ -7,25 +7,25 @@ import numpy as np
 
 from dnsguard.core.batch import ANSWER, SEQUENCED, UNREAD
 from dnsguard.core.names import MAX_NAME
-from dnsguard.ingest.dns import HEADER, read_query, read_response
+from dnsguard.ingest.dns import HEADER_BYTES, read_query, read_response
 from dnsguard.ingest.packets.reassembly import (
     DONE,
     HELD,
     MAX_STREAMS,
     WINDOW_BYTES,
-    Pieces,
+    ReassemblyTable,
+    byte_state,
     copy_run,
     differs,
     empty_slot,
     find_slot,
     mark_done,
     put,
-    state,
     take_slot,
 )
-from dnsguard.ingest.sink import ROWS, Sink, blank_row, copy_ends, keep_unread
+from dnsguard.ingest.sink import ROWS, Sink, blank_row, copy_endpoints, keep_unread
 from dnsguard.ingest.stats import (
-    COUNTED_APART,
+    COUNTED_SEPARATELY,
     CUT_SHORT,
     DUPLICATE,
     LOST,
@@ -33,28 +33,34 @@ from dnsguard.ingest.stats import (
     RESPONSE,
     TCP_OVERHEAD,
 )
-from dnsguard.jit import helper, routine
+from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import big_endian_16, big_endian_32, byte
 
 MAX_MESSAGE = WINDOW_BYTES // 2  # Of a longer one, the rest is charged unread.
 # A stream so far out of order that its bytes are searched more often than this is given up.
 SEARCHES, _SEARCH_GIFT = 8, 256
-_RESPONSE_HEAD = HEADER + MAX_NAME + 5
+_RESPONSE_HEAD = HEADER_BYTES + MAX_NAME + 5
 _STEP = WINDOW_BYTES // 4
 _SYN = 2
 
 
-@routine
+@noinline
 def charge_stream(stream: np.void, size: int, time: int, sink: Sink) -> None:
     if size > 0 and not stream["is_reply"]:
         row = blank_row(sink, time)
-        copy_ends(stream, row)
-        keep_unread(sink, row, size, UNREAD, COUNTED_APART)
+        copy_endpoints(stream, row)
+        keep_unread(sink, row, size, UNREAD, COUNTED_SEPARATELY)
 
 
-@routine
+@noinline
 def read_segment(
-    data: np.ndarray, at: int, end: int, stop: int, is_reply: bool, sink: Sink, pieces: Pieces
+    data: np.ndarray,
+    at: int,
+    end: int,
+    stop: int,
+    is_reply: bool,
+    sink: Sink,
+    reassembly: ReassemblyTable,
 ) -> int:
     """Read data[at:stop], captured as far as `end`. The sink's next row has its addresses."""
     row = sink.rows[sink.filled[ROWS]]
@@ -67,8 +73,8 @@ def read_segment(
     if stop <= at and not is_syn:
         return TCP_OVERHEAD
 
-    index, is_known = find_slot(pieces.slots, 0, MAX_STREAMS, row, ports)
-    stream = pieces.slots[index]
+    index, is_known = find_slot(reassembly.slots, 0, MAX_STREAMS, row, ports)
+    stream = reassembly.slots[index]
     sink.counts[LOST] += not is_known and stream["held"] > 0 and not stream["is_reply"]  # A flood.
     ahead = (sequence - stream["origin"] - stream["top"] + 2**31) % 2**32 - 2**31
     place = stream["top"] + ahead
@@ -76,10 +82,12 @@ def read_segment(
         not is_known
         or abs(ahead) > WINDOW_BYTES
         or (is_syn and place != 0)
-        or differs(pieces, index, place, data, at, end, HELD | DONE)  # The server may take either.
+        or differs(
+            reassembly, index, place, data, at, end, HELD | DONE
+        )  # The server may take either.
     ):
         charge_stream(stream, stream["held"], time, sink)
-        take_slot(pieces, index)
+        take_slot(reassembly, index)
         stream["origin"], stream["is_reply"], place = sequence, is_reply, 0
     stream["time"] = time
     stream["has_origin"] |= is_syn
@@ -87,26 +95,26 @@ def read_segment(
     new_bytes = unread = messages = 0
     for first in range(at, end, _STEP):
         last, start = min(first + _STEP, end), place + first - at
-        taken, lost = put(pieces, index, start, data, first, last, HELD | DONE)
+        taken, lost = put(reassembly, index, start, data, first, last, HELD | DONE)
         new_bytes, unread = new_bytes + taken, unread + lost
         if taken:
             is_cut = last == end and end < stop
-            messages += _read_runs(pieces, index, start, start + last - first, is_cut, sink)
+            messages += _read_runs(reassembly, index, start, start + last - first, is_cut, sink)
     unread += max(place + stop - at - max(place + end - at, stream["message_end"]), 0)
     charge_stream(stream, unread, time, sink)
     if stream["credit"] < 0:
         give_up_stream(stream, time, sink)
     if messages:
-        return COUNTED_APART
+        return COUNTED_SEPARATELY
     if end < stop:
         return RESPONSE if is_reply else CUT_SHORT
     return DUPLICATE if end > at and not new_bytes and not is_reply else TCP_OVERHEAD
 
 
-@helper
+@inline
 def _looks_like_a_message(run: np.ndarray, at: int, is_reply: int) -> bool:
     """Whether a length and an ordinary header start here."""
-    if byte(run, at + 4) & 0xF8 != 0x80 * is_reply or big_endian_16(run, at) < HEADER + 5:
+    if byte(run, at + 4) & 0xF8 != 0x80 * is_reply or big_endian_16(run, at) < HEADER_BYTES + 5:
         return False
     questions, answers = big_endian_16(run, at + 6), big_endian_16(run, at + 8)
     authorities, additions = big_endian_16(run, at + 10), big_endian_16(run, at + 12)
@@ -116,13 +124,15 @@ def _looks_like_a_message(run: np.ndarray, at: int, is_reply: int) -> bool:
     return is_bare and 1 <= questions <= 8 and authorities <= 1 and additions <= 2
 
 
-@helper
-def _read_runs(pieces: Pieces, index: int, start: int, stop: int, is_cut: bool, sink: Sink) -> int:
+@inline
+def _read_runs(
+    reassembly: ReassemblyTable, index: int, start: int, stop: int, is_cut: bool, sink: Sink
+) -> int:
     """Read each whole message in the runs of held bytes that touch a range; return how many."""
-    stream, run, messages = pieces.slots[index], pieces.run, 0
+    stream, run, messages = reassembly.slots[index], reassembly.run, 0
     stream["credit"] += SEARCHES * (stop - start) + _SEARCH_GIFT
     if start != stream["run_end"]:
-        while state(pieces, index, start - 1) == HELD:
+        while byte_state(reassembly, index, start - 1) == HELD:
             start -= 1
     elif stop == stream["top"] and stop < stream["wake"] and not is_cut:
         stream["run_end"] = stop
@@ -130,20 +140,20 @@ def _read_runs(pieces: Pieces, index: int, start: int, stop: int, is_cut: bool, 
     else:
         start = max(stream["resume"], stream["low"])
     while start < stop:
-        size, at, end = copy_run(pieces, index, start, run, 0), 0, 0
+        size, at, end = copy_run(reassembly, index, start, run, 0), 0, 0
         while at < size:
             place = start + at
             if stream["message_start"] <= place < stream["message_end"]:
                 at = min(stream["message_end"] - start, size)
-                mark_done(pieces, index, place, start + at)
+                mark_done(reassembly, index, place, start + at)
                 continue
-            if at + 2 + HEADER > size:
+            if at + 2 + HEADER_BYTES > size:
                 break
             length = big_endian_16(run, at)
-            is_boundary = state(pieces, index, place - 1) == DONE or (
+            is_boundary = byte_state(reassembly, index, place - 1) == DONE or (
                 place == 0 and stream["has_origin"] != 0
             )
-            if length < HEADER or not (
+            if length < HEADER_BYTES or not (
                 is_boundary or _looks_like_a_message(run, at, stream["is_reply"])
             ):
                 at += 1
@@ -152,7 +162,7 @@ def _read_runs(pieces: Pieces, index: int, start: int, stop: int, is_cut: bool, 
             if end > size and not is_cut:
                 break
             row, end = blank_row(sink, stream["time"]), min(end, size)
-            copy_ends(stream, row)
+            copy_endpoints(stream, row)
             row["flags"] = SEQUENCED
             if stream["is_reply"]:
                 outcome = read_response(run, at + 2, length, end, sink, row, ANSWER)
@@ -167,7 +177,7 @@ def _read_runs(pieces: Pieces, index: int, start: int, stop: int, is_cut: bool, 
     return messages
 
 
-@helper
+@inline
 def give_up_stream(stream: np.void, time: int, sink: Sink) -> None:
     charge_stream(stream, stream["held"], time, sink)
     empty_slot(stream)

@@ -51,11 +51,11 @@ def make_kernels_strict():
 
 def parse(name, form, record):
     """Return how many rows it gave."""
-    from dnsguard.ingest.stats import Tally
+    from dnsguard.ingest.stats import ParseStats
     from tests.helpers.fuzz.mutation import check_names, parsed
 
     content = form.head + b"".join(map(form.frame, record.split(b"|!"))) if form.frame else record
-    found = list(parsed(name, content, Tally()))
+    found = list(parsed(name, content, ParseStats()))
     for batch in found:
         check_names(batch)
     return sum(map(len, found))

@@ -11,11 +11,11 @@ from dnsguard.core.batch import QUERY, Batch
 from dnsguard.core.names import MAX_LABEL, MAX_NAME, labels_of
 from dnsguard.fleet import wire
 from dnsguard.ingest.detect_format import reader_for
-from dnsguard.ingest.order.dedup import Copies
-from dnsguard.ingest.order.time_outliers import Strays
+from dnsguard.ingest.order.dedup import Deduplicator
+from dnsguard.ingest.order.time_outliers import TimeOutliers
 from dnsguard.ingest.sink import port_table
-from dnsguard.ingest.stats import Tally
-from dnsguard.ingest.stream import DamagedError, Stream
+from dnsguard.ingest.stats import ParseStats
+from dnsguard.ingest.stream import CorruptInputError, Stream
 from dnsguard.outputs.ecs import event_line, incident_event
 from dnsguard.outputs.queries import query_lines
 from tests.helpers.support import pipeline
@@ -49,23 +49,23 @@ def mutated(seeds):
     return bytes(record)
 
 
-def parsed(name, content, tally):
+def parsed(name, content, stats):
     """The batches of one input. A refusal is no fault."""
     if name.startswith("fleet"):
-        message = content if name == "fleet" else wire.sealed([content], wire.Flags.LIVE, 0)
+        message = content if name == "fleet" else wire.build_message([content], wire.Flags.LIVE, 0)
         with suppress(ValueError):  # A sender can make any checksum fit.
             wire.header_of(message)
         try:
             batch, _ = wire.unpack(message, 1)
         except ValueError:
             return
-        tally.counts[0] += len(batch)
+        stats.counts[0] += len(batch)
         yield batch
         return
-    with suppress(DamagedError):
+    with suppress(CorruptInputError):
         stream = Stream(io.BytesIO(content))
         if stream.need(1):
-            yield from reader_for(stream, UTC, MIDNIGHT).batches(tally, _PORTS)
+            yield from reader_for(stream, UTC, MIDNIGHT).batches(stats, _PORTS)
 
 
 def check_names(batch):
@@ -77,7 +77,7 @@ def check_names(batch):
 
 def forwarded(batch):
     """A row that a detector refused would take its whole batch with it."""
-    messages = [message for message, _ in wire.pack(batch, Tally(), wire.Flags.LIVE, 0)]
+    messages = [message for message, _ in wire.pack(batch, ParseStats(), wire.Flags.LIVE, 0)]
     assert all(map(wire.header_of, messages))
     found = Batch.join([wire.unpack(message, 0)[0] for message in messages])
     assert all(np.array_equal(found.rows[n], batch.rows[n]) for n in QUERY.names if n != "sensor")
@@ -85,26 +85,28 @@ def forwarded(batch):
     return found
 
 
-def batches(name, form, count, tally):
+def batches(name, form, count, stats):
     """From `count` mutated records, or whole inputs, joined so that a batch is worth a call."""
     step = _RECORDS_A_CALL if form.frame else 200
     for done in range(0, count, step):
         records = [mutated(form.seeds) for _ in range(min(step, count - done))]
         contents = [form.head + b"".join(map(form.frame, records))] if form.frame else records
-        found = (Batch.join([one]) for content in contents for one in parsed(name, content, tally))
+        found = (Batch.join([one]) for content in contents for one in parsed(name, content, stats))
         yield forwarded(Batch.join(list(found)))
 
 
 def fuzz(name, form, count, seed):
     """Return the tally, which shows that the inputs got somewhere."""
     random.seed(f"{name} {seed}")
-    tally, run, copies = Tally(), pipeline(), Copies()
+    stats, run, copies = ParseStats(), pipeline(), Deduplicator()
     with np.errstate(all="ignore"):
-        for batch in map(copies.sift, Strays().redated(batches(name, form, count, tally))):
+        for batch in map(
+            copies.deduplicate, TimeOutliers().corrected(batches(name, form, count, stats))
+        ):
             check_names(batch)
             query_lines(batch)
-            for alert in run.feed(*run.describe(batch)):
+            for alert in run.feed(*run.parse_names(batch)):
                 event_line(incident_event(alert))
         for alert in run.finish() + run.close_incidents():
             event_line(incident_event(alert))
-    return tally
+    return stats

@@ -13,9 +13,9 @@ from scapy.layers.dns import DNS, DNSQR, DNSRR, DNSRROPT, EDNS0TLV
 from scapy.layers.inet import IP, UDP, fragment
 from scapy.layers.inet6 import IPv6, IPv6ExtHdrFragment, fragment6
 
-from dnsguard.fleet.wire import Flags, body_of, sealed
+from dnsguard.fleet.wire import Flags, body_of, build_message
 from dnsguard.ingest.packets.protocols import LINK_TYPES
-from dnsguard.ingest.stats import Tally
+from dnsguard.ingest.stats import ParseStats
 from dnsguard.ingest.stream import zstd
 from tests.helpers import frames, log_writers
 from tests.helpers.frames import ETHER, GOOD, IPV4, WRAPPINGS, ask
@@ -141,7 +141,7 @@ def formats():
     packers = gzip.compress, bz2.compress, lzma.compress, zstd.compress
     found["files"] = Format(files + [pack(files[0]) for pack in packers])
     queries = [*tunnel("example.com", 3), query(1, "a.b", "2001:db8::1", option=b"abc")] * 2
-    bodies = [body_of(batch_of(queries[:count]), Tally()) for count in (1, 4, 8)]
+    bodies = [body_of(batch_of(queries[:count]), ParseStats()) for count in (1, 4, 8)]
     found["fleet rows"] = Format([b"".join(body) for body in bodies])
-    found["fleet"] = Format([sealed(body, Flags.LIVE, 0) for body in bodies])
+    found["fleet"] = Format([build_message(body, Flags.LIVE, 0) for body in bodies])
     return found

@@ -14,7 +14,7 @@ from xopen import xopen
 from dnsguard.core.batch import QUERY, Batch
 from dnsguard.evaluate.pcap_writer import write_capture
 from dnsguard.ingest.files.inputs import Inputs
-from dnsguard.ingest.order.merge import Source, merge_by_time
+from dnsguard.ingest.order.merge import MergeInput, merge_by_time
 from tests.helpers.frames import ETHER, GOOD, IPV4, ask, pcap
 from tests.helpers.support import ROOT, read, refusal, run
 from tests.helpers.traffic import query
@@ -128,7 +128,9 @@ def test_merging_agrees_with_sorting_however_the_batches_fall(sources, size, lat
     for number, times in enumerate(sources):
         rows = np.zeros(len(times), QUERY)
         rows["time"], rows["port"], rows["type"] = times, number, range(len(times))
-        merged.append(Source(Batch(rows, np.zeros(0, np.uint8)).pieces(size), times[0], lateness))
+        merged.append(
+            MergeInput(Batch(rows, np.zeros(0, np.uint8)).slices(size), times[0], lateness)
+        )
         for place, (time, newest) in enumerate(
             zip(times, itertools.accumulate(times, max), strict=True)
         ):

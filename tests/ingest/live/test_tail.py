@@ -14,7 +14,7 @@ from dnsguard.errors import InputError
 from dnsguard.ingest.live import feed
 from dnsguard.ingest.live.feed import Feed
 from dnsguard.ingest.live.source import LiveSource
-from dnsguard.ingest.live.tail import FollowedLog
+from dnsguard.ingest.live.tail import TailedLog
 from tests.helpers import log_writers
 from tests.helpers.frames import GOOD, pcap
 from tests.helpers.live_sources import Site
@@ -77,7 +77,7 @@ def test_lines_that_are_gone_degrade_the_bound(tmp_path, caplog):
     site.path.unlink()
     site.write()
     site.start()
-    assert (site.source.tally.lost, "no copy of it" in caplog.text) == (1, True)
+    assert (site.source.stats.lost, "no copy of it" in caplog.text) == (1, True)
     site.finish()
 
 
@@ -85,12 +85,12 @@ def test_a_long_backlog_and_a_line_past_the_limit(tmp_path):
     site = Site(tmp_path)
     site.add("x" * 5_000_000 + "\n" + "".join(site.line() for _ in range(70_000)))
     site.poll(9)
-    assert counts(site.source.tally) == {"used": 70_000, "too_long": 1}
+    assert counts(site.source.stats) == {"used": 70_000, "too_long": 1}
     site.finish()
 
 
 def test_a_line_with_no_time_or_a_future_one_is_dated_by_its_arrival(tmp_path):
-    source, start = FollowedLog(tmp_path / "log", [53], UTC, {}), time.time()
+    source, start = TailedLog(tmp_path / "log", [53], UTC, {}), time.time()
     early = Lookup(start + 7200, "192.0.2.7", "a.com")
     (tmp_path / "log").write_text(
         f"{log_writers.coredns_message(early)}\n{log_writers.bind(early)}"
@@ -100,14 +100,14 @@ def test_a_line_with_no_time_or_a_future_one_is_dated_by_its_arrival(tmp_path):
 
 
 def test_a_capture_cannot_be_followed(tmp_path):
-    source = FollowedLog(tmp_path / "log", [53], UTC, {})
+    source = TailedLog(tmp_path / "log", [53], UTC, {})
     (tmp_path / "log").write_bytes(pcap([GOOD.replace(b"www", b"w\nw")]))
     with pytest.raises(InputError, match="only `replay` reads"):
         list(Feed([source]))
 
 
 def test_old_logs_are_merged_by_time_and_positions_follow_their_rows(tmp_path):
-    sources = [FollowedLog(tmp_path / name, [53], UTC, {}) for name in "ab"]
+    sources = [TailedLog(tmp_path / name, [53], UTC, {}) for name in "ab"]
     for first, name in enumerate("ab"):
         lookups = (
             Lookup(10**9 + n, "192.0.2.7", "x" * 60 + ".com") for n in range(first, 99_000, 2)
@@ -116,10 +116,10 @@ def test_old_logs_are_merged_by_time_and_positions_follow_their_rows(tmp_path):
     feed, batches = Feed(sources), []
     for batch in feed:
         batches.append(batch)
-        if feed.tally.used == 99_000:
+        if feed.stats.used == 99_000:
             feed.stop()
     assert (Batch.join(batches).rows["time"] // SECOND - 10**9).tolist() == list(range(99_000))
-    again = [FollowedLog(tmp_path / name, [53], UTC, batches[-1].positions) for name in "ab"]
+    again = [TailedLog(tmp_path / name, [53], UTC, batches[-1].positions) for name in "ab"]
     assert [batch for source in again for batch in source.close()] == []
 
 

@@ -40,9 +40,9 @@ MESSAGES = (
 )
 def test_each_log_as_people_save_it(parse, tmp_path, writer, save):
     clean = log_writers.write(tmp_path / "clean", writer, LOOKUPS).read_bytes()
-    batch, tally = parse(save(clean), written=NOON + 60)
+    batch, stats = parse(save(clean), written=NOON + 60)
     assert questions(batch) == EXPECTED
-    assert counts(tally) == counts(parse(clean)[1])
+    assert counts(stats) == counts(parse(clean)[1])
 
 
 @pytest.mark.parametrize("writer", [log_writers.zeek_json, log_writers.eve_2, log_writers.eve_3])
@@ -129,8 +129,8 @@ def test_the_variants_of_a_query_line(parse, line):
     ],
 )
 def test_a_line_that_gives_no_query_is_counted(parse, line, reason):
-    _, tally = parse(f"{log_writers.unbound(ONE)}{AT_NOON}{line}\n")
-    assert counts(tally) == {"used": 1, reason: 1}
+    _, stats = parse(f"{log_writers.unbound(ONE)}{AT_NOON}{line}\n")
+    assert counts(stats) == {"used": 1, reason: 1}
 
 
 @pytest.mark.parametrize(
@@ -169,9 +169,9 @@ def test_a_name_that_dnsmasq_withholds_is_charged_and_lost_lines_are_counted(par
         + log_writers.dnsmasq(ONE._replace(name="<name unprintable>"))
         + lost
     )
-    batch, tally = parse(text)
+    batch, stats = parse(text)
     assert batch.rows[["content", "unread_bytes"]].tolist() == [(QUESTION, 0), (GARBAGE, 254)]
-    assert (tally.skipped()["no_name"], tally.lost) == (1, 12)
+    assert (stats.skipped()["no_name"], stats.lost) == (1, 12)
 
 
 QUESTIONS = [{"rrname": "a.com", "rrtype": "65399"}, {"rrname": "b.com", "rrtype": "A"}]
@@ -186,8 +186,8 @@ RESPONSES = [
 
 @pytest.mark.parametrize("response", RESPONSES, ids=["2", "3"])
 def test_eve_responses_stand_in_only_where_there_are_no_requests(parse, tmp_path, response):
-    batch, tally = parse(response + log_writers.eve(ONE, {"type": "request", "queries": QUESTIONS}))
-    assert (names(batch), counts(tally)) == (["a.com", "b.com"], {"used": 2, "response": 1})
+    batch, stats = parse(response + log_writers.eve(ONE, {"type": "request", "queries": QUESTIONS}))
+    assert (names(batch), counts(stats)) == (["a.com", "b.com"], {"used": 2, "response": 1})
     assert batch.rows[["content", "rcode", "answer_bytes"]].tolist()[0] == (ANSWER, 3, 40)
     assert questions(parse(response)[0]) == [(NOON, ONE.client, "a.com", 65399)]
     list(inputs := Inputs([tmp_path / "input"]))
@@ -205,7 +205,7 @@ def test_eve_responses_stand_in_only_where_there_are_no_requests(parse, tmp_path
 )
 def test_a_logged_response_is_on_its_querys_row(parse, text, size):
     batch, _ = parse(text)
-    assert batch[batch.answered()].rows[["rcode", "answer_bytes"]].tolist() == [(3, size)]
+    assert batch[batch.has_response()].rows[["rcode", "answer_bytes"]].tolist() == [(3, size)]
 
 
 @pytest.mark.parametrize(
@@ -265,6 +265,6 @@ SEEDS = [line.encode() for line in (*(writer(ONE) for writer in log_writers.LOGS
 @given(lines=st.lists(damaged(SEEDS), max_size=30))
 def test_damaged_lines_never_lose_their_batch(parse, lines):
     good = log_writers.eve_3(ONE._replace(name="good.com")).encode()
-    batch, tally = parse(b"\n".join([good, *lines, good]), keeps_copies=True)
+    batch, stats = parse(b"\n".join([good, *lines, good]), keeps_copies=True)
     assert names(batch).count("good.com") == 2
-    assert len(names(batch)) == tally.used
+    assert len(names(batch)) == stats.used

@@ -35,8 +35,8 @@ def labels(count):
 def test_unbounds_names_of_full_length_are_charged(tmp_path):
     names = [f"{x}.{x[::-1]}.{x[1:]}a.{x[2:]}.example.&" for x in labels(300)]
     assert len(names[0].replace("&", "com")) == 253
-    batch, tally = parsed(tmp_path, "".join(UNBOUND.format("192.0.2.7", x) for x in names))
-    assert counts(tally) == {"used": 300}
+    batch, stats = parsed(tmp_path, "".join(UNBOUND.format("192.0.2.7", x) for x in names))
+    assert counts(stats) == {"used": 300}
     assert set(batch.rows["unknown_bytes"]) == {len("com")}
     assert openings(tmp_path / "log")[0]["source"]["ip"] == "192.0.2.7"
 
@@ -44,9 +44,9 @@ def test_unbounds_names_of_full_length_are_charged(tmp_path):
 @pytest.mark.parametrize("extra", ["", "57 192.0.2.7/40001 "])
 def test_dnsmasqs_type_0_is_a_query(tmp_path, extra):
     lines = ["query a.example.com from 192.0.2.7", "query . from 192.0.2.7", "query limit reached"]
-    batch, tally = parsed(tmp_path, "".join(f"{SYSLOG}dnsmasq[1]: {extra}{x}\n" for x in lines))
+    batch, stats = parsed(tmp_path, "".join(f"{SYSLOG}dnsmasq[1]: {extra}{x}\n" for x in lines))
     assert [row[2:] for row in questions(batch)] == [("a.example.com", 0), ("", 0)]
-    assert counts(tally) == {"used": 2, "other_line": 1}
+    assert counts(stats) == {"used": 2, "other_line": 1}
 
 
 ZEEK = {"ts": 1767225600.5, "id.orig_h": "192.0.2.7", "trans_id": 7}
@@ -66,7 +66,7 @@ EVE = {"timestamp": "2026-01-01T00:00:00+0000", "event_type": "dns", "src_ip": "
 def test_a_query_whose_name_cannot_be_read_is_charged_to_its_client(tmp_path, line):
     batch, _ = parsed(tmp_path, UNBOUND.format("192.0.2.8", "a.com.") + line + "\n")
     assert batch.rows["unread_bytes"].tolist() == [0, MAX_NAME]
-    assert batch.rows["client_tail"][1] >> 56 == 7
+    assert batch.rows["client_lo"][1] >> 56 == 7
 
 
 @pytest.mark.parametrize(
@@ -200,8 +200,8 @@ def test_a_file_whose_queries_turn_unreadable_is_named(tmp_path):
     (tmp_path / "mixed").write_text("".join(line + 30 * other for line in good) + 1000 * other)
     (tmp_path / "changed").write_text("".join(good) + 2000 * "a.com was asked by 192.0.2.7\n")
     list(mixed := Inputs([tmp_path / "mixed"])), list(changed := Inputs([tmp_path / "changed"]))
-    assert (mixed.tally.lost, mixed.tally.unparsed, mixed.unread) == (0, 0, {})
-    assert (changed.tally.lost, changed.tally.unparsed) == (2000, 1901)
+    assert (mixed.stats.lost, mixed.stats.unparsed, mixed.unread) == (0, 0, {})
+    assert (changed.stats.lost, changed.stats.unparsed) == (2000, 1901)
     assert "queries stopped" in changed.unread[str(tmp_path / "changed")]
 
 

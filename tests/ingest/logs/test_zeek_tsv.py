@@ -25,7 +25,7 @@ def log(rows=ROWS, fields=FIELDS):
 
 
 def summary(batch):
-    columns = batch.rows[["time", "client_head", "client_tail", "port", "type"]].tolist()
+    columns = batch.rows[["time", "client_hi", "client_lo", "port", "type"]].tolist()
     return [
         (time, address_from_words(head, tail), port, query_type, text)
         for (time, head, tail, port, query_type), text in zip(columns, batch.names(), strict=True)
@@ -50,12 +50,12 @@ def summary(batch):
     ],
 )
 def test_logs_as_people_save_them(parse, content):
-    batch, tally = parse(content)
+    batch, stats = parse(content)
     assert summary(batch) == [
         (1000.25 * SECOND, address("192.0.2.7"), 4000, 1, name("a.example.com")),
         (1001 * SECOND, address("2001:db8::7"), 4001, 28, name("b.example.com")),
     ]
-    assert tally.read == 2
+    assert stats.read == 2
 
 
 def changed(**fields):
@@ -94,15 +94,15 @@ def test_escapes_are_undone(parse, text, labels):
     ],
 )
 def test_a_row_that_gives_no_query_is_counted(parse, row, reason):
-    _, tally = parse(log([ROWS[0], row, ROWS[1]]))
-    assert (tally.read, tally.used, tally.skipped()[reason]) == (3, 2, 1)
+    _, stats = parse(log([ROWS[0], row, ROWS[1]]))
+    assert (stats.read, stats.used, stats.skipped()[reason]) == (3, 2, 1)
 
 
 def test_the_original_case_an_unset_type_and_updates(parse):
     rows = [[*changed(qtype="-"), "A.Example.com", "0"], [*ROWS[0], "-", "5"]]
-    batch, tally = parse(log(rows, [*FIELDS, "original_query", "opcode"]))
+    batch, stats = parse(log(rows, [*FIELDS, "original_query", "opcode"]))
     assert [row[2:] for row in questions(batch)] == [("A.Example.com", 0)]
-    assert tally.skipped()["not_a_query"] == 1
+    assert stats.skipped()["not_a_query"] == 1
 
 
 @given(
@@ -134,8 +134,8 @@ def test_lines_that_end_in_cr_alone_are_named(parse):
 
 @pytest.mark.parametrize("size", [2**20 + 1, 5_000_000])
 def test_a_line_past_the_limit_is_skipped(parse, size):
-    _, tally = parse(log() + b"x" * size + b"\n" + log())
-    assert counts(tally) == {"used": 4, "too_long": 1}
+    _, stats = parse(log() + b"x" * size + b"\n" + log())
+    assert counts(stats) == {"used": 4, "too_long": 1}
 
 
 @pytest.mark.parametrize("path", real_files("formats/zeek-logs/tsv/dns.log"))

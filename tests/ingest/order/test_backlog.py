@@ -29,7 +29,7 @@ def in_turn(*arrivals):
     """Batches as a feed gives them. Each arrival is a sensor's number and its packets."""
     clock, current = SourceClock(), 0
     for sensor, packets in arrivals:
-        for batch in batch_of(packets).pieces(500):
+        for batch in batch_of(packets).slices(500):
             batch.rows["sensor"] = sensor
             clock.mark_backlog(batch, current)
             current = max(current, batch.rows["time"].max())
@@ -62,9 +62,9 @@ def test_a_backlog_gives_the_windows_and_the_incidents_of_a_replay():
 def test_the_evidence_of_a_late_tunnel_has_its_own_times():
     ahead = [query(3 * HOUR_SECONDS + step, f"{step}.example.com") for step in range(3)]
     (alert,) = openings(in_turn((1, ahead), (2, tunnel("example.com", 300, 600))))
-    evidence = alert.incident.dossier
+    evidence = alert.incident.evidence
     assert evidence.first_time == (MIDNIGHT + 600) * SECOND
-    assert evidence.queries == 3 + alert.incident.flag.features["queries"]
+    assert evidence.queries == 3 + alert.incident.trigger.features["queries"]
 
 
 @pytest.mark.parametrize("hours_later", [1, 7, 19])
@@ -86,7 +86,7 @@ def test_an_old_time_among_newer_ones_counts_as_new(size):
     now = 30 * 24 * HOUR_SECONDS
     packets = [query(now, "www.example.org"), *tunnel("example.com", 100, 0, gap=HOUR_SECONDS)]
     rows = Batch.join([batch_of([packet]) for packet in packets])
-    clock, batches = SourceClock(), list(rows.pieces(size))
+    clock, batches = SourceClock(), list(rows.slices(size))
     for batch in batches:
         clock.mark_backlog(batch, (MIDNIGHT + now) * SECOND)
     assert not np.concatenate([batch.is_late() for batch in batches]).any()

@@ -8,7 +8,7 @@ from scapy.layers.inet import IP, UDP
 
 from dnsguard.core.batch import ANSWER, FORWARDED, QUESTION, Batch
 from dnsguard.core.keys import client_key, domain_key
-from dnsguard.ingest.order.dedup import Copies
+from dnsguard.ingest.order.dedup import Deduplicator
 from tests.helpers import reference
 from tests.helpers.frames import ETHER, GOOD, IPV4, ask, pcap, with_options
 from tests.helpers.log_writers import Lookup
@@ -44,13 +44,13 @@ EXAMPLE, THE_RESOLVER = domain_key(name("example.com")), client_key(address(RESO
     ],
 )
 def test_only_the_very_same_message_is_a_mirrors_copy(parse, one, other, used):
-    _, tally = parse(pcap([one, other], gap=0.001))
-    assert (tally.used, tally.skipped()["duplicate"]) == (used, 2 - used)
+    _, stats = parse(pcap([one, other], gap=0.001))
+    assert (stats.used, stats.skipped()["duplicate"]) == (used, 2 - used)
 
 
 def test_what_a_copy_may_hold_unseen_is_still_charged(parse):
-    batch, tally = parse(pcap([bytes(ETHER / IPV4 / ask() / bytes(100))[:-90]] * 2, gap=0))
-    assert (tally.used, batch.rows["unread_bytes"].tolist()) == (1, [90, 90])
+    batch, stats = parse(pcap([bytes(ETHER / IPV4 / ask() / bytes(100))[:-90]] * 2, gap=0))
+    assert (stats.used, batch.rows["unread_bytes"].tolist()) == (1, [90, 90])
 
 
 def test_a_flood_of_copies_is_not_free(parse):
@@ -63,7 +63,7 @@ def test_copies_are_found_when_two_taps_are_written_in_turns(size):
     turns = [batch_of(tunnel("example.com", 30, 3 * n, seed=n)) for n in range(10)]
     batch = Batch.join([turn for turn in turns for _ in range(2)])
     assert (
-        Batch.join(list(map(Copies().sift, batch.pieces(size)))).names()
+        Batch.join(list(map(Deduplicator().deduplicate, batch.slices(size)))).names()
         == Batch.join(turns).names()
     )
 
@@ -89,7 +89,7 @@ def test_copies_agree_with_the_twin_however_the_batches_fall(steps, size):
         query(when, text, *hosts[:2]) for when, (_, hosts, text) in zip(times, steps, strict=True)
     ]
     batch = Batch.join([batch_of([packet]) for packet in sent])  # So each has the id 0.
-    found = Batch.join(list(map(Copies().sift, batch.pieces(size))))
+    found = Batch.join(list(map(Deduplicator().deduplicate, batch.slices(size))))
     is_forwarded = (found.rows["content"] == FORWARDED).tolist()
     assert list(zip(found.names(), is_forwarded, strict=True)) == reference.without_copies(sent)
 
@@ -140,16 +140,14 @@ def test_real_tunnels_at_a_resolver_are_the_clients(path):
 def test_responses_change_no_window():
     batch = read(ROOT / "pcaps" / "iodine.pcap")[0]
     answers = batch.rows["content"] == ANSWER
-    assert answers.any() and (batch.answered() == answers).all()
+    assert answers.any() and (batch.has_response() == answers).all()
     assert windows_of([batch]) == windows_of([batch[~answers]])
 
 
 def test_a_response_has_its_client_name_code_and_size(parse):
     message = Lookup(0, "", "www.Example.com").message(0x8183) + bytes(50)
     back = ETHER / IP(src=IPV4.dst, dst=IPV4.src) / UDP(sport=53, dport=4000) / message
-    batch, tally = parse(pcap([GOOD, back]))
-    asked, answered = batch.rows[
-        ["client_tail", "port", "content", "rcode", "answer_bytes"]
-    ].tolist()
+    batch, stats = parse(pcap([GOOD, back]))
+    asked, answered = batch.rows[["client_lo", "port", "content", "rcode", "answer_bytes"]].tolist()
     assert (asked[2], answered) == (QUESTION, (*asked[:2], ANSWER, 3, len(message)))
-    assert (len(set(batch.names())), counts(tally)) == (1, {"used": 1, "response": 1})
+    assert (len(set(batch.names())), counts(stats)) == (1, {"used": 1, "response": 1})

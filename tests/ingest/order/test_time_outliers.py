@@ -16,7 +16,7 @@ from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.live import feed
 from dnsguard.ingest.live.feed import Feed
 from dnsguard.ingest.live.source import WRITING_DELAY, LiveSource
-from dnsguard.ingest.order.time_outliers import Strays
+from dnsguard.ingest.order.time_outliers import TimeOutliers
 from tests.helpers import log_writers
 from tests.helpers.frames import GOOD, pcap
 from tests.helpers.log_writers import Lookup
@@ -35,8 +35,8 @@ def lookups(gap, first=0):
 def redated(seconds, size=1000):
     rows = np.zeros(len(seconds), QUERY)
     rows["time"] = np.array(seconds) * SECOND
-    pieces = Batch(rows, np.zeros(0, np.uint8)).pieces(size)
-    return (Batch.join(list(Strays().redated(pieces))).rows["time"] // SECOND).tolist()
+    pieces = Batch(rows, np.zeros(0, np.uint8)).slices(size)
+    return (Batch.join(list(TimeOutliers().corrected(pieces))).rows["time"] // SECOND).tolist()
 
 
 def assert_only_the_stray_is_added(with_it, without_it):
@@ -121,10 +121,13 @@ def test_other_batches_change_nothing(offsets, size):
 
 def test_live_a_stray_takes_the_time_of_its_neighbours_or_of_the_clock():
     backlog = batch_of([query(seconds, "a.com") for seconds in (0, 1, YEARS, 2, -YEARS, 3)])
-    seconds = LiveSource.dated(backlog).rows["time"] // SECOND - MIDNIGHT
+    seconds = LiveSource.with_corrected_times(backlog).rows["time"] // SECOND - MIDNIGHT
     assert seconds.tolist() == [0, 1, 1, 2, 2, 3]
     started = time.time_ns()
-    assert LiveSource.dated(batch_of([query(-YEARS, "a.com")])).rows["time"][0] >= started
+    assert (
+        LiveSource.with_corrected_times(batch_of([query(-YEARS, "a.com")])).rows["time"][0]
+        >= started
+    )
 
 
 @pytest.mark.parametrize("step", [YEARS, -YEARS, 60, -60])
@@ -133,9 +136,9 @@ def test_a_step_of_the_clock_neither_holds_nor_drops_a_row(monkeypatch, step):
 
     class Source(LiveSource):
         def read(self):
-            self.until = time.time_ns() - WRITING_DELAY
+            self.watermark = time.time_ns() - WRITING_DELAY
             while arriving:
-                yield self.dated(batch_of([query(clock[0], arriving.pop())]))
+                yield self.with_corrected_times(batch_of([query(clock[0], arriving.pop())]))
 
     monkeypatch.setattr(time, "time_ns", lambda: round((MIDNIGHT + clock[0]) * SECOND))
     monkeypatch.setattr(feed, "_PAUSE_SECONDS", 0)

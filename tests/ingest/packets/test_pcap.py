@@ -61,7 +61,7 @@ from tests.helpers.traffic import name
 def test_each_link_and_network_layer(parse, link, wrap, network):
     batch, _ = parse(pcap([wrap(network / ask())], link))
     assert batch.names() == [name("www.Example.com")]
-    assert batch.rows[["type", "port", "envelope_length", "unread_bytes"]].tolist() == [
+    assert batch.rows[["type", "port", "non_question_length", "unread_bytes"]].tolist() == [
         (16, 4000, 0, 0)
     ]
 
@@ -75,7 +75,7 @@ def test_pcap_byte_orders_and_clocks(parse, order, magic, fraction):
 
 def test_pcapng_sections_interfaces_and_clocks(parse):
     binary_clock = struct.pack(">HHB3xHHq", 9, 1, 0x80 | 10, 14, 8, 2000)
-    batch, tally = parse(
+    batch, stats = parse(
         section()
         + interface()
         + interface(101, struct.pack("<HHB3x", 9, 1, 9))
@@ -96,7 +96,7 @@ def test_pcapng_sections_interfaces_and_clocks(parse):
         1_800_000_000 * SECOND + 7,  # A simple block has the time of the one before.
         2001.5 * SECOND,
     ]
-    assert (tally.skipped()["no_time"], tally.skipped()["malformed"]) == (1, 1)
+    assert (stats.skipped()["no_time"], stats.skipped()["malformed"]) == (1, 1)
 
 
 HEADER = struct.pack(">6H", 1, 0x100, 1, 0, 0, 0)
@@ -123,8 +123,8 @@ HEADER = struct.pack(">6H", 1, 0x100, 1, 0, 0, 0)
     ],
 )
 def test_what_gives_no_query_is_counted_and_still_charged(parse, frame, reason, charged):
-    batch, tally = parse(pcap([GOOD, frame, GOOD]))
-    assert (tally.read, tally.used, tally.skipped()[reason]) == (3, 2, 1)
+    batch, stats = parse(pcap([GOOD, frame, GOOD]))
+    assert (stats.read, stats.used, stats.skipped()[reason]) == (3, 2, 1)
     rows = batch.rows[["content", "unread_bytes"]].tolist()
     assert rows == [(QUESTION, 0), *filter(None, [charged]), (QUESTION, 0)]
 
@@ -134,7 +134,7 @@ def test_what_gives_no_query_is_counted_and_still_charged(parse, frame, reason, 
 def test_a_wrapped_query_is_the_inner_clients(parse, wrapping, network):
     batch, _ = parse(pcap([WRAPPINGS[wrapping](network / ask())]))
     assert questions(batch) == [(1000.25, network.src, "www.Example.com", 16)]
-    assert batch.rows[["envelope_length", "unread_bytes"]].tolist() == [(0, 0)]
+    assert batch.rows[["non_question_length", "unread_bytes"]].tolist() == [(0, 0)]
 
 
 def test_no_depth_of_headers_hides_a_query(parse):
@@ -155,10 +155,10 @@ SEVERAL = asking(3, b"\1b\xc0\x0e\0\x10\0\1" + name("c.org") + b"\0\0\x1c\0\1")
 
 
 def test_every_question_of_a_message(parse):
-    batch, tally = parse(pcap([raw(SEVERAL)]))
+    batch, stats = parse(pcap([raw(SEVERAL)]))
     found = [question[2:] for question in questions(batch)]
     assert found == [("a.example.com", 1), ("b.example.com", 16), ("c.org", 28)]
-    assert counts(tally) == {"used": 3}
+    assert counts(stats) == {"used": 3}
 
 
 @pytest.mark.parametrize(
@@ -171,8 +171,8 @@ def test_every_question_of_a_message(parse):
     ids=["loop", "lie", "limit"],
 )
 def test_questions_that_cannot_be_read_stay_in_the_envelope(parse, count, rest, used):
-    batch, tally = parse(pcap([raw(asking(count, rest))]))
-    assert (tally.used, batch.rows["envelope_length"][0]) == (used, 12 + len(rest))
+    batch, stats = parse(pcap([raw(asking(count, rest))]))
+    assert (stats.used, batch.rows["non_question_length"][0]) == (used, 12 + len(rest))
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_questions_that_cannot_be_read_stay_in_the_envelope(parse, count, rest, 
 def test_the_envelope_keeps_all_but_ids_cookies_and_standard_padding(parse, one, other, is_same):
     batch, _ = parse(pcap([one, other]))
     first, second = (
-        batch.text[row["start"] + row["name_length"] :][: row["envelope_length"]].tobytes()
+        batch.text[row["start"] + row["name_length"] :][: row["non_question_length"]].tobytes()
         for row in batch.rows
     )
     assert (first == second) == is_same
@@ -220,10 +220,10 @@ SEEDS = [
 @settings(max_examples=150)
 @given(frames=st.lists(damaged(SEEDS), max_size=20))
 def test_damaged_packets_never_lose_their_batch(parse, frames):
-    batch, tally = parse(pcap([GOOD, *frames, GOOD]))
-    assert tally.read >= len(frames) + 2
+    batch, stats = parse(pcap([GOOD, *frames, GOOD]))
+    assert stats.read >= len(frames) + 2
     assert batch.names().count(name("www.Example.com")) >= 2
-    assert (batch.rows["content"] == QUESTION).sum() == tally.used
+    assert (batch.rows["content"] == QUESTION).sum() == stats.used
 
 
 @settings(max_examples=150)

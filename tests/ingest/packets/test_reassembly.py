@@ -43,8 +43,8 @@ def test_a_gap_costs_only_its_own_message(parse):
 
 
 def test_pipelined_repeats_are_no_copies_but_a_retransmission_is(parse):
-    _, tally = parse(pcap([segment(0, framed("a.com") * 3)] * 2, gap=0))
-    assert counts(tally) == {"used": 3, "duplicate": 1}
+    _, stats = parse(pcap([segment(0, framed("a.com") * 3)] * 2, gap=0))
+    assert counts(stats) == {"used": 3, "duplicate": 1}
 
 
 def test_a_retransmission_that_differs_is_read_too(parse):
@@ -66,7 +66,7 @@ def test_a_message_past_the_limit_gives_its_question_and_is_charged_the_rest(par
         pcap(segment(at, stream[at : at + 1400]) for at in range(0, len(stream), 1400))
     )
     assert names(batch) == ["a.com", *TEXTS]
-    assert unread(batch) + batch.rows["envelope_length"][0] == 12 + 60_000
+    assert unread(batch) + batch.rows["non_question_length"][0] == 12 + 60_000
 
 
 def test_a_segment_cut_by_the_snap_length_gives_a_whole_question(parse):
@@ -103,15 +103,15 @@ def test_a_long_response_is_one_row_and_no_charge(parse):
     stream, back = framed("a.com", bytes(3000), 0x8182), ETHER / IP(src=IPV4.dst, dst=IPV4.src)
     frames = [back / TCP(sport=53, flags="A", seq=at) / stream[at : at + 900] for at in (0, 900)]
     batch, _ = parse(pcap([GOOD, *frames]))
-    fields = ["content", "rcode", "answer_bytes", "unread_bytes", "client_tail"]
-    assert batch.rows[fields].tolist()[1:] == [(ANSWER, 2, 3023, 0, batch.rows["client_tail"][0])]
+    fields = ["content", "rcode", "answer_bytes", "unread_bytes", "client_lo"]
+    assert batch.rows[fields].tolist()[1:] == [(ANSWER, 2, 3023, 0, batch.rows["client_lo"][0])]
 
 
 @given(pieces=shuffled_pieces(len(DATAGRAM), 8))
 def test_fragments_in_any_order_give_the_whole_datagram(parse, pieces):
-    batch, tally = parse(pcap([piece(*ends) for ends in pieces], gap=0))
+    batch, stats = parse(pcap([piece(*ends) for ends in pieces], gap=0))
     assert (names(batch), unread(batch)) == (TEXTS[3:], 0)
-    assert (batch.rows["envelope_length"].tolist(), tally.read) == ([112], len(pieces))
+    assert (batch.rows["non_question_length"].tolist(), stats.read) == ([112], len(pieces))
 
 
 def test_fragments_of_ipv6_of_tcp_and_within_fragments(parse):
@@ -126,8 +126,8 @@ def test_fragments_of_ipv6_of_tcp_and_within_fragments(parse):
             for part in fragment(tunnel / inner, 24)
         ),
     ]
-    batch, tally = parse(pcap(ETHER / packet for packet in packets))
-    assert (names(batch), tally.read) == ([TEXTS[3], *TEXTS[:2]], len(packets))
+    batch, stats = parse(pcap(ETHER / packet for packet in packets))
+    assert (names(batch), stats.read) == ([TEXTS[3], *TEXTS[:2]], len(packets))
 
 
 def test_one_id_for_two_datagrams_that_begin_alike(parse):
@@ -145,7 +145,7 @@ def test_a_first_fragment_alone_gives_its_question_and_is_charged_the_rest(parse
 def test_a_datagram_past_the_limit_is_charged_in_full(parse):
     batch, _ = parse(pcap(ETHER / part for part in fragment(IPV4 / ask() / bytes(40_000), 1400)))
     assert names(batch) == ["www.Example.com"]
-    assert unread(batch) + batch.rows["envelope_length"][0] == 12 + 40_000
+    assert unread(batch) + batch.rows["non_question_length"][0] == 12 + 40_000
 
 
 @given(
@@ -157,7 +157,7 @@ def test_a_datagram_past_the_limit_is_charged_in_full(parse):
     )
 )
 def test_damaged_pieces_never_lose_their_batch(parse, frames):
-    batch, tally = parse(pcap([*frames, GOOD], gap=3))
+    batch, stats = parse(pcap([*frames, GOOD], gap=3))
     assert "www.Example.com" in names(batch)
-    assert tally.read > len(frames)
+    assert stats.read > len(frames)
     assert batch.rows["unread_bytes"].min() >= 0

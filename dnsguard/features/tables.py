@@ -11,11 +11,11 @@ from dnsguard.core.keys import CLIENT, KEY_KINDS, KeyKind, domain_key
 from dnsguard.core.times import SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import METER_VERSION
 from dnsguard.features.meter.case_0x20 import count_randomisers
-from dnsguard.features.meter.char_model import SPELLER
+from dnsguard.features.meter.char_model import CHAR_MODEL
 from dnsguard.features.meter.charge import CLOCK
 from dnsguard.features.meter.cost import Meter
-from dnsguard.features.meter.key_table import EVICTIONS, LARGEST_EVICTED, USED_SLOTS, Keys
-from dnsguard.features.meter.label_tree import Tree
+from dnsguard.features.meter.key_table import EVICTIONS, LARGEST_EVICTED, USED_SLOTS, KeyTable
+from dnsguard.features.meter.label_tree import LabelTree
 from dnsguard.features.qname import hash_keys, registered_domain
 from dnsguard.features.totals import Totals
 from dnsguard.jit.hashing import HashKey
@@ -25,7 +25,7 @@ KEY_SLOTS, NODE_SLOTS = 2**18, 2**20
 _OVERLAP = 120 * SECOND  # One log may start a little before the last one ended.
 
 
-class Tables:
+class FeatureTables:
     def __init__(
         self,
         secret: bytes,
@@ -36,9 +36,12 @@ class Tables:
     ) -> None:
         """Only live traffic can have a backlog, for which earlier totals must be kept."""
         self._is_live = is_live
-        spellers = aligned(key_slots + 1, SPELLER)
+        char_models = aligned(key_slots + 1, CHAR_MODEL)
         self.meter = Meter(
-            HashKey.from_secret(secret), Keys.empty(key_slots), Tree.empty(node_slots), spellers
+            HashKey.from_secret(secret),
+            KeyTable.empty(key_slots),
+            LabelTree.empty(node_slots),
+            char_models,
         )
         self.clock = np.zeros(1, CLOCK)
         self._totals: dict[str, Totals] = {}
@@ -72,7 +75,7 @@ class Tables:
         health, self.meter.keys.counters[LARGEST_EVICTED] = self.health(lost_packets), 0
         return health
 
-    def arrays(self, *, only_changes: bool = False) -> Checkpoint:
+    def checkpoint(self, *, only_changes: bool = False) -> Checkpoint:
         """Views of the parts in use, by name. The changes leave out the meter's tree.
 
         Losing part of the tree only makes some names cost again what they cost when new.
@@ -92,7 +95,7 @@ class Tables:
             CHECKPOINT_ID: np.array(self._whole_id),
         }
 
-    def start_afresh(self, key_hash: int) -> None:
+    def reset_key(self, key_hash: int) -> None:
         """The key's totals and its burst go back to nothing."""
         keys, self._whole_at = self.meter.keys.rows[: self.key_count + 1], 0
         slots = np.flatnonzero(keys["hash"] == key_hash)
@@ -107,14 +110,16 @@ class Tables:
         own = key if key[0] == CLIENT else domain_key(registered_domain(key[1:]))
         (key_hash,), self._whole_at = hash_keys(self.meter.hash_key, [own]), 0
         # A speller holds its last labels: a client's those with no valid suffix.
-        is_stale = (keys["hash"] == key_hash) | (keys["kind"] == CLIENT) | ~keys["is_speller_ready"]
-        self.meter.spellers[np.flatnonzero(is_stale)] = np.zeros(1, SPELLER)
+        is_stale = (
+            (keys["hash"] == key_hash) | (keys["kind"] == CLIENT) | ~keys["is_char_model_ready"]
+        )
+        self.meter.char_models[np.flatnonzero(is_stale)] = np.zeros(1, CHAR_MODEL)
         if own == key:
-            self.start_afresh(key_hash)
+            self.reset_key(key_hash)
         for totals in self._long_totals() if key[0] == CLIENT else ():
-            head, tail = np.frombuffer(key[1:], "<i8")
-            led = np.flatnonzero((totals["client_head"] == head) & (totals["client_tail"] == tail))
-            totals["client_head"][led] = totals["client_tail"][led] = 0
+            hi, lo = np.frombuffer(key[1:], "<i8")
+            led = np.flatnonzero((totals["client_hi"] == hi) & (totals["client_lo"] == lo))
+            totals["client_hi"][led] = totals["client_lo"][led] = 0
 
     def rewind(self, time: int) -> None:
         """For a clock that was set back. Every total carries on, as if it were from now."""
@@ -135,7 +140,7 @@ class Tables:
             "keys": keys.rows[:slots],
             "ways": keys.ways,
             "counters": keys.counters,
-            "spellers": self.meter.spellers[:slots],
+            "spellers": self.meter.char_models[:slots],
             "nodes": tree.nodes,
             "serial": tree.serial,
         } | {name: totals.rows[:slots] for name, totals in self._totals.items() if len(totals.rows)}

@@ -1,0 +1,26 @@
+"""Writing dataclasses as JSON under the keys that released files use, and reading them back."""
+
+from typing import Any
+
+# For each field whose name in the code differs from its key in a stored incident or model.
+_STORED_NAMES = {
+    "trigger": "flag",
+    "last_triggered": "last_flagged",
+    "evidence": "dossier",
+    "reported_at": "told_at",
+    "reported_bytes": "told_bytes",
+    "reported_burst": "told_burst",
+    "reported_clients": "told_clients",
+    "named_queries": "named",
+    "step_seconds": "step",
+    "settings_digest": "basis",
+}
+_FIELD_NAMES = {stored: field for field, stored in _STORED_NAMES.items()}
+
+
+def stored_form(instance: object) -> dict[str, Any]:
+    return {_STORED_NAMES.get(name, name): value for name, value in vars(instance).items()}
+
+
+def fields_from(stored: dict[str, Any]) -> dict[str, Any]:
+    return {_FIELD_NAMES.get(name, name): value for name, value in stored.items()}
