@@ -23,7 +23,6 @@ from benchmarks.shapes import SHAPES, write_shape
 from dnsguard.config import Config, Outputs
 from dnsguard.core.keys import domain_key
 from dnsguard.core.times import DAY_SECONDS
-from dnsguard.detect.detector import Detector
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.stream import zstd
 from dnsguard.model.model import STARTER_PATH, Model
@@ -91,7 +90,7 @@ def time_studies(folder, day):
 
 
 def through_the_library(path):
-    pipeline = Pipeline(Config(), Model.load(STARTER_PATH), b"doors", Detector(b"doors"))
+    pipeline = Pipeline(Config(), Model.load(STARTER_PATH), b"benchmark")
     return [*pipeline.run(Inputs([path])), *pipeline.close_incidents()]
 
 

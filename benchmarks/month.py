@@ -72,7 +72,7 @@ def main(logs):
         closing(Store(Path(folder), access="write")) as store,
     ):
         recorder, start = HistoryRecorder(store.history.add), site.days.midnight // SECOND
-        pipeline = Pipeline(config, store.model(), store.secret, observer, recorder.add)
+        pipeline = Pipeline(config, store.model(), store.secret, recorder.add, detector=observer)
         retrainer = RetrainScheduler(store, recorder.flush, start)
         for number in range(DAYS):
             day, bound = site.day(number), bounds_of(pipeline.model).leak

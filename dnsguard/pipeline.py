@@ -1,20 +1,25 @@
-"""The one pipeline: query batches in, windows and alerts out, with no I/O and no wall clock."""
+"""The pipeline: query batches in, windows and alerts out, with no I/O and no wall clock.
 
-from collections.abc import Callable, Iterable, Iterator
+The daemon, the commands, training and triage all reach detection through its methods.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.core.addresses import network_rows
 from dnsguard.core.batch import Batch
-from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.core.checkpoint import Checkpoint, without_open_windows
+from dnsguard.core.health import Health
 from dnsguard.core.keys import CLIENT, KEY_KINDS
 from dnsguard.core.read_ahead import read_ahead
-from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
-from dnsguard.core.windows import BURST, BYTES, Windows
+from dnsguard.core.times import HOUR_SECONDS, NEVER, SECOND, WINDOW_SECONDS
+from dnsguard.core.windows import Windows
 from dnsguard.detect.detector import Detector, ScoredWindows
-from dnsguard.detect.incident import Alert
-from dnsguard.detect.tracker import Lookups
+from dnsguard.detect.draws import period_of, secret_from_seed
+from dnsguard.detect.incident import Alert, Incident
 from dnsguard.features.allowances import Allowances
 from dnsguard.features.backlog_windows import BacklogAwareWindower
 from dnsguard.features.meter.charge import ChargeConfig, charge, look_up_baselines
@@ -24,133 +29,106 @@ from dnsguard.features.tables import FeatureTables
 from dnsguard.features.windows import ChargedBatch, WindowResults
 from dnsguard.jit.hashmap import HashMap
 from dnsguard.model.model import Model
+from dnsguard.model.thresholds import burst_thresholds, constant_thresholds, scoring_thresholds
+
+
+class PipelineStats(NamedTuple):
+    """A snapshot of a pipeline's clocks and counters."""
+
+    meter_started: int  # The time of the first query that the meter saw, or 0.
+    meter_time: int  # The time of the latest query that it charged.
+    window_time: int  # The time that the windows have reached, which moves on with no traffic too.
+    domain_windows: int  # The 20-second windows of domains that have closed.
+    late_queries: int  # The queries that were out of order, and so counted in a later window.
+    keys: int
+    evictions: int
+    open_incidents: int
+    expected_alerts: float  # The number of draws that were expected to be lost.
+
+
+class Erasable(Protocol):
+    """The clients and names that `forget` is to erase."""
+
+    @property
+    def keys(self) -> Collection[bytes]: ...
+
+    @property
+    def topmost_keys(self) -> Collection[bytes]: ...
+
+    def covers(self, key: bytes) -> bool: ...
+
+    def erase_from_incident(self, incident: Incident) -> None: ...
 
 
 class Pipeline:
-    """Cutting the same queries into other batches changes nothing."""
+    """Cutting the same queries into other batches changes nothing.
+
+    Call every method between two batches and from one thread, except `parse_names` and `stats`.
+    """
 
     def __init__(
         self,
         config: Config,
         model: Model,
         secret: bytes,
-        detector: Detector,
         on_closed: Callable[[Windows], None] | None = None,
         *,
+        seed: int | None = None,
+        incidents: Iterable[Incident] = (),
+        sensor_names: Mapping[int, str] | None = None,
         keeps_all_totals: bool = True,
+        detector: Detector | None = None,
     ) -> None:
         """`on_closed` gets every 20-second window, in arrays that it must not keep.
 
-        A pipeline is lasting if another model may follow this one, here or after a checkpoint.
+        The draws follow from `seed`, or with none from the secret. `incidents` are those still
+        open. `keeps_all_totals` also keeps what only a later model or a backlog would need. An
+        evaluation gives a `detector` of its own.
         """
-        self._keeps_all_totals = keeps_all_totals
-        self.tables = FeatureTables(secret, is_live=keeps_all_totals)
-        self.detector, self.on_closed = detector, on_closed
-        self.window_count = 0  # Of domains.
-        self._reader = NameParser(self.tables.meter.hash_key)
-        self.windower = BacklogAwareWindower(len(self.tables.meter.keys.rows))
+        self.on_closed, self._keeps_all_totals = on_closed, keeps_all_totals
+        self._tables = FeatureTables(secret, is_live=keeps_all_totals)
+        self._hash_key = self._tables.meter.hash_key
+        self._name_parser = NameParser(self._hash_key)
         self._pseudonyms = Pseudonyms(secret) if config.pseudonyms else None
-        self._allowed = Allowances([], self.tables.meter.hash_key)
+        self._allowances = Allowances([], self._hash_key)
+        self._windower = BacklogAwareWindower(len(self._tables.meter.keys.rows))
+        draw_secret = secret if seed is None else secret_from_seed(seed)
+        self._detector = detector or Detector(draw_secret, incidents, sensor_names)
+        self._domain_windows = 0
         self.reconfigure(config, model)
 
-    def checkpoint(self, *, only_changes: bool = False) -> Checkpoint:
-        """A checkpoint, between two batches."""
-        own = {"allowances": self._allowed.usage, "excuses": self.detector.discount()}
-        return self.tables.checkpoint(only_changes=only_changes) | self.windower.checkpoint() | own
-
-    def resume(self, checkpoint: Checkpoint | None, time: int) -> None:
-        """Before the first batch, take up the meter and the totals if `time` follows them."""
-        if checkpoint and self.tables.resume(checkpoint, time):
-            look_up_baselines(self.tables.meter, self._site)
-            self._allowed.restore_usage(checkpoint.get("allowances", ()))
-            self.detector.tracker.discount.resume(checkpoint.get("excuses", ()))
-            self.windower.resume(checkpoint)
-            self.windower.set_baselines(self._site.baselines)
-
     def reconfigure(self, config: Config, model: Model) -> None:
-        """Swap the model and the configuration between two batches. Every total carries on."""
+        """Swap the configuration and the model. Every total carries on."""
         self.config, self.model = config, model
-        rows = np.arange(-1, len(model.keys))
-        self._lines = [self._lines_worth_a_look(rule, rows) for rule in range(len(model.rules))]
-        # A view that is not active yet keeps its totals, to be whole when it is.
+        self._thresholds = [scoring_thresholds(model, rule) for rule in range(len(model.rules))]
+        self._no_thresholds = constant_thresholds(model, np.inf)
+        # A view that is not active yet keeps its totals, so that they are complete when it is.
         scored = {(rule.view.key, rule.view.seconds) for rule in model.rules}
         unscored = {(v.key, v.seconds) for v in config.views if v.seconds > WINDOW_SECONDS} - scored
         self._unscored = sorted(unscored) if self._keeps_all_totals else []
-        self._no_lines = np.full(len(rows), np.inf)
-        hash_key, earlier = self.tables.meter.hash_key, self._allowed.usage
-        self._allowed = Allowances(
-            [(a, config.networks_of(a.clients)) for a in config.allowances], hash_key
+        earlier_usage = self._allowances.usage
+        self._allowances = Allowances(
+            [(a, config.networks_of(a.clients)) for a in config.allowances], self._hash_key
         )
-        self._allowed.restore_usage(earlier)
-        self._site = ChargeConfig(
+        self._allowances.restore_usage(earlier_usage)
+        self._charge_config = ChargeConfig(
             network_rows(config.resolver_networks()),
-            HashMap.from_pairs(hash_keys(hash_key, model.keys), rows[1:]),
-            self._burst_lines(rows),
+            HashMap.from_pairs(hash_keys(self._hash_key, model.keys), np.arange(len(model.keys))),
+            burst_thresholds(model),
             int(config.learning_hours * HOUR_SECONDS),
             int(bool(model.keys) and not model.learning.is_starter),
-            self._allowed.usage,
+            self._allowances.usage,
         )
-        look_up_baselines(self.tables.meter, self._site)
-        self.windower.set_baselines(self._site.baselines)
-        real_address = self._pseudonyms.real_address if self._pseudonyms else bytes
-        self.detector.reconfigure(config, model, Lookups(hash_key, real_address))
-
-    def _lines_worth_a_look(self, index: int, rows: np.ndarray) -> np.ndarray:
-        rule = self.model.rules[index]
-        if rule.value is None or rule.view.reward != ("bytes",):
-            return np.full(len(rows), -1.0)
-        return self.model.baseline_limits(index, rows, BYTES) + rule.value
-
-    def _burst_lines(self, rows: np.ndarray) -> np.ndarray:
-        kinds = self.model.kinds_of_lines()
-        rows, lines = np.append(-1, rows), np.full(len(kinds), np.inf)
-        for index, rule in enumerate(self.model.rules):
-            if rule.view.certain_burst:
-                is_kind = kinds == KEY_KINDS.index(rule.view.key)
-                lines[is_kind] = rule.burst_threshold(
-                    self.model.baseline_limits(index, rows[is_kind], BURST)
-                )
-        return lines
+        self._look_up_baselines()
+        self._detector.reconfigure(model, self._hash_key, self._role_of)
 
     def parse_names(self, batch: Batch) -> tuple[Batch, ParsedNames]:
-        """The part of the work that keeps no state, so may run ahead in another thread."""
-        return batch, self._reader.parse_names(batch)
+        """Do the part of the work that keeps no state, and so may run ahead in another thread."""
+        return batch, self._name_parser.parse_names(batch)
 
     def feed(self, batch: Batch, names: ParsedNames) -> list[Alert]:
-        return self._add(self._charge(batch, names))
-
-    def _charge(self, batch: Batch, names: ParsedNames) -> ChargedBatch:
-        tables, choices = self.tables, self._allowed.matches(batch, names.rows)
-        if self._pseudonyms and len(batch):
-            batch = self._pseudonyms.applied_to(batch)
-        charges = charge(batch, names, choices, tables.meter, self._site, tables.clock)
-        return ChargedBatch(batch, names, charges)
-
-    def _add(self, charged: ChargedBatch) -> list[Alert]:
-        self.detector.observe(charged)
-        alerts = [alert for step in self.windower.add(charged) for alert in self._judge(step)]
-        return alerts + self.detector.advance(self.windower.now // SECOND)
-
-    def close_incidents(self) -> list[Alert]:
-        """At the end of the input."""
-        return self.detector.tracker.close_all(self.windower.now)
-
-    def reset_key(self, key: bytes) -> None:
-        """After a verdict, only what comes next counts. Call it with no window open."""
-        (key_hash,) = hash_keys(self.tables.meter.hash_key, [key]).tolist()
-        self.tables.reset_key(key_hash)
-        self.detector.reset_key(key, key_hash)
-
-    def rewind(self, time: int) -> list[Alert]:
-        """The clock has been set back to `time`, and windows must not wait for it to catch up."""
-        alerts = self.finish()
-        self.windower.rewind()
-        self.tables.rewind(time)
-        self.detector.rewind(time // SECOND)
-        return alerts
-
-    def finish(self) -> list[Alert]:
-        return [alert for step in self.windower.close() for alert in self._judge(step)]
+        """Take one batch, as `parse_names` returned it."""
+        return self._detect(self._charge(batch, names))
 
     def run(
         self, batches: Iterable[Batch], checkpoint: Checkpoint | None = None
@@ -166,28 +144,141 @@ class Pipeline:
                 yield self._charge(batch, names)
 
         for queries in read_ahead(charged()):
-            yield from self._add(queries)
-        yield from self.finish()
+            yield from self._detect(queries)
+        yield from self.close_windows()
 
-    def _judge(self, step: WindowResults) -> list[Alert]:
-        self.window_count += int(np.count_nonzero(step.closed.rows["kind"] != CLIENT))
-        if self.on_closed and len(step.closed):
-            self.on_closed(step.closed)
+    def close_windows(self) -> list[Alert]:
+        """Close the open windows now, and judge them."""
+        return [alert for results in self._windower.close() for alert in self._judge(results)]
+
+    def close_incidents(self) -> list[Alert]:
+        """Close every open incident, because the input has ended."""
+        return self._detector.tracker.close_all(self._windower.now)
+
+    def rewind(self, time: int) -> list[Alert]:
+        """The clock has been set back to `time`, and windows must not wait for it to catch up."""
+        alerts = self.close_windows()
+        self._windower.rewind()
+        self._tables.rewind(time)
+        self._detector.rewind(time // SECOND)
+        return alerts
+
+    def apply_verdict(self, key: bytes, incident_id: str) -> None:
+        """Drop a judged incident, and count only the key's later traffic. Close the windows first.
+
+        If a later incident of the key is open, that one goes on and nothing changes.
+        """
+        if self._detector.tracker.id_of(key) in (None, incident_id):
+            self._reset_key(key)
+
+    def forget(self, target: Erasable) -> None:
+        """Erase clients and names from all that is in memory. Close the windows first."""
+        for incident in self._detector.tracker.incidents():
+            if target.covers(incident.key):
+                self._reset_key(incident.key)
+            target.erase_from_incident(incident)
+        self._detector.tracker.forget_recent_queries()
+        self._tables.forget(target.topmost_keys, target.keys)
+
+    @staticmethod
+    def forget_in_checkpoint(checkpoint: Checkpoint, secret: bytes, target: Erasable) -> Checkpoint:
+        """Return a checkpoint without some clients and names, for when no pipeline is running."""
+        tables = FeatureTables(secret)
+        tables.resume(checkpoint, NEVER)
+        tables.forget(target.topmost_keys, target.keys)
+        return without_open_windows(checkpoint) | tables.checkpoint()
+
+    def checkpoint(self, *, only_changes: bool = False) -> Checkpoint:
+        return (
+            self._tables.checkpoint(only_changes=only_changes)
+            | self._windower.checkpoint()
+            | self._detector.checkpoint()
+            | {"allowances": self._allowances.usage}
+        )
+
+    def resume(self, checkpoint: Checkpoint | None, time: int) -> None:
+        """Before the first batch, take up a checkpoint if traffic from `time` follows it."""
+        if checkpoint and self._tables.resume(checkpoint, time):
+            self._allowances.restore_usage(checkpoint.get("allowances", ()))
+            self._detector.resume(checkpoint)
+            self._windower.resume(checkpoint)
+            self._look_up_baselines()
+
+    def take_changed_incidents(self) -> list[Incident]:
+        """Return the open incidents that have changed since the last call."""
+        return self._detector.tracker.take_changed()
+
+    def stats(self) -> PipelineStats:
+        return PipelineStats(
+            meter_started=self._tables.started,
+            meter_time=self._tables.now,
+            window_time=self._windower.now,
+            domain_windows=self._domain_windows,
+            late_queries=self._windower.late_queries,
+            keys=self._tables.key_count,
+            evictions=self._tables.evictions,
+            open_incidents=len(self._detector.tracker),
+            expected_alerts=self._detector.expected_alerts,
+        )
+
+    def health(self, lost_packets: int = 0, *, resets: bool = False) -> Health:
+        """Return what has weakened the leak bound since the last call that reset it."""
+        return self._tables.health(lost_packets, resets=resets)
+
+    def probabilities(self, rule: int, windows: Windows) -> np.ndarray:
+        """Return the chance with which one of the model's rules flags each window."""
+        return self.model.probability(rule, windows.rows["features"], windows.rows["baseline_row"])
+
+    def is_flagged(self, key: bytes, window_seconds: int, start: int, probability: float) -> bool:
+        """Say whether a probability beats the key's draw for the window that starts then."""
+        period = period_of(self.model, window_seconds, start)
+        return self._detector.draws.draw(key, period) < probability
+
+    def _charge(self, batch: Batch, names: ParsedNames) -> ChargedBatch:
+        tables, matches = self._tables, self._allowances.matches(batch, names.rows)
+        if self._pseudonyms and len(batch):
+            batch = self._pseudonyms.applied_to(batch)
+        charges = charge(batch, names, matches, tables.meter, self._charge_config, tables.clock)
+        return ChargedBatch(batch, names, charges)
+
+    def _detect(self, charged: ChargedBatch) -> list[Alert]:
+        self._detector.observe(charged)
+        alerts = [a for results in self._windower.add(charged) for a in self._judge(results)]
+        return alerts + self._detector.advance(self._windower.now // SECOND)
+
+    def _judge(self, results: WindowResults) -> list[Alert]:
+        """Add closed windows to each view's totals, score those and the bursts, and draw."""
+        closed, bursts = results
+        self._domain_windows += int(np.count_nonzero(closed.rows["kind"] != CLIENT))
+        if self.on_closed and len(closed):
+            self.on_closed(closed)
         for span in self._unscored:
-            self.tables.totals(*span).add(step.closed, self._no_lines)
-        looks = []
+            self._tables.totals(*span).add(closed, self._no_thresholds)
+        found = []
         for index, rule in enumerate(self.model.rules):
-            if rule.view.certain_burst and len(step.bursts):
+            if rule.view.certain_burst and len(bursts):
                 kind = KEY_KINDS.index(rule.view.key)
-                looks.append((index, step.bursts[step.bursts.rows["kind"] == kind], False))
+                found.append((index, bursts[bursts.rows["kind"] == kind], False))
         for index, rule in enumerate(self.model.rules):
             if rule.value or rule.net:
-                totals = self.tables.totals(rule.view.key, rule.view.seconds)
-                looks.append((index, totals.add(step.closed, self._lines[index]), True))
-        scored = [self.score(*look) for look in looks if len(look[1])]
-        return self.detector.detect(self.model, scored, step.closed)
+                totals = self._tables.totals(rule.view.key, rule.view.seconds)
+                found.append((index, totals.add(closed, self._thresholds[index]), True))
+        scored = [
+            ScoredWindows(index, windows, self.probabilities(index, windows), is_closed)
+            for index, windows, is_closed in found
+            if len(windows)
+        ]
+        return self._detector.detect(self.model, scored, closed)
 
-    def score(self, rule: int, windows: Windows, is_whole: bool = True) -> ScoredWindows:
-        rows = windows.rows
-        chances = self.model.probability(rule, rows["features"], rows["baseline_row"])
-        return ScoredWindows(rule, windows, chances, is_whole)
+    def _look_up_baselines(self) -> None:
+        look_up_baselines(self._tables.meter, self._charge_config)
+        self._windower.set_baselines(self._charge_config.baselines)
+
+    def _role_of(self, client: bytes) -> str | None:
+        address = self._pseudonyms.real_address(client) if self._pseudonyms else client
+        return self.config.role_of(address)
+
+    def _reset_key(self, key: bytes) -> None:
+        (key_hash,) = hash_keys(self._hash_key, [key]).tolist()
+        self._tables.reset_key(key_hash)
+        self._detector.reset_key(key, key_hash)

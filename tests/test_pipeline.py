@@ -9,7 +9,6 @@ from dnsguard.core.batch import Batch
 from dnsguard.core.keys import domain_key
 from dnsguard.core.times import SECOND
 from dnsguard.core.windows import BURST, BYTES, FEATURES
-from dnsguard.detect.detector import Detector
 from dnsguard.detect.draws import Draws
 from dnsguard.model.model import Model, Rule
 from dnsguard.model.views import DEFAULT_VIEWS
@@ -52,7 +51,7 @@ def test_swapping_the_model_between_batches_changes_nothing(mixed):
     for batch in mixed.slices(50):
         alerts += run.feed(*run.parse_names(batch))
         run.reconfigure(run.config, TIGHT)
-    assert told(alerts + run.finish()) == told(pipeline(TIGHT).run([mixed]))
+    assert told(alerts + run.close_windows()) == told(pipeline(TIGHT).run([mixed]))
 
 
 def test_a_view_that_comes_into_force_has_its_totals():
@@ -97,8 +96,8 @@ def test_keys_are_flagged_at_their_probability_with_one_draw_for_all_looks():
     model = Model((Rule(SIX_HOURS, 200, 200), Rule(DAY, 200, 200)))
     run = pipeline(model)
     flagged = [alert.key for alert in run.run([batch])]
-    assert len(set(flagged)) == len(flagged) == pytest.approx(run.detector.expected_alerts, abs=50)
-    assert 350 < run.detector.expected_alerts < 500  # Each is charged some 350 B.
+    assert len(set(flagged)) == len(flagged) == pytest.approx(run.stats().expected_alerts, abs=50)
+    assert 350 < run.stats().expected_alerts < 500  # Each is charged some 350 B.
     assert {alert.key for alert in pipeline(model, secret=b"other").run([batch])} != set(flagged)
 
 
@@ -126,16 +125,16 @@ def test_a_restart_keeps_the_totals_and_does_not_reopen():
     model, batch = Model((Rule(DAY, 1e9, 1e9),)), batch_of(tunnel("example.com", 60, gap=60))
     before = pipeline(model)
     list(before.run([batch[:30]]))
-    checkpoint, whole = copy.deepcopy(before.tables.checkpoint()), pipeline(model)
+    checkpoint, whole = copy.deepcopy(before.checkpoint()), pipeline(model)
     list(whole.run([batch[:31]]))
 
     after = pipeline(Model((Rule(DAY, 100, 100),)))
     (alert,) = after.run([batch[30:31]], checkpoint)
     assert (
         alert.incident.trigger.features["bytes"]
-        == whole.tables.totals("domain", 86400).rows["features"][:, BYTES].max()
+        == whole.checkpoint()["totals-domain-86400"]["features"][:, BYTES].max()
     )
-    again = Pipeline(Config(), after.model, SECRET, Detector(SECRET, [alert.incident]))
+    again = Pipeline(Config(), after.model, SECRET, incidents=[alert.incident])
     assert list(again.run([batch[31:]], checkpoint)) == []
 
 
@@ -143,7 +142,7 @@ def test_traffic_from_before_a_checkpoint_is_metered_afresh():
     batch = batch_of([*tunnel("example.com", 60), query(3600, "example.org")])
     first = pipeline()
     alerts = list(first.run([batch]))
-    assert list(pipeline().run([batch], first.tables.checkpoint())) == alerts != []
+    assert list(pipeline().run([batch], first.checkpoint())) == alerts != []
 
 
 @pytest.mark.parametrize("cut", [1500, 2000, 2400])
@@ -151,7 +150,7 @@ def test_a_crash_after_saved_changes_loses_no_query(mixed, cut, tmp_path):
     """Only the meter's tree is older, so the bytes may differ."""
 
     def queries(run):
-        rows = run.tables.totals("domain", 86400).rows
+        rows = run.checkpoint()["totals-domain-86400"]
         return sorted(zip(rows["key_hash"].tolist(), rows["features"][:, 0].tolist(), strict=True))
 
     before, whole, after = (pipeline(TIGHT) for _ in range(3))

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from dnsguard.config import Config
 from dnsguard.core.batch import Batch
+from dnsguard.core.checkpoint import without_open_windows
 from dnsguard.core.formatting import bytes_text
 from dnsguard.core.health import Health
-from dnsguard.detect.detector import Detector
-from dnsguard.detect.draws import secret_from_seed
 from dnsguard.detect.incident import Alert
 from dnsguard.detect.seeding import secret_from_input, seed_from_secret
 from dnsguard.ingest.files.inputs import Inputs
@@ -59,16 +58,15 @@ class Replay:
         if state:
             with Store(state) as store:
                 config = replace(config, pseudonyms=store.has_pseudonyms(config))
-                model, secret, self._checkpoint = store.model(), store.secret, store.checkpoint()
-            for part in ("open_windows", "open_names"):  # They are the daemon's to judge.
-                (self._checkpoint or {}).pop(part, None)
+                model, secret, checkpoint = store.model(), store.secret, store.checkpoint()
+            # The open windows are the daemon's to judge.
+            self._checkpoint = checkpoint and without_open_windows(checkpoint)
         else:
             model = Model.load(STARTER_PATH)
             secret, self._batches = secret_from_input(self._batches)
             seed = seed_from_secret(secret) if seed is None else seed
         self._seed = seed
-        detector = Detector(secret if seed is None else secret_from_seed(seed))
-        self.pipeline = Pipeline(config, model, secret, detector, keeps_all_totals=False)
+        self.pipeline = Pipeline(config, model, secret, seed=seed, keeps_all_totals=False)
 
     def alerts(self) -> Iterator[Alert]:
         yield from self.pipeline.run(self._batches, self._checkpoint)
@@ -95,9 +93,9 @@ def log_stats(inputs: Inputs) -> None:
 
 
 def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
-    health = pipeline.tables.take_health(inputs.stats.lost)
+    health = pipeline.health(inputs.stats.lost)
     log_stats(inputs)
-    if late := pipeline.windower.late_queries:
+    if late := pipeline.stats().late_queries:
         log.info("%s queries were out of order, and counted in a later window.", f"{late:,}")
     if health.case_randomisers:
         log.info("%s", case_note(health.case_randomisers))

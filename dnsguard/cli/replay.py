@@ -83,7 +83,7 @@ def replay(
     sys.stdout.flush()
     log.info("%s", status_line(run.pipeline.model))
     log.info("%s", run.seed_note)
-    windows = run.pipeline.window_count
+    windows = run.pipeline.stats().domain_windows
     log.info("%s", f"Windows: {windows:,}. Events: {count:,}. Incidents: {len(closings):,}.")
     if report:
         _write_report(report, closings, run, folder)
@@ -96,7 +96,7 @@ def _write_report(path: Path, events: list[Any], run: "Replay", state: Path | No
     from dnsguard.render.model_facts import summary
     from dnsguard.store.store import Store
 
-    health = run.pipeline.tables.health(run.inputs.stats.lost)
+    health = run.pipeline.health(run.inputs.stats.lost)
     with Store(state) if state else nullcontext() as store:
         facts = summary(store, run.pipeline.config, health)
     inputs, draw = run.inputs, run.pipeline.model.draw

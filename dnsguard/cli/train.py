@@ -35,7 +35,7 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     folder, inputs = named_folder(state, config), Inputs.from_config(names, config)
     with Store(folder, access="write") as store:
         pipeline, incidents = record_history(with_progress(inputs), store, config)
-        store.health.add(pipeline.tables.now // SECOND, log_counts(inputs, pipeline))
+        store.health.add(pipeline.stats().meter_time // SECOND, log_counts(inputs, pipeline))
         if incidents:
             log.warning(
                 "The starter's rules opened incidents on %s. If one is an attack, keep it out of "

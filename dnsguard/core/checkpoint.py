@@ -5,11 +5,16 @@ import numpy as np
 Checkpoint = dict[str, np.ndarray]
 # One that holds only changes has these slots' rows, and the id of the whole one that it follows.
 CHANGED_SLOTS, CHECKPOINT_ID = "changed_slots", "checkpoint_id"
+STORED_CHAR_MODELS = "spellers"  # The name that released checkpoints give to this array.
 
 
 def is_by_slot(name: str) -> bool:
     """Whether this array of a checkpoint has a row for each slot of the key table."""
-    return name in ("keys", "spellers") or name.startswith("totals-")
+    return name in ("keys", STORED_CHAR_MODELS) or name.startswith("totals-")
+
+
+def without_open_windows(checkpoint: Checkpoint) -> Checkpoint:
+    return {name: array for name, array in checkpoint.items() if not name.startswith("open_")}
 
 
 def with_changes(whole: Checkpoint | None, changes: Checkpoint | None) -> Checkpoint | None:

@@ -16,8 +16,6 @@ from dnsguard.daemon.metrics import Metrics
 from dnsguard.daemon.persistence import Persistence
 from dnsguard.daemon.scheduler import RetrainScheduler
 from dnsguard.daemon.systemd import notify
-from dnsguard.detect.detector import Detector
-from dnsguard.detect.draws import secret_from_seed
 from dnsguard.errors import InputError
 from dnsguard.ingest.live.feed import Feed
 from dnsguard.ingest.live.opening import open_sources
@@ -59,11 +57,15 @@ class Daemon:
             from dnsguard.fleet.source import FleetSource
 
             fleet = FleetSource(config.fleet, store.secret, checkpoint or {})
-        drawn_from = store.secret if seed is None else secret_from_seed(seed)
-        detector = Detector(
-            drawn_from, persistence.open_incidents(), fleet.sensor_names if fleet else None
+        self._pipeline = Pipeline(
+            config,
+            model,
+            store.secret,
+            self._recorder.add,
+            seed=seed,
+            incidents=persistence.open_incidents(),
+            sensor_names=fleet.sensor_names if fleet else None,
         )
-        self._pipeline = Pipeline(config, model, store.secret, detector, self._recorder.add)
         self._pipeline.resume(checkpoint, NEVER)
         self._scheduler = RetrainScheduler(store, self._recorder.flush, time.time())
         sources = open_sources(config, checkpoint or {}) + ([fleet] if fleet else [])
@@ -101,7 +103,7 @@ class Daemon:
             notify("STOPPING=1")
             self._feed.stop()
             self._scheduler.stop()
-            self._persistence.report(self._pipeline.finish())
+            self._persistence.report(self._pipeline.close_windows())
             self._whole_at = -math.inf
             self._save()
             self._persistence.close()
@@ -123,7 +125,7 @@ class Daemon:
         ):
             if len(batch) and self._positions:
                 self._positions = None
-            if 0 < batch.replayed_from < self._pipeline.windower.now - TIME_JUMP:
+            if 0 < batch.replayed_from < self._pipeline.stats().window_time - TIME_JUMP:
                 log.warning("The fleet's queries take time back. The totals carry on.")
                 self._persistence.report(self._pipeline.rewind(batch.replayed_from))
             self._persistence.report(self._pipeline.feed(batch, names))
@@ -135,17 +137,17 @@ class Daemon:
 
     def _after(self, batch: Batch) -> None:
         self._follow_clock()
-        self._metrics.fed_until = max(batch.watermark, self._pipeline.tables.now) / SECOND
+        self._metrics.fed_until = max(batch.watermark, self._pipeline.stats().meter_time) / SECOND
         if batch.positions is not None:
             self._positions = batch.positions
             if not self._feed.has_ended:
                 self._save()
 
     def _follow_clock(self) -> None:
-        pipeline, now = self._pipeline, time.time_ns()
-        if (step := max(pipeline.windower.now, pipeline.tables.now) - now) > _CLOCK_STEP:
+        stats, now = self._pipeline.stats(), time.time_ns()
+        if (step := max(stats.window_time, stats.meter_time) - now) > _CLOCK_STEP:
             log.warning("The clock went back by %d s. The totals carry on.", step // SECOND)
-            self._persistence.report(pipeline.rewind(now))
+            self._persistence.report(self._pipeline.rewind(now))
             if step > DAY_SECONDS * SECOND:
                 self._recorder.flush()
                 self._persistence.on_clock_jump(now // SECOND)
@@ -213,7 +215,7 @@ class Daemon:
             log.warning(
                 "%d packets or lines were lost, so the leak bound is degraded.", recent.lost
             )
-        health = self._pipeline.tables.take_health(recent.lost)
+        health = self._pipeline.health(recent.lost, resets=True)
         self._persistence.add_health(replace(health, queries=recent.used, unparsed=recent.unparsed))
 
     def _enforce_retention(self) -> None:
@@ -234,7 +236,7 @@ class Daemon:
 
     def _save_all(self) -> None:
         self._recorder.flush()
-        self._persistence.save(self._pipeline.detector.tracker.take_changed())
+        self._persistence.save(self._pipeline.take_changed_incidents())
         is_due = time.monotonic() - self._whole_at > _WHOLE_SECONDS
         arrays = self._pipeline.checkpoint(only_changes=not is_due) | (self._positions or {})
         whole_at, self._whole_at = self._whole_at, -math.inf  # If it fails, a whole one is due.

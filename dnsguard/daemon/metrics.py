@@ -48,7 +48,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats, pipeline = self.feed.stats, self.pipeline
         scheduler, bounds, persistence = self.scheduler, self.bounds, self.persistence
-        tables, model = pipeline.tables, pipeline.model
+        snapshot, model = pipeline.stats(), pipeline.model
         views = {v.name: 0 for v in pipeline.config.views} | {r.view.name: 1 for r in model.rules}
         for name, about, value in [
             ("queries_total", "Queries read.", stats.used),
@@ -56,9 +56,9 @@ class Metrics(Collector):
             (
                 "late_queries_total",
                 "Queries counted in a later window.",
-                pipeline.windower.late_queries,
+                snapshot.late_queries,
             ),
-            ("windows_total", "20-second windows of domains closed.", pipeline.window_count),
+            ("windows_total", "20-second windows of domains closed.", snapshot.domain_windows),
             ("incidents_total", "Incidents opened.", persistence.actions["opened"]),
             ("alerts_total", "Events of incidents.", persistence.actions.total()),
             (
@@ -84,13 +84,13 @@ class Metrics(Collector):
             ),
             ("state_bytes", "The state's size.", persistence.size),
             ("disk_free_bytes", "Free on the state's disk.", _free_bytes(persistence.store.folder)),
-            ("key_evictions_total", "Keys evicted from the full table.", tables.evictions),
+            ("key_evictions_total", "Keys evicted from the full table.", snapshot.evictions),
             (
                 "open_incidents",
                 "Incidents that are open.",
-                len(pipeline.detector.tracker),
+                snapshot.open_incidents,
             ),
-            ("keys", "Domains and clients in the table.", tables.key_count),
+            ("keys", "Domains and clients in the table.", snapshot.keys),
             (
                 "largest_evicted_bytes",
                 "The largest total evicted in 24 hours.",

@@ -141,36 +141,28 @@ class Persistence:
         return bool(self.store.commands.pending() or self.store.incidents.pending())
 
     def apply_commands(self, pipeline: Pipeline, save_all: Callable[[], None]) -> None:
-        """A command counts as heard only once the checkpoint shows its effect."""
-        store, tracker = self.store, pipeline.detector.tracker
-        requests, verdicts = store.commands.pending(), store.incidents.pending()
-        if not requests and not verdicts:
+        """Apply verdicts and commands. Each is marked applied once a checkpoint has its effect."""
+        store = self.store
+        commands, verdicts = store.commands.pending(), store.incidents.pending()
+        if not commands and not verdicts:
             return
-        self.report(pipeline.finish())
-        self.save(tracker.take_changed())
-        closings = [self._apply_verdict(record, pipeline) for record in verdicts]
-        for packed in filter(None, requests.values()):
-            target = EraseTarget(*unpack_keys(packed))
-            for incident in tracker.incidents():
-                if target.covers(incident.key):
-                    pipeline.reset_key(incident.key)
-                target.erase_from_incident(incident)
-            tracker.lookback.clear()
-            target.erase_from_tables(pipeline.tables)
+        self.report(pipeline.close_windows())
+        self.save(pipeline.take_changed_incidents())
+        closings = list(map(self._verdict_event, verdicts))
+        for record in verdicts:
+            pipeline.apply_verdict(record.key, record.id)
+        for packed in filter(None, commands.values()):
+            pipeline.forget(target := EraseTarget(*unpack_keys(packed)))
             self.delivery.drop_queued(target.is_in_event)
         save_all()
         with store.transaction():
             for record, line in zip(verdicts, closings, strict=True):
                 store.outbox.add(int(time.time()), line)
                 store.incidents.mark_applied(record)
-            for request in requests:
-                store.commands.mark_applied(request)
+            for command in commands:
+                store.commands.mark_applied(command)
 
-    def _apply_verdict(self, record: IncidentRecord, pipeline: Pipeline) -> str:
-        """Return its event."""
-        open_id = pipeline.detector.tracker.id_of(record.key)
-        if open_id in (None, record.id):  # Or else a later incident is open, and goes on.
-            pipeline.reset_key(record.key)
+    def _verdict_event(self, record: IncidentRecord) -> str:
         event_id = self._draws.event_id(f"{record.id} {record.verdict} {record.judged}")
         incident = load_incident(self.store, record)
         alert = incident.alert(event_id, "closed", (record.judged or 0) * SECOND, "verdict")

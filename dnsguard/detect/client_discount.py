@@ -10,7 +10,7 @@ import numpy as np
 
 from dnsguard.core.keys import CLIENT, DOMAIN
 from dnsguard.core.times import SECOND, WINDOW_SECONDS
-from dnsguard.detect.evidence.lookback import ChargedRows
+from dnsguard.detect.evidence import ChargedRows
 from dnsguard.features.totals import EARLIER_SPANS
 
 _MAX_ENTRIES = 2**16  # Past this a client is not excused, and may get an incident of its own.
@@ -25,14 +25,18 @@ class ClientDiscount:
         self._expiries: dict[tuple[int, int], int] = {}  # A backlog may need a finished period.
         self._seconds = 0
 
-    def add(self, seen: ChargedRows, rows: np.ndarray, id_of: Callable[[int], str | None]) -> None:
+    def add(
+        self, charged_rows: ChargedRows, rows: np.ndarray, id_of: Callable[[int], str | None]
+    ) -> None:
         """`id_of` gives the incident of a domain's hash, if it has one."""
         if not self.spans or len(self._coming) >= _MAX_ENTRIES:
             return
-        seen = seen[rows[seen.charges["slot"][rows].all(axis=1)]]
-        charges, client = seen.charges, seen.charges[:, CLIENT]
-        windows = seen.judged_times() // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
-        own_bytes = (client["aside"] + client["case_bits"]) / 8 + seen.batch.rows["unread_bytes"]
+        charged_rows = charged_rows[rows[charged_rows.charges["slot"][rows].all(axis=1)]]
+        charges, client = charged_rows.charges, charged_rows.charges[:, CLIENT]
+        windows = charged_rows.judged_times() // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
+        own_bytes = (
+            client["non_question_bits"] + client["case_bits"]
+        ) / 8 + charged_rows.batch.rows["unread_bytes"]
         shared_bytes = np.clip(client["bytes"] - own_bytes, 0, charges["bytes"][:, DOMAIN])
         domains, clients = charges["key_hash"].T
         _, firsts, places = np.unique((domains * 3 + clients) ^ windows, True, True)

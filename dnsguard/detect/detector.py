@@ -1,24 +1,25 @@
 """The randomized classifier: a look is flagged when its key's draw falls below its probability."""
 
 from collections import deque
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dnsguard.config import Config
-from dnsguard.core.keys import CLIENT, KEY_KINDS
+from dnsguard.core.checkpoint import Checkpoint
+from dnsguard.core.keys import CLIENT
 from dnsguard.core.times import DAY_SECONDS, NEVER, SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import BYTES, FEATURES, Windows
-from dnsguard.detect.draws import Draws
+from dnsguard.detect.draws import Draws, period_of
 from dnsguard.detect.incident import Alert, ClosedWindow, Incident, Trigger
-from dnsguard.detect.tracker import IncidentTracker, Lookups
+from dnsguard.detect.tracker import IncidentTracker
 from dnsguard.features.windows import ChargedBatch
+from dnsguard.jit.hashing import HashKey
 from dnsguard.model.model import Model
 
-_WARM_BASELINES, _WARM_VALUES = 1.5, 0.25  # A key is on its way to the line past their sum.
-_MAX_STANDINGS = 2**18
+_MAX_DRAW_STATES = 2**18
 _FILTER_SIZE = 2**14
+_STORED_DISCOUNT = "excuses"  # The name that released checkpoints give to this array.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class ScoredWindows:
     rule: int
     windows: Windows
     probabilities: np.ndarray
-    is_whole: bool = True  # Or else their 20 seconds are not over.
+    is_closed: bool = True  # Or else their 20 seconds are not over.
 
 
 @dataclass(slots=True)
@@ -54,14 +55,11 @@ class Detector:
         self._certain: set[int] = set()  # The hashes of keys whose chance today has reached 1.
         self._day = self._seconds = 0
 
-    def reconfigure(self, config: Config, model: Model, lookups: Lookups) -> None:
+    def reconfigure(
+        self, model: Model, hash_key: HashKey, role_of: Callable[[bytes], str | None]
+    ) -> None:
         self._certain.clear()
-        lines = [rule.view.certain_burst or np.inf for rule in model.rules]
-        self.tracker.reconfigure(config, lookups, model.draw == "day", min(lines, default=np.inf))
-        self.tracker.lookback.set_thresholds(_warm_lines(model))
-        self.tracker.discount.spans = [
-            rule.view.seconds for rule in model.rules if rule.view.key == "client" and rule.value
-        ]
+        self.tracker.reconfigure(model, hash_key, role_of)
 
     def observe(self, charged: ChargedBatch) -> None:
         """Each batch comes here before its windows are judged."""
@@ -76,7 +74,7 @@ class Detector:
         for moment, order, row, key, probability in found:
             alerts += self._add_windows(windows, moment)
             alerts += self.advance(moment)
-            alerts += self._judge_look(model, all_scored[order], row, key, probability)
+            alerts += self._judge_window(model, all_scored[order], row, key, probability)
         return alerts + self._add_windows(windows, NEVER)
 
     def _of_incidents(
@@ -86,7 +84,7 @@ class Detector:
         hashes = [
             scored.windows.rows["key_hash"][scored.probabilities > 0] for scored in all_scored
         ]
-        watched = np.concatenate([np.array([*self.tracker.followed], np.int64), *hashes])
+        watched = np.concatenate([np.array([*self.tracker.collecting], np.int64), *hashes])
         if not len(watched):
             return []
         is_watched = np.zeros(_FILTER_SIZE, bool)
@@ -112,23 +110,20 @@ class Detector:
             p: draw_states for p, draw_states in self._periods.items() if sum(p) > seconds
         }
         is_new_day, self._day = day > self._day, day
-        closings = self.tracker.close_quiet(day) if is_new_day else []
-        if is_new_day or len(self._certain) > _MAX_STANDINGS:
+        if is_new_day or len(self._certain) > _MAX_DRAW_STATES:
             self._certain.clear()
-        self.tracker.advance(seconds - 1)
-        return closings
+        return self.tracker.advance(seconds, is_new_day=is_new_day)
 
-    def _judge_look(
+    def _judge_window(
         self, model: Model, scored: ScoredWindows, row: int, key: bytes, probability: float
     ) -> list[Alert]:
-        look = scored.windows[row : row + 1]
-        seconds = int(look.seconds()[0]) if look.rows["is_late"][0] else self._seconds
+        window = scored.windows[row : row + 1]
+        seconds = int(window.seconds()[0]) if window.rows["is_late"][0] else self._seconds
         period = period_of(model, model.rules[scored.rule].view.seconds, seconds)
         draw_states = self._periods.setdefault(period, {})
         if (draw_state := draw_states.get(key)) is None:
-            if (
-                len(draw_states) >= _MAX_STANDINGS
-            ):  # The draws follow from the secret, so come back.
+            # The draws follow from the secret, so a forgotten one comes back the same.
+            if len(draw_states) >= _MAX_DRAW_STATES:
                 draw_states.clear()
             draw_state = draw_states[key] = _DrawState(self.draws.draw(key, period))
         if probability <= (before := draw_state.probability):
@@ -136,36 +131,31 @@ class Detector:
         probability = max(self.discounted_probability(model, scored, row, seconds), before)
         draw_state.probability = probability
         if probability == 1 and model.draw == "day" and seconds >= self._day:
-            self._certain.add(int(look.rows["key_hash"][0]))
+            self._certain.add(int(window.rows["key_hash"][0]))
         self.expected_alerts += probability - before
         if not before <= draw_state.draw < probability:
             return []
-        trigger = _trigger(model, scored.rule, look, probability)
+        trigger = _trigger(model, scored.rule, window, probability)
         if key in self.tracker:
             return self.tracker.trigger_again(key, trigger)
-        rows = look.rows["baseline_row"]
+        rows = window.rows["baseline_row"]
         usual_day = max(model.baselines_at(r, rows)[0, BYTES] for r in range(len(model.rules)))
-        closings = self.tracker.make_room(trigger.time)
-        return [
-            *closings,
-            self.tracker.open(key, look.rows[0], trigger, usual_day, scored.is_whole),
-        ]
+        return self.tracker.open(key, window.rows[0], trigger, usual_day, scored.is_closed)
 
     def discounted_probability(
         self, model: Model, scored: ScoredWindows, row: int, seconds: int
     ) -> float:
         """Return a look's probability, without a client's bytes under domains with an incident."""
-        look, probability = scored.windows.rows[row : row + 1], float(scored.probabilities[row])
-        if look["kind"][0] != CLIENT or not scored.is_whole:
+        window, probability = scored.windows.rows[row : row + 1], float(scored.probabilities[row])
+        if window["kind"][0] != CLIENT or not scored.is_closed:
             return probability
-        self.tracker.advance(self._seconds)
-        span, features = model.rules[scored.rule].view.seconds, look["features"].copy()
-        if not (
-            excused := self.tracker.discount.discounted_bytes(look["key_hash"][0], span, seconds)
-        ):
+        self.tracker.advance_discount(self._seconds)
+        span, features = model.rules[scored.rule].view.seconds, window["features"].copy()
+        discount = self.tracker.discount.discounted_bytes(window["key_hash"][0], span, seconds)
+        if not discount:
             return probability
-        features[:, BYTES] -= excused
-        return float(model.probability(scored.rule, features, look["baseline_row"])[0])
+        features[:, BYTES] -= discount
+        return float(model.probability(scored.rule, features, window["baseline_row"])[0])
 
     def rewind(self, seconds: int) -> None:
         self._seconds = self._day = 0
@@ -175,55 +165,38 @@ class Detector:
         }
         self.tracker.rewind(seconds)
 
-    def discount(self) -> np.ndarray:
-        self.tracker.advance(self._seconds)
-        return self.tracker.discount.array()
+    def checkpoint(self) -> Checkpoint:
+        self.tracker.advance_discount(self._seconds)
+        return {_STORED_DISCOUNT: self.tracker.discount.array()}
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.tracker.discount.resume(checkpoint.get(_STORED_DISCOUNT, ()))
 
     def reset_key(self, key: bytes, key_hash: int) -> None:
         """After a verdict, the same draw can be lost again."""
         self._certain.discard(key_hash)
-        self.tracker.drop(key)
-        self.tracker.discount.reset_key(key_hash)
-        self.tracker.lookback.reset_key(key_hash)
+        self.tracker.reset_key(key, key_hash)
         for draw_states in self._periods.values():
             draw_states.pop(key, None)
 
 
-def period_of(model: Model, window_seconds: int, seconds: int) -> tuple[int, int]:
-    """The start and length of the span that one draw holds for."""
-    length = DAY_SECONDS if model.draw == "day" else window_seconds
-    return seconds - seconds % length, length
-
-
-def _trigger(model: Model, rule: int, look: Windows, probability: float) -> Trigger:
-    view, baseline = model.rules[rule].view, model.baselines_at(rule, look.rows["baseline_row"])[0]
+def _trigger(model: Model, rule: int, window: Windows, probability: float) -> Trigger:
+    view, baseline = (
+        model.rules[rule].view,
+        model.baselines_at(rule, window.rows["baseline_row"])[0],
+    )
     return Trigger(
-        time=int(look.rows["time"][0]),
-        client=look.clients()[0].hex(),
-        name=look.names()[0].hex(),
+        time=int(window.rows["time"][0]),
+        client=window.clients()[0].hex(),
+        name=window.names()[0].hex(),
         view=view.name,
         window_seconds=view.seconds,
-        features=dict(zip(FEATURES, look.rows["features"][0].tolist(), strict=True)),
+        features=dict(zip(FEATURES, window.rows["features"][0].tolist(), strict=True)),
         baseline=dict(zip(FEATURES, baseline.tolist(), strict=True)),
         probability=probability,
         generation=model.generation,
         is_learning=model.learning.is_learning,
     )
-
-
-def _warm_lines(model: Model) -> np.ndarray:
-    """By kind with no baseline, then by baseline row."""
-    kinds = model.kinds_of_lines()
-    rows, lines = (
-        np.maximum(np.arange(len(kinds)) - len(KEY_KINDS), -1),
-        np.full(len(kinds), np.inf),
-    )
-    for index, rule in sorted(enumerate(model.rules), key=lambda pair: pair[1].view.seconds):
-        if rule.value and rule.view.reward == ("bytes",):
-            is_kind = kinds == KEY_KINDS.index(rule.view.key)
-            usual = model.baselines_at(index, rows[is_kind], BYTES)
-            lines[is_kind] = _WARM_BASELINES * usual + _WARM_VALUES * rule.value
-    return lines
 
 
 def candidates(

@@ -3,6 +3,9 @@
 import hashlib
 import uuid
 
+from dnsguard.core.times import DAY_SECONDS
+from dnsguard.model.model import Model
+
 
 def secret_from_seed(seed: int) -> bytes:
     return hashlib.sha256(b"dnsguard seed %d" % seed).digest()
@@ -29,3 +32,9 @@ class Draws:
 
     def incident_id(self, key: bytes, time: int) -> str:
         return self._digest(b"incident", b"%d %s" % (time, key))[:8].hex()
+
+
+def period_of(model: Model, window_seconds: int, seconds: int) -> tuple[int, int]:
+    """The start and length of the span that one draw holds for."""
+    length = DAY_SECONDS if model.draw == "day" else window_seconds
+    return seconds - seconds % length, length

@@ -8,7 +8,7 @@ from dnsguard.core.keys import DOMAIN
 from dnsguard.core.stored_names import fields_from, stored_form
 from dnsguard.core.times import DAY_SECONDS, SECOND
 from dnsguard.core.windows import BURST, BYTES, Windows
-from dnsguard.detect.evidence.evidence import Evidence
+from dnsguard.detect.evidence import Evidence
 
 Action = Literal["opened", "continued", "escalated", "closed"]
 Reason = Literal["volume", "client", "burst", "quiet", "verdict", "overflow", "end of input"]

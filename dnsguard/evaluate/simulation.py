@@ -84,7 +84,9 @@ class Simulation:
     ) -> ProbabilityRecorder:
         observer = ProbabilityRecorder(attacks)
         traffic = Batch.join([self.benign, queries]).sorted_by_time() if queries else self.benign
-        pipeline = Pipeline(self.config, model, self.secret, observer, keeps_all_totals=False)
+        pipeline = Pipeline(
+            self.config, model, self.secret, keeps_all_totals=False, detector=observer
+        )
         list(pipeline.run(traffic.slices(BATCH_ROWS), self.checkpoint))
         return observer
 

@@ -1,13 +1,20 @@
 """All that the features remember between queries, and its form as a checkpoint."""
 
 import secrets
+from collections.abc import Iterable
 from typing import cast
 
 import numpy as np
 
-from dnsguard.core.checkpoint import CHANGED_SLOTS, CHECKPOINT_ID, Checkpoint, is_by_slot
+from dnsguard.core.checkpoint import (
+    CHANGED_SLOTS,
+    CHECKPOINT_ID,
+    STORED_CHAR_MODELS,
+    Checkpoint,
+    is_by_slot,
+)
 from dnsguard.core.health import Health
-from dnsguard.core.keys import CLIENT, KEY_KINDS, KeyKind, domain_key
+from dnsguard.core.keys import CLIENT, DOMAIN, KEY_KINDS, KeyKind, domain_key
 from dnsguard.core.times import SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import METER_VERSION
 from dnsguard.features.meter.case_0x20 import count_randomisers
@@ -54,6 +61,10 @@ class FeatureTables:
         return self._totals[name]
 
     @property
+    def started(self) -> int:
+        return int(self.clock["started"][0])
+
+    @property
     def now(self) -> int:
         return int(self.clock["now"][0])
 
@@ -65,15 +76,14 @@ class FeatureTables:
     def evictions(self) -> int:
         return int(self.meter.keys.counters[EVICTIONS])
 
-    def health(self, lost_packets: int = 0) -> Health:
-        """Since it was last taken."""
+    def health(self, lost_packets: int = 0, *, resets: bool = False) -> Health:
+        """Return the health since the last call that reset it."""
         keys = self.meter.keys
+        largest_evicted = float(keys.counters[LARGEST_EVICTED])
+        if resets:
+            keys.counters[LARGEST_EVICTED] = 0
         randomisers = count_randomisers(keys.rows[: self.key_count + 1])
-        return Health(lost_packets, float(keys.counters[LARGEST_EVICTED]), randomisers)
-
-    def take_health(self, lost_packets: int = 0) -> Health:
-        health, self.meter.keys.counters[LARGEST_EVICTED] = self.health(lost_packets), 0
-        return health
+        return Health(lost_packets, largest_evicted, randomisers)
 
     def checkpoint(self, *, only_changes: bool = False) -> Checkpoint:
         """Views of the parts in use, by name. The changes leave out the meter's tree.
@@ -104,12 +114,23 @@ class FeatureTables:
         for totals in self._totals.values():
             totals.clear(slots)
 
-    def forget(self, key: bytes) -> None:
-        """A client, or a name, which may lie below its domain. Only keyed hashes of it remain."""
+    def forget(self, topmost_keys: Iterable[bytes], all_keys: Iterable[bytes]) -> None:
+        """Erase some clients, and some names with all below them. Only keyed hashes remain.
+
+        The meter keeps each key's last labels, so `all_keys` must list the keys below the names.
+        """
+        for key in topmost_keys:
+            self._forget_key(key)
+        hashes = hash_keys(self.meter.hash_key, [key for key in all_keys if key[0] == DOMAIN])
+        slots = np.flatnonzero(np.isin(self.meter.keys.rows["hash"], hashes))
+        self.meter.char_models[slots] = np.zeros(1, CHAR_MODEL)
+
+    def _forget_key(self, key: bytes) -> None:
+        """Erase a client, or a name, which may lie below its domain."""
         keys = self.meter.keys.rows[: self.key_count + 1]
         own = key if key[0] == CLIENT else domain_key(registered_domain(key[1:]))
         (key_hash,), self._whole_at = hash_keys(self.meter.hash_key, [own]), 0
-        # A speller holds its last labels: a client's those with no valid suffix.
+        # A character model holds its key's last labels. A client's are of names with no suffix.
         is_stale = (
             (keys["hash"] == key_hash) | (keys["kind"] == CLIENT) | ~keys["is_char_model_ready"]
         )
@@ -140,7 +161,7 @@ class FeatureTables:
             "keys": keys.rows[:slots],
             "ways": keys.ways,
             "counters": keys.counters,
-            "spellers": self.meter.char_models[:slots],
+            STORED_CHAR_MODELS: self.meter.char_models[:slots],
             "nodes": tree.nodes,
             "serial": tree.serial,
         } | {name: totals.rows[:slots] for name, totals in self._totals.items() if len(totals.rows)}

@@ -10,6 +10,7 @@ from dnsguard.features.top_clients import add_to_top_clients
 from dnsguard.jit import Floats, inline, kernel
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import prefetch
+from dnsguard.model.thresholds import threshold_of
 
 _AHEAD, _ROW = 8, WINDOW.itemsize
 
@@ -50,16 +51,16 @@ def _accumulate(total: np.void, window: np.void) -> None:
 
 
 @kernel
-def _look(
+def _add_to_totals(
     windows: WindowRows,
     kind: int,
     span: int,
     totals: WindowRows,
     earlier: _EarlierTotals,
-    lines: Floats,
-    looks: WindowRows,
+    thresholds: Floats,
+    passed: WindowRows,
 ) -> int:
-    """Add the windows to the totals, and copy each total that is above its line to `looks`."""
+    """Add the windows to the totals, and copy each total that is past its threshold to `passed`."""
     count = start = 0
     for index in range(len(windows)):
         window = windows[index]
@@ -75,8 +76,8 @@ def _look(
             if is_own and window["is_late"] and total["time"] >= start + span and len(earlier):
                 entry = _earlier_entry(earlier, window, span)
                 _add_features(entry["features"], window["features"])
-                looks[count] = window
-                total = looks[count]
+                passed[count] = window
+                total = passed[count]
                 for feature in range(BURST + 1):
                     total["features"][feature] = entry["features"][feature]
             elif is_own and total["time"] >= start:
@@ -86,8 +87,8 @@ def _look(
                     entry = _earlier_entry(earlier, total, span)
                     _add_features(entry["features"], total["features"])
                 totals[window["slot"]] = window
-        if total["features"][BYTES] > lines[window["baseline_row"] + 1]:
-            looks[count] = total
+        if total["features"][BYTES] > threshold_of(thresholds, kind, window["baseline_row"]):
+            passed[count] = total
             count += 1
     return count
 
@@ -97,16 +98,18 @@ class Totals:
         self.kind, self.seconds = kind, seconds
         self.rows = aligned(slots if seconds > WINDOW_SECONDS else 0, WINDOW)
         self._earlier = np.zeros(EARLIER_SPANS * len(self.rows) * keeps_earlier, _EARLIER)
-        self._looks = np.empty(0, WINDOW)
+        self._passed = np.empty(0, WINDOW)
 
     def clear(self, slots: np.ndarray) -> None:
         for table in filter(len, (self.rows, self._earlier.reshape(-1, EARLIER_SPANS))):
             table[slots] = np.zeros(1, table.dtype)
 
-    def add(self, windows: Windows, lines: np.ndarray) -> Windows:
-        """`lines` has the bytes worth a look: with no baseline, then by baseline row."""
-        if len(self._looks) < len(windows):
-            self._looks = np.empty(2 * len(windows), WINDOW)
+    def add(self, windows: Windows, thresholds: np.ndarray) -> Windows:
+        """Add closed windows to their keys' totals, and return each total past its threshold."""
+        if len(self._passed) < len(windows):
+            self._passed = np.empty(2 * len(windows), WINDOW)
         span = self.seconds * SECOND
-        count = _look(windows.rows, self.kind, span, self.rows, self._earlier, lines, self._looks)
-        return Windows(self._looks[:count], windows.text)
+        count = _add_to_totals(
+            windows.rows, self.kind, span, self.rows, self._earlier, thresholds, self._passed
+        )
+        return Windows(self._passed[:count], windows.text)

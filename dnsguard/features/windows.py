@@ -26,10 +26,10 @@ from dnsguard.features.meter.charge import Charges, is_redundant_forward
 from dnsguard.features.qname import NameRows, ParsedNames
 from dnsguard.features.top_clients import add_to_top_clients
 from dnsguard.jit import Bytes, Floats, inline, kernel
-from dnsguard.jit.hashing import tag_of
 from dnsguard.jit.hashmap import HashMap, map_get
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import BLOCK, append_bytes, copy_bytes, to_i64
+from dnsguard.jit.set_associative import tag_of
 
 MAX_OPEN_WINDOWS = 2**17  # Past this, the open ones close early, and their keys start new ones.
 _WINDOW = WINDOW_SECONDS * SECOND

@@ -57,8 +57,3 @@ def hash_client(key: HashKey, hi: int, lo: int) -> int:
 def avalanche(word: int) -> int:
     """A hash stirred once more, so that each of its bits will do as a table index."""
     return fold(word, 0x2545F4914F6CDD1D)
-
-
-@inline
-def tag_of(word: int) -> int:
-    return word >> 32

@@ -13,7 +13,7 @@ from typing import IO, Any, Literal
 
 import numpy as np
 
-from dnsguard.core.keys import KEY_KINDS, pack_keys, unpack_keys
+from dnsguard.core.keys import pack_keys, unpack_keys
 from dnsguard.core.stored_names import fields_from, stored_form
 from dnsguard.core.windows import BURST, FEATURES, METER_VERSION
 from dnsguard.errors import InputError
@@ -139,10 +139,6 @@ class Model:
         """Where their baselines are; -1 for a key with none."""
         rows = dict(zip(self.keys, range(len(self.keys)), strict=True))
         return np.array([rows.get(key, -1) for key in keys], np.int64)
-
-    def kinds_of_lines(self) -> np.ndarray:
-        """Kernels take a line for each kind of key with no baseline, then one for each baseline."""
-        return np.array([*range(len(KEY_KINDS)), *(key[0] for key in self.keys)])
 
     def without_keys(self, keys: Collection[bytes]) -> "Model":
         if not keys:

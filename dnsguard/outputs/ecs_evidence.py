@@ -8,8 +8,7 @@ from dnsguard.core.formatting import time_text
 from dnsguard.core.keys import CLIENT
 from dnsguard.core.names import labels_of, name_text
 from dnsguard.core.times import SECOND
-from dnsguard.detect.evidence.evidence import Evidence
-from dnsguard.detect.tracker import SHOWN_CLIENTS
+from dnsguard.detect.evidence import SHOWN_CLIENTS, Evidence
 from dnsguard.features.pseudonyms import is_pseudonym
 from dnsguard.features.public_suffix import is_public_suffix
 

@@ -9,8 +9,9 @@ import numpy as np
 from dnsguard.core.keys import KEY_KINDS, key_text
 from dnsguard.core.times import WINDOW_SECONDS
 from dnsguard.core.windows import FEATURES, Windows
-from dnsguard.detect.detector import period_of
+from dnsguard.features.tables import KEY_SLOTS
 from dnsguard.features.totals import Totals
+from dnsguard.model.thresholds import constant_thresholds
 from dnsguard.model.views import View
 from dnsguard.pipeline import Pipeline
 
@@ -40,9 +41,8 @@ class WindowPrinter:
 
     def __init__(self, pipeline: Pipeline, view: View, out: BinaryIO, as_json: bool) -> None:
         self._pipeline, self._view, self._out = pipeline, view, out
-        slots = len(pipeline.tables.meter.keys.rows)
-        self._totals = Totals(KEY_KINDS.index(view.key), view.seconds, slots)
-        self._lines = np.full(len(pipeline.model.keys) + 1, -1.0)  # Every total is worth a look.
+        self._totals = Totals(KEY_KINDS.index(view.key), view.seconds, KEY_SLOTS + 1)
+        self._thresholds = constant_thresholds(pipeline.model, -1)  # Every total passes.
         spans = [(rule.view.key, rule.view.seconds) for rule in pipeline.model.rules]
         self._rule = spans.index(span) if (span := (view.key, view.seconds)) in spans else None
         self._growing = [np.empty(0, _ROW)]
@@ -57,13 +57,13 @@ class WindowPrinter:
         self._labels: dict[int, tuple[bytes, str]] = {}  # Each key and its text, by hash.
 
     def add(self, closed: Windows) -> None:
-        looks = self._totals.add(closed, self._lines)
+        looks = self._totals.add(closed, self._thresholds)
         rows = np.zeros(len(looks), _ROW)
         rows["start"] = looks.seconds() // self._view.seconds * self._view.seconds
         rows["hash"], rows["features"] = looks.rows["key_hash"], looks.rows["features"]
         self._label(looks)
         if self._rule is not None:
-            rows["probability"] = self._pipeline.score(self._rule, looks).probabilities
+            rows["probability"] = self._pipeline.probabilities(self._rule, looks)
         if self._view.seconds == WINDOW_SECONDS:
             self._print(rows)
             return
@@ -93,13 +93,12 @@ class WindowPrinter:
         self._growing = [np.empty(0, _ROW)]
 
     def _print(self, rows: np.ndarray) -> None:
-        detector, model = self._pipeline.detector, self._pipeline.model
         is_flagged = np.zeros(len(rows), int)
         for index in np.flatnonzero(rows["probability"]).tolist():
             start, key_hash, _, probability = rows[index].item()
             key, _ = self._labels[key_hash]
-            period = period_of(model, self._view.seconds, start)
-            is_flagged[index] = detector.draws.draw(key, period) < probability
+            seconds = self._view.seconds
+            is_flagged[index] = self._pipeline.is_flagged(key, seconds, start, probability)
         columns = (
             _numbers_text(rows["start"], 0),
             [self._labels[key_hash][1] for key_hash in rows["hash"].tolist()],

@@ -11,8 +11,8 @@ from dnsguard.core.windows import BYTES, FEATURES
 from dnsguard.model.views import View
 from dnsguard.store.history import UNKNOWN_CLIENT
 from dnsguard.store.store import Store
-from dnsguard.train import decay
 from dnsguard.train.dataset import Block, FeatureRows, HistoryReader
+from dnsguard.train.decay import Absences
 from dnsguard.train.screen import screened
 from dnsguard.train.verdict_baselines import finalized
 
@@ -31,15 +31,10 @@ class Baselines:
         training_blocks: Sequence[Block],
         end: int,
     ) -> None:
-        """This also brings the state's record of absences, and its lessons, up to `end`."""
-        self._reader, self._training_blocks = reader, training_blocks
-        verdict_baselines = [
-            finalized(store, verdict_baseline, end)
-            for verdict_baseline in store.feedback.verdict_baselines()
-        ]
-        self._vouched = reader.keys.numbers_for(
-            [verdict_baseline.key for verdict_baseline in verdict_baselines]
-        )
+        """Work out the baselines as they stand at `end`. Only `save` writes to the state."""
+        self._store, self._reader, self._training_blocks = store, reader, training_blocks
+        by_verdict = [finalized(store, each, end) for each in store.feedback.verdict_baselines()]
+        self._verdict_keys = reader.keys.numbers_for([each.key for each in by_verdict])
         self._keys = list(reader.keys)
         self._peaks = {
             v.name: [block.peaks[v.name] for block in training_blocks] for v in config.views
@@ -49,29 +44,29 @@ class Baselines:
                 view.name: screened(self._peaks[view.name], store.secret, MIN_VALUES[view.key])
                 for view in config.views
             }
-        self._strengths = np.zeros(len(self._keys), np.float32)
+        self._weights = np.zeros(len(self._keys), np.float32)
         for block in training_blocks:
-            self._strengths[block.major_clients.keys] = 1
-        known = np.flatnonzero(self._strengths)
-        left = decay.decay_weights(
+            self._weights[block.major_clients.keys] = 1
+        known = np.flatnonzero(self._weights)
+        self._absences = Absences(
             store,
-            [self._keys[number] for number in (*known.tolist(), *self._vouched)],
-            np.array(
-                [0] * len(known) + [verdict_baseline.id for verdict_baseline in verdict_baselines],
-                np.int64,
-            ),
+            [self._keys[number] for number in (*known.tolist(), *self._verdict_keys)],
+            np.array([0] * len(known) + [each.id for each in by_verdict], np.int64),
             end,
         )
-        self._strengths[known] = left[: len(known)]
+        self._weights[known], left = np.split(self._absences.weights(), [len(known)])
         self.verdict_baselines = [
-            replace(verdict_baseline, weight=weight)
-            for verdict_baseline, weight in zip(
-                verdict_baselines, left[len(known) :].tolist(), strict=True
-            )
+            replace(each, weight=weight)
+            for each, weight in zip(by_verdict, left.tolist(), strict=True)
         ]
-        for verdict_baseline in self.verdict_baselines:
-            store.feedback.update_verdict_baseline(verdict_baseline)
         self._last: tuple[str, list[int], np.ndarray] = "", [], np.empty(0)
+
+    def save(self) -> None:
+        """Store the keys' absences, and the verdicts' baselines as they now stand."""
+        self._absences.save()
+        with self._store.transaction():
+            for each in self.verdict_baselines:
+                self._store.feedback.update_verdict_baseline(each)
 
     def _learned(self, view: View, blocks: list[int]) -> np.ndarray:
         """Each key's largest of each feature, in the taught blocks of these numbers."""
@@ -86,17 +81,17 @@ class Baselines:
 
     def for_rows(self, rows: FeatureRows, view: View, blocks: list[int]) -> np.ndarray:
         """The baselines of these rows' keys from only some of the taught blocks, and lessons."""
-        own = self._learned(view, blocks)[rows.keys] * self._strengths[rows.keys, None]
-        for row in np.flatnonzero(np.isin(self._vouched, rows.keys)):
-            is_its = rows.keys == self._vouched[row]
+        own = self._learned(view, blocks)[rows.keys] * self._weights[rows.keys, None]
+        for row in np.flatnonzero(np.isin(self._verdict_keys, rows.keys)):
+            is_its = rows.keys == self._verdict_keys[row]
             own[is_its] = np.maximum(own[is_its], self.verdict_baselines[row].baseline(view))
         return own
 
     def for_model(self, views: Sequence[View]) -> tuple[list[bytes], np.ndarray]:
         """Without the lessons, which are laid over whichever model is active."""
-        known, every = np.flatnonzero(self._strengths), list(range(len(self._training_blocks)))
+        known, every = np.flatnonzero(self._weights), list(range(len(self._training_blocks)))
         baselines = np.stack([self._learned(view, every)[known] for view in views], axis=1)
-        baselines *= self._strengths[known, None, None]
+        baselines *= self._weights[known, None, None]
         kept = np.flatnonzero(baselines.any(axis=(1, 2)))
         widest = np.argsort(-baselines[kept, :, BYTES].max(axis=1), kind="stable")
         kept = np.sort(kept[widest[:MAX_BASELINES]])
@@ -110,7 +105,7 @@ class Baselines:
         if not longest or not self._training_blocks:
             return {}
         every = list(range(len(self._training_blocks)))
-        sizes = self._learned(longest, every)[:, BYTES] * self._strengths
+        sizes = self._learned(longest, every)[:, BYTES] * self._weights
         widest = np.argsort(-sizes, kind="stable")[: 50 * _REVIEWED]
         widest = widest[sizes[widest] > MIN_VALUES["domain"]]
         totals = dict.fromkeys(widest.tolist(), 0.0)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dnsguard.core.keys import pack_keys, unpack_keys
 from dnsguard.core.times import HOUR_SECONDS
+from dnsguard.errors import InputError
 from dnsguard.store.recovery import arrays_or_quarantine
 from dnsguard.store.store import Store
 
@@ -19,21 +20,43 @@ _ABSENCE = np.dtype([(_VERDICT_ID, "<i8"), ("hours", "<i4"), ("longest", "<i4")]
 _FILE = "absences"
 
 
-def decay_weights(
-    store: Store, keys: Sequence[bytes], verdict_baselines: np.ndarray, end: int
-) -> np.ndarray:
-    """Bring each key's record up to `end`, and return the share of its baseline that is left.
+class Absences:
+    """How long each key has been away, up to some time. Only `save` writes to the state."""
 
-    `verdict_baselines` has the id of the lesson that each baseline comes from, or 0.
-    """
+    def __init__(self, store: Store, keys: Sequence[bytes], verdicts: np.ndarray, end: int) -> None:
+        """`verdicts` holds the id of each baseline that comes from a verdict, and otherwise 0."""
+        self._store, self._keys, self._is_damaged = store, keys, False
+        try:
+            saved = store.arrays(_FILE)
+        except InputError:
+            saved, self._is_damaged = None, True
+        self._rows, self._end = _counted(store, saved, keys, verdicts, end)
+
+    def weights(self) -> np.ndarray:
+        """Return the share of each baseline that is left."""
+        days = np.maximum(self._rows["longest"], self._rows["hours"]) / 24
+        return 0.5 ** (np.maximum(days - GRACE_DAYS, 0) / HALVING_DAYS) * (days < GONE_DAYS)
+
+    def save(self) -> None:
+        if self._is_damaged:
+            arrays_or_quarantine(self._store, _FILE)
+        keys = np.frombuffer(pack_keys(self._keys), np.uint8)
+        arrays = {"keys": keys, "absences": self._rows, "end": np.array(self._end)}
+        self._store.save_arrays(_FILE, arrays)
+
+
+def _counted(
+    store: Store, saved: dict | None, keys: Sequence[bytes], verdicts: np.ndarray, end: int
+) -> tuple[np.ndarray, int]:
+    """Add the history since the saved counts to them. Return them, and the time that they reach."""
     absences, start = np.zeros(len(keys), _ABSENCE), 0
-    absences[_VERDICT_ID] = verdict_baselines
+    absences[_VERDICT_ID] = verdicts
     is_counted = np.ones(len(keys), bool)
-    if saved := arrays_or_quarantine(store, _FILE):
+    if saved:
         start, before = min(int(saved["end"]), end), saved["absences"]
         known = zip(unpack_keys(saved["keys"].tobytes()), before[_VERDICT_ID].tolist(), strict=True)
         places = dict(zip(known, range(len(before)), strict=True))
-        entries = zip(keys, verdict_baselines.tolist(), strict=True)
+        entries = zip(keys, verdicts.tolist(), strict=True)
         rows = np.array([places.get(entry, -1) for entry in entries], np.int64)
         is_counted = rows >= 0
         absences[is_counted] = before[rows[is_counted]]
@@ -49,8 +72,4 @@ def decay_weights(
         is_seen = np.zeros(len(keys) + 1, bool)
         is_seen[[numbers.get(key, -1) for key in seen]] = True
         absences["hours"][is_seen[own]] = 0
-
-    packed = np.frombuffer(pack_keys(keys), np.uint8)
-    store.save_arrays(_FILE, {"keys": packed, "absences": absences, "end": np.array(end)})
-    days = np.maximum(absences["longest"], absences["hours"]) / 24
-    return 0.5 ** (np.maximum(days - GRACE_DAYS, 0) / HALVING_DAYS) * (days < GONE_DAYS)
+    return absences, end

@@ -55,22 +55,31 @@ def retrain(
     is_asked: bool = False,
     until: int = FOREVER,
 ) -> Decision:
-    """A person who asks for one gets the best of the whole history, with no day held back."""
+    """Learn a candidate and decide on it. A refused one leaves only its decision and its file.
+
+    A person who asks for a retrain gets the best of the whole history, with no day held back.
+    """
     with lock.learning(store.folder):
         try:
             active = store.models.load(store.models.active_decision().generation)
         except InputError:  # A new one is the cure for a damaged one.
             active = Model.load(STARTER_PATH)
         trainer = Trainer(store, config, reader, until)
-        if why := _why_unfit(trainer, active):
-            return store.models.add(trainer.model(), "refused", why, seconds)
-        if (
-            why := "It was trained by command."
-            if is_asked
-            else _why_untried(trainer, active, config)
-        ):
-            return store.models.add(trainer.model(), "promoted", why, seconds)
-        return store.models.add(*_tried(trainer, active, config), seconds)
+        decision = store.models.add(*_candidate(trainer, active, config, is_asked), seconds)
+        if decision.action == "promoted":
+            trainer.save_baseline_decay()
+        return decision
+
+
+def _candidate(
+    trainer: Trainer, active: Model, config: Config, is_asked: bool
+) -> tuple[Model, Action, str]:
+    """Return the candidate, whether to promote or refuse it, and the reason."""
+    if why := _why_unfit(trainer, active):
+        return trainer.model(), "refused", why
+    if why := "It was trained by command." if is_asked else _why_untried(trainer, active, config):
+        return trainer.model(), "promoted", why
+    return _tried(trainer, active, config)
 
 
 def _why_unfit(trainer: Trainer, active: Model) -> str | None:

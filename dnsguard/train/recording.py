@@ -12,7 +12,6 @@ from dnsguard.config import Config
 from dnsguard.core.batch import Batch
 from dnsguard.core.checkpoint import Checkpoint, is_by_slot
 from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
-from dnsguard.detect.detector import Detector
 from dnsguard.errors import InputError
 from dnsguard.features.qname import hash_keys
 from dnsguard.jit.hashing import HashKey
@@ -38,7 +37,7 @@ class Recording:
 
     def _new_pipeline(self) -> Pipeline:
         secret, starter = self._store.secret, Model.load(STARTER_PATH)
-        return Pipeline(self._config, starter, secret, Detector(secret), self._recorder.add)
+        return Pipeline(self._config, starter, secret, self._recorder.add)
 
     def read(self, batches: Iterable[Batch]) -> None:
         """The state's meter takes over where its own traffic ended, unless it started later."""
@@ -48,7 +47,7 @@ class Recording:
         checkpoint, start = self._store.checkpoint(), int(first.rows["time"][0])
         self.pipeline.resume(checkpoint, start)
         batches, clock = itertools.chain([first], rest), checkpoint and checkpoint["clock"][0]
-        if not clock or self.pipeline.tables.now or start < clock["started"]:
+        if not clock or self.pipeline.stats().meter_time or start < clock["started"]:
             self._run(batches)
         else:
             earlier, later = _split(batches, int(clock["now"]))
@@ -57,7 +56,7 @@ class Recording:
                 return
             self.pipeline = self._new_pipeline()
             self._run(itertools.chain([first], later), checkpoint)
-        if not clock or clock["now"] <= self.pipeline.tables.now:
+        if not clock or clock["now"] <= self.pipeline.stats().meter_time:
             positions = {name: a for name, a in (checkpoint or {}).items() if not is_by_slot(name)}
             self._store.save_checkpoint(positions | self.pipeline.checkpoint())
 
@@ -67,7 +66,7 @@ class Recording:
         self._recorder.flush()
 
     def _save(self, chunk: Chunk) -> None:
-        started = int(self.pipeline.tables.clock["started"][0]) // SECOND
+        started = self.pipeline.stats().meter_started // SECOND
         chunk = replace(chunk, meter_started=started - started % WINDOW_SECONDS)
         refused = self._store.history.add_after_learning(chunk)
         hours = self._refused_hours if refused else self._stored_hours

@@ -74,6 +74,11 @@ class Trainer:
             if (own := [view for view in self.views if view.key == kind])
         }
 
+    def save_baseline_decay(self) -> None:
+        """Store how far the baselines have decayed. Call it only once the model is promoted."""
+        if self.views:
+            self._baselines.save()
+
     def _settings_digest(self) -> str:
         parts = self._config.for_learning(), [exclusion.id for exclusion in self._reader.exclusions]
         text = re.sub(r"\.0\b", "", repr(parts))  # 5 and 5.0 are one setting.

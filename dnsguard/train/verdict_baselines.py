@@ -40,12 +40,16 @@ def learn_from_verdict(store: Store, key: bytes, first: int, last: int) -> int |
     return store.feedback.add_verdict_baseline(key, first, last, peaks)
 
 
-def finalized(store: Store, verdict_baseline: VerdictBaseline, end: int) -> VerdictBaseline:
-    """Lowered to what the next days bore out. They cannot raise it."""
-    if verdict_baseline.is_final or end < (until := verdict_baseline.last + _SETTLING_SECONDS):
-        return verdict_baseline
-    seen = _peaks(store.history.windows_of(verdict_baseline.key, verdict_baseline.first, until))
-    seen = np.maximum(
-        seen, verdict_baseline.peaks[0]
-    )  # The judged traffic may be forgotten by now.
-    return replace(verdict_baseline, peaks=np.minimum(verdict_baseline.peaks, seen), is_final=True)
+def finalized(store: Store, estimate: VerdictBaseline, end: int) -> VerdictBaseline:
+    """Lower a verdict's baseline to what the next days bore out. They cannot raise it.
+
+    If no model was promoted before those days were deleted, the oldest days that remain serve.
+    """
+    if estimate.is_final:
+        return estimate
+    later = (first for first, last in store.history.spans() if last > estimate.last)
+    if end < (until := max(estimate.last, next(later, end)) + _SETTLING_SECONDS):
+        return estimate
+    seen = _peaks(store.history.windows_of(estimate.key, estimate.first, until))
+    seen = np.maximum(seen, estimate.peaks[0])  # The judged traffic may be deleted by now.
+    return replace(estimate, peaks=np.minimum(estimate.peaks, seen), is_final=True)

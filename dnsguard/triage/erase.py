@@ -9,8 +9,8 @@ import numpy as np
 
 from dnsguard.core.keys import domain_key, pack_keys, unpack_keys
 from dnsguard.errors import InputError
-from dnsguard.features.tables import FeatureTables
 from dnsguard.model.model import Model
+from dnsguard.pipeline import Pipeline
 from dnsguard.store import lock
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.history import UNKNOWN_CLIENT, Chunk
@@ -56,11 +56,7 @@ def _with_keys_below(store: Store, target: EraseTarget) -> EraseTarget:
 
 def _strike_from_checkpoint(store: Store, target: EraseTarget) -> None:
     if checkpoint := store.checkpoint():
-        tables = FeatureTables(store.secret)
-        tables.resume(checkpoint, 2**62)
-        target.erase_from_tables(tables)
-        kept = {name: a for name, a in checkpoint.items() if not name.startswith("open_")}
-        store.save_checkpoint(kept | tables.checkpoint())
+        store.save_checkpoint(Pipeline.forget_in_checkpoint(checkpoint, store.secret, target))
 
 
 def _strike(store: Store, target: EraseTarget) -> None:

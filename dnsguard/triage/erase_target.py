@@ -6,16 +6,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from dnsguard.core.addresses import address_text
-from dnsguard.core.keys import CLIENT, DOMAIN, domain_key, key_text
+from dnsguard.core.keys import CLIENT, domain_key, key_text
 from dnsguard.core.names import name_from_text
 from dnsguard.detect.incident import Incident
-from dnsguard.features.meter.char_model import CHAR_MODEL
 from dnsguard.features.pseudonyms import is_pseudonym
-from dnsguard.features.qname import hash_keys
-from dnsguard.features.tables import FeatureTables
 
 
 def _reverse_key(address: bytes) -> bytes:
@@ -57,8 +52,8 @@ class EraseTarget:
         names = {key[1:] for key in self.keys - clients}
         self._names = tuple(name for name in names if names.isdisjoint(_parents(name)))
         self._addresses = {key[1:].hex() for key in clients}
-        self._topmost = [*clients, *map(domain_key, self._names)]
-        self._pattern = re.compile("|".join(map(_pattern, self._topmost)), re.IGNORECASE)
+        self.topmost_keys = [*clients, *map(domain_key, self._names)]
+        self._pattern = re.compile("|".join(map(_pattern, self.topmost_keys)), re.IGNORECASE)
 
     def covers(self, key: bytes) -> bool:
         return key in self.keys if key[0] == CLIENT else self._covers_name(key[1:])
@@ -99,11 +94,3 @@ class EraseTarget:
         if trigger := incident.trigger:
             client = "" if trigger.client in self._addresses else trigger.client
             incident.trigger = replace(trigger, client=client, name=kept(trigger.name) or "")
-
-    def erase_from_tables(self, tables: FeatureTables) -> None:
-        """The meter keeps each key's last labels, so it needs every key that lies below a name."""
-        for key in self._topmost:
-            tables.forget(key)
-        hashes = hash_keys(tables.meter.hash_key, [key for key in self.keys if key[0] == DOMAIN])
-        slots = np.flatnonzero(np.isin(tables.meter.keys.rows["hash"], hashes))
-        tables.meter.char_models[slots] = np.zeros(1, CHAR_MODEL)

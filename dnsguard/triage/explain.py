@@ -12,9 +12,9 @@ from dnsguard.core.keys import CLIENT, KEY_KINDS, key_text
 from dnsguard.core.names import labels_of
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
 from dnsguard.core.windows import BURST, BYTES, QUERIES
-from dnsguard.detect.detector import period_of
-from dnsguard.detect.draws import Draws
+from dnsguard.detect.draws import Draws, period_of
 from dnsguard.model.model import Model
+from dnsguard.model.thresholds import thresholds_of_key
 from dnsguard.render.incidents import record_facts
 from dnsguard.render.status import allowance_text
 from dnsguard.store.store import Store
@@ -235,17 +235,15 @@ def _judged(model: Model, draws: Draws, key: bytes, windows: np.ndarray) -> _Jud
         for row in np.flatnonzero(chances).tolist():
             period = period_of(model, view.seconds, int(seconds[row]))
             is_beaten = is_beaten or draws.draw(key, period) < chances[row]
-        allowances = model.baseline_limits(index, rows[:1])
-        value = rule.cover_value if rows[0] >= 0 and not rule.net else rule.value
+        for_bytes, for_burst = thresholds_of_key(model, index, int(rows[0]))
         views.append(
             {
                 "name": view.name,
                 "bytes": round(totals[:, BYTES].max(), 1),
                 "baseline_bytes": round(model.baselines_at(index, rows[:1])[0, BYTES], 1),
-                "line_bytes": value and round(allowances[0, BYTES] + value, 1),
+                "line_bytes": for_bytes and round(for_bytes, 1),
                 "burst": view.certain_burst and round(totals[:, BURST].max(), 1),
-                "line_burst": view.certain_burst
-                and round(float(rule.burst_threshold(allowances[:, BURST])[0]), 1),
+                "line_burst": for_burst and round(for_burst, 1),
                 "probability": round(float(chances.max()), 6),
             }
         )

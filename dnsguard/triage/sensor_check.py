@@ -11,7 +11,6 @@ from dnsguard.config import Config
 from dnsguard.core.addresses import address_text
 from dnsguard.core.batch import FORWARDED, QUESTION, Batch
 from dnsguard.core.distinct_addresses import distinct_addresses
-from dnsguard.detect.detector import Detector
 from dnsguard.ingest.hints import hint
 from dnsguard.ingest.stats import DUPLICATE, FORWARDED_COPY, ParseStats
 from dnsguard.model.model import STARTER_PATH, Model
@@ -32,7 +31,7 @@ class SensorCheck:
     def __init__(self, config: Config) -> None:
         self._config, self._responses = config, 0
         self._pipeline = Pipeline(
-            config, Model.load(STARTER_PATH), b"check", Detector(b"check"), keeps_all_totals=False
+            config, Model.load(STARTER_PATH), b"check", keeps_all_totals=False
         )
         self._clients, self._servers, self._forwarders = (Counter[bytes]() for _ in range(3))
 
@@ -75,7 +74,7 @@ class SensorCheck:
         yield from self._about_servers()
         share = stats.counts[DUPLICATE] / (stats.used + copies + stats.counts[DUPLICATE])
         yield Finding("ok", "Duplicates", f"{share:.0%} of queries were mirrored copies, left out.")
-        sources = self._pipeline.tables.take_health().case_randomisers
+        sources = self._pipeline.health().case_randomisers
         text = case_note(sources) if sources else "No source randomises letter case (0x20)."
         yield Finding("note" if sources else "ok", "Case", text)
         text = "Visible." if self._responses else "Not visible, so incidents will not show them."

@@ -6,11 +6,7 @@ from itertools import takewhile
 from dnsguard.core.names import labels_of, wire_name
 from dnsguard.core.times import SECOND
 from dnsguard.core.windows import BYTES
-from dnsguard.detect.evidence.accumulate import (
-    EXACT_SUBTREE_NAMES,
-    SUBTREE_LEVELS,
-    SUBTREE_SAMPLE_STRIDE,
-)
+from dnsguard.detect.evidence import EXACT_SUBTREE_NAMES, SUBTREE_LEVELS, SUBTREE_SAMPLE_STRIDE
 from dnsguard.detect.incident import Incident, Trigger
 from dnsguard.model.model import Model
 from dnsguard.outputs.ecs import trigger_amount

@@ -122,7 +122,7 @@ def test_a_source_that_randomises_case_pays_for_it_as_a_client():
     assert total(mixed, ME) > 3000 * 12 / 8
     run = pipeline()
     list(run.run([mixed]))
-    assert run.tables.take_health().case_randomisers == 1
+    assert run.health().case_randomisers == 1
 
 
 def test_a_tunnel_in_case_alone_is_no_such_source():
@@ -144,8 +144,8 @@ def test_a_full_table_evicts_small_totals_and_keeps_the_tunnel(monkeypatch):
         run.run([batch_of([*flood, *tunnel("example.com", 120, gap=0.5)]).sorted_by_time()])
     )
     assert [(a.key, a.incident.client) for a in alerts] == [(EXAMPLE, address(CLIENT).hex())]
-    assert run.tables.evictions > 10_000
-    assert 0 < run.tables.take_health().largest_evicted_bytes < 10
+    assert run.stats().evictions > 10_000
+    assert 0 < run.health().largest_evicted_bytes < 10
 
 
 def test_more_keys_than_open_windows_lose_nothing():

@@ -11,7 +11,6 @@ import pytest
 from dnsguard.config import Config
 from dnsguard.core.batch import Batch
 from dnsguard.core.windows import FEATURES
-from dnsguard.detect.detector import Detector
 from dnsguard.evaluate.pcap_writer import write_capture
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.model.model import STARTER_PATH, Model
@@ -91,7 +90,7 @@ def batch_of(packets):
 
 def pipeline(model=None, config=None, secret=SECRET, on_closed=None):
     model = model or Model.load(STARTER_PATH)
-    return Pipeline(config or Config(), model, secret, Detector(secret), on_closed)
+    return Pipeline(config or Config(), model, secret, on_closed)
 
 
 def windows_of(batches, **options):

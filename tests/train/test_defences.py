@@ -57,7 +57,7 @@ def baseline(model, domain):
 def incidents(store, packets, config=SHORT):
     run = pipeline(store.model(), config, store.secret)
     alerts = list(run.run([batch_of(packets).sorted_by_time()], store.checkpoint()))
-    return run.detector.expected_alerts, {alert.key for alert in alerts}
+    return run.stats().expected_alerts, {alert.key for alert in alerts}
 
 
 def junk(day, count, queries, clients=HOSTILE, size=30):
@@ -92,7 +92,8 @@ def test_baselines_outlast_a_holiday_and_fade_for_good(store):
     def live(first, last, *domains):
         hours = range(24 * first, 24 * last)
         record(store, [query(h * 3600 + 9, f"www.{d}") for h in hours for d in ("a.com", *domains)])
-        model = learn(store, SHORT)
+        retrain(store, SHORT, 0, is_asked=True)
+        model = store.model()
         delete_unused_history(store, SHORT)
         return baseline(model, "gone.com") / baseline(model, "a.com")
 
@@ -205,6 +206,40 @@ def test_the_days_after_a_verdict_can_lower_its_baseline_but_not_raise_it(store)
     retrain(store, SHORT, 0)
     assert baseline(store.model(), "more.com") == estimate > 80_000
     assert 600 < baseline(store.model(), "once.com") < 1000
+
+
+def pin(store, action="pinned"):
+    store.models.decide(store.models.load(1), action, "A test.", 0)
+
+
+def test_a_refused_candidate_leaves_only_its_decision_and_its_file(store):
+    def stored():
+        (verdict,) = store.feedback.verdict_baselines()
+        files = {p.name: p.read_bytes() for p in store.folder.glob("*.npz")}
+        return verdict.is_final, verdict.peaks.tobytes(), files
+
+    record(store, days(0, 4), tunnel("once.com", 20, 4 * DAY - 600, 30))
+    learn_from_verdict(store, domain_key(name("once.com")), MIDNIGHT, MIDNIGHT + 4 * DAY)
+    retrain(store, SHORT, 0)
+    pin(store)
+    record(store, days(4, 4))
+    before = stored()
+    assert retrain(store, SHORT, 0).action == "refused"
+    assert (stored(), store.models.kept()) == (before, [1, 2])
+    pin(store, "unpinned")
+    assert retrain(store, SHORT, 0, is_asked=True).action == "promoted"
+    is_final, _, files = stored()
+    assert is_final
+    assert files["absences.npz"] != before[2]["absences.npz"]
+
+
+def test_a_verdicts_baseline_outlasts_a_long_time_with_no_promotion(store):
+    record(store, days(0, 4), tunnel("av.com", 20, 4 * DAY - 600, 30))
+    learn_from_verdict(store, domain_key(name("av.com")), MIDNIGHT, MIDNIGHT + 4 * DAY)
+    record(store, days(9, 4), tunnel("av.com", 2800, 9 * DAY, 120))  # Days 4 to 8 are deleted.
+    retrain(store, SHORT, 0)
+    assert store.feedback.verdict_baselines()[0].is_final
+    assert baseline(store.model(), "av.com") > 20_000
 
 
 @pytest.mark.parametrize("what", ["domain", "client", "time"])

@@ -19,7 +19,7 @@ def taught(store, packets, config):
 def false_alerts(store, model, config, packets):
     run = pipeline(model, config, store.secret)
     list(run.run([batch_of(packets)], store.checkpoint()))
-    return run.detector.expected_alerts, run.window_count
+    return run.stats().expected_alerts, run.stats().domain_windows
 
 
 @pytest.mark.parametrize(

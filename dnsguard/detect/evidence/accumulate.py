@@ -33,6 +33,7 @@ from dnsguard.jit import Bytes, Ints, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, avalanche, quick_hash
 from dnsguard.jit.hashmap import HashMap, map_get
 from dnsguard.jit.primitives import append_bytes, byte, lower_case, to_i64
+from dnsguard.jit.set_associative import first_way
 
 _NEW_NAMES, _REPEATS, _TYPE, _CASE, _EDNS, _OTHER = range(len(PARTS))
 SUBTREE_LEVELS = 3
@@ -49,7 +50,7 @@ def _count(buffer: EvidenceBuffer, page: int, table: int, subject: int, amount: 
 
     In a full set a newcomer wears down the smallest, so the heavy keep their places and sums.
     """
-    first = (TABLES * page + table) * COUNTERS + (avalanche(subject) & COUNTERS - _WAYS)
+    first = (TABLES * page + table) * COUNTERS + first_way(avalanche(subject), COUNTERS, _WAYS)
     place, is_own = first, False
     for way in range(first, first + _WAYS):
         counter = buffer.counters[way]
@@ -84,7 +85,7 @@ def _keep_name(
 def _note_parts(header: np.void, query: np.void, domain: np.void, client: np.void) -> None:
     """A domain's EDNS is beside its total: its clients pay that."""
     parts, is_client = header["parts"], header["kind"] == CLIENT
-    edns = client["aside"] / 8 if client["slot"] else 0.0
+    edns = client["non_question_bits"] / 8 if client["slot"] else 0.0
     own_case = client["case_bits"] / 8 if client["slot"] and is_client else 0.0
     other = query["unread_bytes"] * is_client
     parts[_EDNS] += edns
@@ -92,7 +93,7 @@ def _note_parts(header: np.void, query: np.void, domain: np.void, client: np.voi
     parts[_OTHER] += other
     named = client["bytes"] - edns - own_case - other if is_client else domain["bytes"]
     if domain["slot"] and named > 1e-3:
-        for_type = min(-math.log2(float(domain["aside"])) / 8, named)
+        for_type = min(-math.log2(float(domain["type_probability"])) / 8, named)
         case = min(domain["case_bits"] / 8, named - for_type)
         parts[_TYPE] += for_type
         parts[_CASE] += case
@@ -269,10 +270,15 @@ class Cursor:
     """A place in some rows, which are noted in order."""
 
     def __init__(
-        self, seen: ChargedRows, chosen: np.ndarray, pages: HashMap, *, is_batch: bool
+        self, charged_rows: ChargedRows, chosen: np.ndarray, pages: HashMap, *, is_batch: bool
     ) -> None:
         """A batch is for the pages that were listed when it came. Other rows are for one page."""
-        self._rows = _Rows(seen.batch.rows, seen.batch.text, seen.charges.reshape(-1), seen.stamps)
+        self._rows = _Rows(
+            charged_rows.batch.rows,
+            charged_rows.batch.text,
+            charged_rows.charges.reshape(-1),
+            charged_rows.stamps,
+        )
         self._pages, self._is_batch, self.chosen = pages, is_batch, chosen
 
     def advance(self, buffer: EvidenceBuffer, key: HashKey, until: int) -> list[int]:

@@ -15,6 +15,7 @@ from dnsguard.core.times import NEVER, SECOND, WINDOW_SECONDS
 from dnsguard.detect.evidence import buffer
 from dnsguard.detect.evidence.buffer import HASH_BITS, LATER_NAMES, PARTS, EvidenceBuffer
 
+SHOWN_CLIENTS = 5  # An event lists this many of the clients.
 EXACT_NAMES = 4096  # Past this, distinct names are estimated from the least of their hashes.
 _KEPT, _KEPT_SUBTREES, _TIMELINE_STEPS = 128, 32, 48
 _STEPS = (WINDOW_SECONDS, 60, 300, 900, 1800, 3600)  # Each divides the next; then they double.
@@ -70,8 +71,8 @@ class Evidence:
         """Only clients are changed in place."""
         return replace(self, clients={name: replace(c) for name, c in self.clients.items()})
 
-    def wants(self) -> dict[str, int]:
-        """What a blank page of its notes must be told."""
+    def page_settings(self) -> dict[str, int]:
+        """Return the header fields that a blank page of the buffer needs for this evidence."""
         limit = self.hashes[-1] if self.is_estimated else 2**HASH_BITS
         return {
             "named_before": self.named_queries,

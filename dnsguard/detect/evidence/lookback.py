@@ -21,14 +21,14 @@ from dnsguard.features.meter.charge import Charges
 from dnsguard.features.qname import NameRows
 from dnsguard.features.windows import ChargedBatch
 from dnsguard.jit import Bytes, Floats, Ints, kernel
-from dnsguard.jit.primitives import pick
+from dnsguard.model.thresholds import threshold_of
 
 RECENT_SECONDS = 600
-_RECENT_ROWS, _WARM_ROWS = 2**16, 2**17
+_RECENT_ROWS, _NEAR_THRESHOLD_ROWS = 2**16, 2**17
 _SMALL_PIECE, _LOOSE_PIECES = 2**12, 64
 _FILTER_SIZE = 2**14
 _BUSY = 10_000  # Of a key with a line above this, only new names are kept: repeats are legion.
-_WARM, _FOLLOWED = 1, 2
+_NEAR_THRESHOLD, _COLLECTED = 1, 2
 
 
 # What evidence needs of a row beside its charges.
@@ -118,25 +118,30 @@ class _BoundedBuffer:
 
 
 class _Filter(NamedTuple):
-    lines: Floats  # A day's bytes that make a key warm: by kind with no baseline, then by row.
-    followed: Bytes  # By the low bits of a key's hash.
+    thresholds: Floats  # The day's bytes past which a key's queries are kept for a day.
+    collected: Bytes  # By the low bits of a key's hash.
 
 
 class _Selection(NamedTuple):
     stamps: Stamps
-    warm: Ints  # A count, then so many rows.
-    followed: Ints
+    near_threshold: Ints  # A count, then so many rows.
+    collected: Ints
 
 
 @kernel
 def _select_rows(
-    rows: Queries, names: NameRows, charges: Charges, sieve: _Filter, now: int, sifted: _Selection
+    rows: Queries,
+    names: NameRows,
+    charges: Charges,
+    row_filter: _Filter,
+    now: int,
+    selection: _Selection,
 ) -> int:
-    warm = followed = 0
+    near_threshold = collected = 0
     for index in range(len(rows)):
         if rows[index]["content"] != ANSWER:
             now = max(now, rows[index]["time"])
-        stamp, name, mark = sifted.stamps[index], names[index], 0
+        stamp, name, mark = selection.stamps[index], names[index], 0
         stamp["time"], stamp["name_hash"], stamp["key_length"] = (
             now,
             name["hash"],
@@ -144,31 +149,35 @@ def _select_rows(
         )
         for kind in range(DOMAIN, CLIENT + 1):
             charge = charges[2 * index + kind]
-            mark |= sieve.followed[charge["key_hash"] & _FILTER_SIZE - 1]
+            mark |= row_filter.collected[charge["key_hash"] & _FILTER_SIZE - 1]
             if charge["slot"]:
-                row = charge["baseline_row"]
-                line = sieve.lines[pick(row >= 0, len(KEY_KINDS) + row, kind)]
-                mark |= (charge["day_bytes"] > line) & ((line < _BUSY) | (charge["burst"] > 0))
-        sifted.warm[1 + warm] = sifted.followed[1 + followed] = index
-        # A followed key has its evidence already, and must not crowd out the others'.
-        warm, followed = warm + (mark == _WARM), followed + (mark >= _FOLLOWED)
-    sifted.warm[0], sifted.followed[0] = warm, followed
+                threshold = threshold_of(row_filter.thresholds, kind, charge["baseline_row"])
+                mark |= (charge["day_bytes"] > threshold) & (
+                    (threshold < _BUSY) | (charge["burst"] > 0)
+                )
+        selection.near_threshold[1 + near_threshold] = selection.collected[1 + collected] = index
+        # A key whose evidence is being collected must not crowd out the other keys' rows.
+        near_threshold, collected = (
+            near_threshold + (mark == _NEAR_THRESHOLD),
+            collected + (mark >= _COLLECTED),
+        )
+    selection.near_threshold[0], selection.collected[0] = near_threshold, collected
     return now
 
 
 class LookbackBuffer:
     def __init__(self) -> None:
-        self._sieve = _Filter(np.full(len(KEY_KINDS), np.inf), np.zeros(_FILTER_SIZE, np.uint8))
+        self._filter = _Filter(np.full(len(KEY_KINDS), np.inf), np.zeros(_FILTER_SIZE, np.uint8))
         self.clear()
 
     def clear(self) -> None:
         self._now = 0
         self._judged_until: dict[int, int] = {}
         self._recent = _BoundedBuffer(RECENT_SECONDS + 2 * WINDOW_SECONDS, _RECENT_ROWS)
-        self._warm = _BoundedBuffer(DAY_SECONDS + RECENT_SECONDS, _WARM_ROWS)
+        self._near_threshold = _BoundedBuffer(DAY_SECONDS + RECENT_SECONDS, _NEAR_THRESHOLD_ROWS)
 
-    def set_thresholds(self, lines: np.ndarray) -> None:
-        self._sieve = self._sieve._replace(lines=lines)
+    def set_thresholds(self, thresholds: np.ndarray) -> None:
+        self._filter = self._filter._replace(thresholds=thresholds)
 
     def reset_key(self, key_hash: int) -> None:
         """What a verdict has settled is no evidence for the key's next incident."""
@@ -176,32 +185,41 @@ class LookbackBuffer:
         self._judged_until = {h: time for h, time in self._judged_until.items() if time > since}
         self._judged_until[key_hash] = self._now
 
-    def follow(self, key_hashes: Iterable[int]) -> None:
-        self._sieve.followed[:] = 0
-        self._sieve.followed[[key_hash & _FILTER_SIZE - 1 for key_hash in key_hashes]] = _FOLLOWED
+    def set_collected(self, key_hashes: Iterable[int]) -> None:
+        self._filter.collected[:] = 0
+        self._filter.collected[[key_hash & _FILTER_SIZE - 1 for key_hash in key_hashes]] = (
+            _COLLECTED
+        )
 
     def add(self, charged: ChargedBatch) -> tuple[ChargedRows, np.ndarray]:
-        """Return all its rows, of which it needs one, and those that may be of followed keys."""
+        """Take a batch that is not empty. Return its rows, and which may be of collected keys."""
         (batch, names, charges), before = charged, self._now
-        sifted = _Selection(np.empty(len(batch), STAMP), *np.empty((2, 1 + len(batch)), np.int64))
-        self._now = _select_rows(batch.rows, names.rows, charges, self._sieve, before, sifted)
-        seen = ChargedRows(batch, charges.reshape(-1, len(KEY_KINDS)), sifted.stamps)
-        warm, followed = (rows[1 : 1 + rows[0]] for rows in (sifted.warm, sifted.followed))
+        selection = _Selection(
+            np.empty(len(batch), STAMP), *np.empty((2, 1 + len(batch)), np.int64)
+        )
+        self._now = _select_rows(batch.rows, names.rows, charges, self._filter, before, selection)
+        seen = ChargedRows(batch, charges.reshape(-1, len(KEY_KINDS)), selection.stamps)
+        near_threshold, collected = (
+            rows[1 : 1 + rows[0]] for rows in (selection.near_threshold, selection.collected)
+        )
         self._recent.add(seen, before, is_whole=True)
-        if len(warm):
-            self._warm.add(seen[warm], before, is_whole=False)
-        return seen, followed
+        if len(near_threshold):
+            self._near_threshold.add(seen[near_threshold], before, is_whole=False)
+        return seen, collected
 
     def of_key(self, kind: int, key_hash: int, time: int) -> ChargedRows:
         """From a day before `time`, to the end of what has been added."""
         split = max(time - RECENT_SECONDS * SECOND, self._recent.whole_from)
         first = self._judged_until.get(key_hash, -1) + 1
-        spans = (self._warm, time - DAY_SECONDS * SECOND, split), (self._recent, split, NEVER)
+        spans = (
+            (self._near_threshold, time - DAY_SECONDS * SECOND, split),
+            (self._recent, split, NEVER),
+        )
         return ChargedRows.join(
             [
                 piece.of_key(kind, key_hash).between(max(start, first), end)
-                for shelf, start, end in spans
-                for piece in shelf.pieces
+                for buffer, start, end in spans
+                for piece in buffer.pieces
                 if piece is self._recent.pieces[-1] or key_hash in piece.hashes[kind]
             ]
         )

@@ -37,8 +37,8 @@ def why_shared(address: bytes, role: str | None, recent: Iterable[ChargedRows]) 
     if role and role.lower().startswith(_SHARED_ROLES):
         return "role"
     words, marks = np.frombuffer(address, np.int64), np.zeros(_PLACES, np.uint8)
-    for seen in recent:
-        if _mark_domains(seen.batch.rows, seen.charges.reshape(-1), words, marks):
+    for charged_rows in recent:
+        if _mark_domains(charged_rows.batch.rows, charged_rows.charges.reshape(-1), words, marks):
             return "forwarder"
     # Its unfamiliar domains may be the leak itself, spread over many.
     domains = np.count_nonzero(marks & _FAMILIAR) or np.count_nonzero(marks)

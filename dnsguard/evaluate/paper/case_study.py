@@ -10,7 +10,6 @@ from dnsguard.config import Config
 from dnsguard.core.batch import Batch
 from dnsguard.core.keys import DOMAIN
 from dnsguard.core.windows import ENTROPY, LENGTH, SPECIAL, Windows
-from dnsguard.detect.detector import Detector
 from dnsguard.errors import InputError
 from dnsguard.evaluate.paper.result import Result
 from dnsguard.evaluate.paper.synthetic import PHI
@@ -36,11 +35,7 @@ def games(batches: Iterable[Batch], config: Config, seed: int) -> tuple[Game, Ga
         ranked = np.vstack([kept.pop(), np.column_stack([random.random(len(rows)), rows])])
         kept.append(ranked[np.argsort(ranked[:, 0], kind="stable")[:MAX_WINDOWS]])
 
-    list(
-        Pipeline(config, Model(()), b"", Detector(b"", {}), keep, keeps_all_totals=False).run(
-            batches
-        )
-    )
+    list(Pipeline(config, Model(()), b"", keep, keeps_all_totals=False).run(batches))
     if len(rows := kept[0][:, 1:]) < MIN_WINDOWS:
         raise InputError(f"The input has {len(rows)} windows. Give at least {MIN_WINDOWS}.")
     upper, cut = np.quantile(rows, _ACTION_QUANTILE, axis=0) + 1, 3 * len(rows) // 4

@@ -17,7 +17,6 @@ import numpy as np
 from dnsguard.config import Config
 from dnsguard.core.times import DAY_SECONDS, SECOND
 from dnsguard.core.windows import BYTES, Windows
-from dnsguard.detect.detector import Detector
 from dnsguard.evaluate.poisoning.attackers import HOSTILE_KEY, Attacker, as_queries
 from dnsguard.evaluate.poisoning.days import DAY, SyntheticDays
 from dnsguard.evaluate.simulation import ProbabilityRecorder
@@ -64,7 +63,7 @@ class _Campaign:
         observer.rises.clear()
         if self._pipeline is None:
             self._pipeline = Pipeline(
-                self._config, model, secrets.token_bytes(), observer, self._note
+                self._config, model, secrets.token_bytes(), self._note, detector=observer
             )
         self._pipeline.reconfigure(self._config, model)
         list(self._pipeline.run(queries.slices(BATCH_ROWS)))
@@ -114,7 +113,7 @@ class PoisoningSimulation:
         days, models, flagged = [], [], np.zeros(0)
         with _new_store() as store:
             reader, model = HistoryReader(store, config.views), store.model()
-            site = Pipeline(self._config, model, store.secret, Detector(store.secret))
+            site = Pipeline(self._config, model, store.secret)
             campaign = attacker and _Campaign(attacker, config, store.history.add)
             for number in range(self._count):
                 midnight, moved = self._days.midnight + number * DAY, 0.0

@@ -17,7 +17,7 @@ from dnsguard.core.batch import (
     Batch,
     Queries,
 )
-from dnsguard.core.keys import CLIENT, DOMAIN, KEY_KINDS
+from dnsguard.core.keys import CLIENT, DOMAIN
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
 from dnsguard.features.allowances import Matches, UsageRows, consume_allowance
 from dnsguard.features.meter.case_0x20 import observe_case, randomises_case
@@ -47,9 +47,10 @@ from dnsguard.jit.hashing import hash_client
 from dnsguard.jit.hashmap import HashMap, map_get
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import to_i64
+from dnsguard.model.thresholds import threshold_of
 
 BURST_SECONDS = 120
-_ORDINARY_ENVELOPE = 48  # Flags, EDNS, a cookie and a client subnet fit in this many bytes.
+_ORDINARY_NON_QUESTION_BYTES = 48  # Flags, EDNS, a cookie and a client subnet fit in this many.
 _HANDED_TO_DOMAIN = 500  # Past this burst the domain's own rule takes over from the client's.
 _AHEAD, _DAY = 8, DAY_SECONDS * SECOND
 
@@ -65,9 +66,11 @@ CHARGE = np.dtype(
         # The rest is only for evidence.
         ("day_bytes", "f4"),
         ("first_seconds", "u4"),
-        ("aside", "f4"),  # A domain's: the chance of the type. A client's: bits for the envelope.
         ("case_bits", "f4"),
-    ]
+        ("type_probability", "f4"),  # Only a domain's charge has this.
+        ("non_question_bits", "f4"),  # Only a client's charge has this.
+    ],
+    align=True,
 )
 Charges = Annotated[np.ndarray, CHARGE]
 
@@ -78,47 +81,75 @@ class ChargeConfig(NamedTuple):
     """What the charges need of the configuration and the model."""
 
     resolvers: Annotated[np.ndarray, NETWORK]
-    baselines: HashMap  # Their rows in the model.
-    burst_thresholds: Floats  # For each kind of key with no baseline, then by baseline row.
+    baselines: HashMap  # From the hash of a key to its row in the model.
+    burst_thresholds: Floats
     learning_seconds: int
-    has_learned_baselines: (
-        int  # Whether the baselines were learned, and are not only from verdicts.
-    )
+    has_learned_baselines: int  # It is 0 if the model has none, or only those of verdicts.
     allowances: UsageRows
 
 
+class _Moment(NamedTuple):
+    """When a query is charged."""
+
+    now: int  # The meter's clock, which never goes back.
+    time: int  # The time of the query's window, which is earlier than `now` only in a backlog.
+    midnight: int  # The start of the day that holds `now`.
+    meter_started: int
+
+
+class _Cost(NamedTuple):
+    bits: float
+    new_bits: float  # The part of the bits that is for something new, and so adds to the burst.
+
+
 @inline
-def _is_resolver(site: ChargeConfig, query: np.void) -> bool:
-    for index in range(len(site.resolvers)):
-        if is_within(site.resolvers[index], query["server_hi"], query["server_lo"]):
+def _is_resolver(config: ChargeConfig, query: np.void) -> bool:
+    for index in range(len(config.resolvers)):
+        if is_within(config.resolvers[index], query["server_hi"], query["server_lo"]):
             return True
     # A log may not name the server.
     return bool(query["flags"] & TO_RESOLVER or not query["server_hi"] | query["server_lo"])
 
 
 @inline
-def _look_up_baseline(site: ChargeConfig, key: np.void) -> None:
-    row = key["baseline_row"] = map_get(site.baselines, key["hash"])
-    key["burst_threshold"] = site.burst_thresholds[
-        len(KEY_KINDS) + row if row >= 0 else key["kind"]
-    ]
+def _is_uncharged(config: ChargeConfig, query: np.void) -> bool:
+    """Responses are free, and so is one sent to a resolver, which never passes it on."""
+    if query["content"] == ANSWER:
+        return True
+    return bool(query["flags"] & CLAIMS_RESPONSE and _is_resolver(config, query))
 
 
 @inline
-def _slot(meter: Meter, site: ChargeConfig, key_hash: int, kind: int, now: int, spared: int) -> int:
+def _look_up_baseline(config: ChargeConfig, key: np.void) -> None:
+    row = key["baseline_row"] = map_get(config.baselines, key["hash"])
+    key["burst_threshold"] = threshold_of(config.burst_thresholds, key["kind"], row)
+
+
+@inline
+def _slot_of(
+    meter: Meter, config: ChargeConfig, key_hash: int, kind: int, now: int, spared: int
+) -> int:
+    """Find a key's slot, or give it one, though never by evicting the slot `spared`."""
     slot = find_key(meter.keys, key_hash)
     if not slot:
         slot = add_key(meter.keys, key_hash, now, spared)
         meter.keys.rows[slot]["kind"] = kind
-        _look_up_baseline(site, meter.keys.rows[slot])
+        _look_up_baseline(config, meter.keys.rows[slot])
     return slot
 
 
 @inline
-def _expect(
-    meter: Meter, query: np.void, text: np.ndarray, name: np.void, paths: np.ndarray
+def _prefetch_ahead(
+    meter: Meter,
+    rows: np.ndarray,
+    text: np.ndarray,
+    names: ParsedNames,
+    index: int,
+    is_evicting: bool,
 ) -> None:
-    """Start to fetch what a coming query will need. For a common name, most is at hand."""
+    """Start to fetch from memory what the queries a few rows after `index` will need."""
+    coming = min(index + _AHEAD, len(rows) - 1)
+    query, name = rows[coming], names.rows[coming]
     slot = prefetch_key(meter.keys, name["key_hash"])
     prefetch_node(meter.tree, name["key_hash"])
     prefetch_node(meter.tree, name["hash"])
@@ -126,21 +157,35 @@ def _expect(
         client = hash_client(meter.hash_key, query["client_hi"], query["client_lo"])
         prefetch_new_key(meter.keys, name["key_hash"])
         prefetch_domain_choice(meter, client, name)
-        prefetch_new_name(meter, slot, text, query["start"], name, paths)
+        prefetch_new_name(meter, slot, text, query["start"], name, names.paths)
+    sooner = names.rows[min(index + _AHEAD // 2, len(rows) - 1)]
+    if is_evicting and sooner["is_rare"]:
+        prefetch_char_model(meter.char_models, prefetch_eviction(meter.keys, sooner["key_hash"]))
 
 
 @inline
-def _familiar_before(site: ChargeConfig, clock: np.void) -> int:
-    """Until a model lists them, domains known for a day, or half the time watched, are familiar."""
-    age = min((clock["now"] - clock["started"]) // 2, _DAY)
-    return int(min(clock["now"] - age, clock["started"] + site.learning_seconds * SECOND))
+def _advance_clock(clock: np.void, query: np.void, midnight: int) -> _Moment:
+    """Move the clock on to a query. `midnight` is the last one known, which spares a division."""
+    now = clock["now"] = max(clock["now"], query["time"])
+    if not clock["started"]:
+        clock["started"] = now
+    if now >= midnight + _DAY:
+        midnight = now - now % _DAY
+    return _Moment(now, query["time"] if query["flags"] & LATE else now, midnight, clock["started"])
 
 
 @inline
-def _is_familiar(site: ChargeConfig, key: np.void, clock: np.void) -> bool:
-    if site.has_learned_baselines or key["baseline_row"] >= 0:
+def _is_known_domain(config: ChargeConfig, key: np.void, moment: _Moment) -> bool:
+    """A domain is known if it has a baseline.
+
+    Until baselines are learned, it is also known if it was first seen in the learning period, and
+    at least a day ago or in the first half of the time watched.
+    """
+    if config.has_learned_baselines or key["baseline_row"] >= 0:
         return bool(key["baseline_row"] >= 0)
-    return bool(to_i64(key["first_seconds"]) * SECOND < _familiar_before(site, clock))
+    age = min((moment.now - moment.meter_started) // 2, _DAY)
+    limit = min(moment.now - age, moment.meter_started + config.learning_seconds * SECOND)
+    return bool(to_i64(key["first_seconds"]) * SECOND < limit)
 
 
 @inline
@@ -158,30 +203,118 @@ def _add_to_burst(burst: np.void, time: int, new_bits: float) -> float:
 
 
 @inline
-def _post(
-    charge: np.void,
-    meter: Meter,
-    slot: int,
-    now: int,
-    time: int,
-    midnight: int,
-    bits: float,
-    new_bits: float,
-) -> None:
-    """Fill in a key's charge. `time` is earlier than `now` only for a late query."""
-    key = meter.keys.rows[slot]
-    key["day_bytes"], key["last_time"] = bytes_today(key, midnight) + bits / 8, now
-    charge["key_hash"], charge["slot"], charge["bytes"] = key["hash"], slot, bits / 8
+def _record_charge(charge: np.void, meter: Meter, slot: int, moment: _Moment, cost: _Cost) -> None:
+    """Add a cost to the day's total and the burst of the key in a slot, and fill in its charge."""
+    key, amount = meter.keys.rows[slot], cost.bits / 8
+    key["day_bytes"], key["last_time"] = bytes_today(key, moment.midnight) + amount, moment.now
+    charge["key_hash"], charge["slot"], charge["bytes"] = key["hash"], slot, amount
     charge["baseline_row"], charge["burst_threshold"] = key["baseline_row"], key["burst_threshold"]
     charge["day_bytes"], charge["first_seconds"] = key["day_bytes"], key["first_seconds"]
     charge["burst"] = 0
-    if new_bits and time >= key["burst_time"]:
-        charge["burst"] = _add_to_burst(key, time, new_bits)
-    elif new_bits:  # The key has newer traffic, whose burst must not be mixed with the backlog's.
+    if cost.new_bits and moment.time >= key["burst_time"]:
+        charge["burst"] = _add_to_burst(key, moment.time, cost.new_bits)
+    elif cost.new_bits:  # The key has newer traffic, whose burst must stay apart from a backlog's.
         late = meter.keys.late_bursts[slot]
         if late["hash"] != key["hash"]:
             late["hash"], late["burst"] = key["hash"], 0
-        charge["burst"] = _add_to_burst(late, time, new_bits)
+        charge["burst"] = _add_to_burst(late, moment.time, cost.new_bits)
+
+
+@inline
+def _non_question_cost(
+    meter: Meter, client_slot: int, query: np.void, text: np.ndarray, is_direct: bool
+) -> _Cost:
+    """Return what the header and EDNS cost the client. A direct query bypasses the resolvers."""
+    bits, is_new = charge_non_question(meter, client_slot, query, text)
+    if is_direct:  # A cookie ends at the server, so it can leak only if that is outside.
+        bits += 8 * query["cookie_bytes"]
+    unusual_bytes = max(query["non_question_length"] - _ORDINARY_NON_QUESTION_BYTES, 0)
+    return _Cost(bits, 8.0 * unusual_bytes if is_new else 0.0)
+
+
+@inline
+def _question_cost(
+    meter: Meter,
+    slot: int,
+    query: np.void,
+    text: np.ndarray,
+    name: np.void,
+    paths: np.ndarray,
+    counts_case: bool,
+    to_domain: np.void,
+) -> _Cost:
+    """Return what a question costs the domain in a slot."""
+    bits, is_new = charge_domain(meter, slot, query, text, name, paths, counts_case, to_domain)
+    unknown_bits = 8.0 * query["unknown_bytes"]  # They may be new even in a repeat.
+    return _Cost(bits + unknown_bits, bits + unknown_bits if is_new else unknown_bits)
+
+
+@inline
+def _clients_share(
+    meter: Meter,
+    client_slot: int,
+    query: np.void,
+    text: np.ndarray,
+    name: np.void,
+    question: _Cost,
+    domain_burst: float,
+) -> _Cost:
+    """Return what a question costs a client that could be spreading a leak over many domains."""
+    choice_bits, is_new_key = charge_domain_choice(meter, client_slot, query, text, name)
+    adds_to_burst = not name["has_suffix"] and domain_burst < _HANDED_TO_DOMAIN
+    new_bits = question.new_bits + is_new_key * choice_bits if adds_to_burst else 0.0
+    return _Cost(question.bits + choice_bits, new_bits)
+
+
+@inline
+def _charge_question(
+    meter: Meter,
+    config: ChargeConfig,
+    query: np.void,
+    text: np.ndarray,
+    name: np.void,
+    paths: np.ndarray,
+    allowance: int,
+    client_slot: int,
+    moment: _Moment,
+    to_domain: np.void,
+    to_client: np.void,
+) -> _Cost:
+    """Charge a question to its domain, and return what the whole message costs its client.
+
+    A forwarded copy is metered too, as its number and order could carry data. It repeats the
+    original, so it usually costs a bit or two.
+    """
+    client, is_direct = meter.keys.rows[client_slot], not _is_resolver(config, query)
+    observe_case(client, name)
+    non_question = _non_question_cost(meter, client_slot, query, text, is_direct)
+
+    slot = _slot_of(meter, config, name["key_hash"], DOMAIN, moment.now, client_slot)
+    domain, is_random = meter.keys.rows[slot], randomises_case(client)
+    question = _question_cost(meter, slot, query, text, name, paths, not is_random, to_domain)
+    is_allowed = allowance >= 0 and consume_allowance(
+        config.allowances[allowance], moment.time, question.bits / 8
+    )
+    _record_charge(to_domain, meter, slot, moment, _Cost(0.0, 0.0) if is_allowed else question)
+
+    share = _Cost(0.0, 0.0)
+    is_unknown = not name["has_suffix"] or not _is_known_domain(config, domain, moment)
+    if query["content"] == QUESTION and (is_direct or (is_unknown and not is_allowed)):
+        burst = max(domain["burst"], to_domain["burst"])
+        share = _clients_share(meter, client_slot, query, text, name, question, burst)
+    # The client pays for random case, which would otherwise be a free channel.
+    case_bits = float(is_random * name["letters"])
+    to_client["non_question_bits"], to_client["case_bits"] = non_question.bits, case_bits
+    bits = 8.0 * query["unread_bytes"] + share.bits + (non_question.bits + case_bits)
+    return _Cost(bits, non_question.new_bits + share.new_bits)
+
+
+@inline
+def _unparsed_cost(query: np.void, to_client: np.void) -> _Cost:
+    """Return what bytes that gave no question cost their client."""
+    to_client["non_question_bits"] = to_client["case_bits"] = 0
+    bits = 8.0 * query["unread_bytes"]
+    return _Cost(bits, bits if query["content"] == GARBAGE else 0.0)
 
 
 @kernel
@@ -189,106 +322,66 @@ def _charge(
     rows: Queries,
     text: Bytes,
     names: ParsedNames,
-    choices: Matches,
+    matches: Matches,
     meter: Meter,
-    site: ChargeConfig,
+    config: ChargeConfig,
     clocks: Annotated[np.ndarray, CLOCK],
     charges: Charges,
 ) -> int:
-    clock, keys = clocks[0], meter.keys
-    is_flooded = keys.counters[EVICTIONS] > 0
+    clock, is_evicting = clocks[0], meter.keys.counters[EVICTIONS] > 0
     midnight = clock["now"] - clock["now"] % _DAY
     for index in range(len(rows)):
-        coming = min(index + _AHEAD, len(rows) - 1)
-        _expect(meter, rows[coming], text, names.rows[coming], names.paths)
-        soon = names.rows[min(index + _AHEAD // 2, len(rows) - 1)]
-        if is_flooded and soon["is_rare"]:
-            prefetch_char_model(meter.char_models, prefetch_eviction(keys, soon["key_hash"]))
+        _prefetch_ahead(meter, rows, text, names, index, is_evicting)
         query, name = rows[index], names.rows[index]
         to_domain, to_client = charges[2 * index + DOMAIN], charges[2 * index + CLIENT]
         client_hash = hash_client(meter.hash_key, query["client_hi"], query["client_lo"])
         to_domain["slot"], to_client["slot"], to_client["key_hash"] = 0, 0, client_hash
         to_domain["key_hash"] = name["key_hash"] if query["content"] == ANSWER else 0
-        # A resolver passes no response on, so one that is sent to it cannot leave the site.
-        is_harmless = query["flags"] & CLAIMS_RESPONSE and _is_resolver(site, query)
-        if query["content"] == ANSWER or is_harmless:
+        if _is_uncharged(config, query):
             continue
-        now = clock["now"] = max(clock["now"], query["time"])
-        time = query["time"] if query["flags"] & LATE else now
-        if not clock["started"]:
-            clock["started"] = now
-        if now >= midnight + _DAY:
-            midnight = now - now % _DAY
-        client_slot = _slot(meter, site, client_hash, CLIENT, now, 0)
-        client = keys.rows[client_slot]
-
-        client_bits = 8.0 * query["unread_bytes"]
-        new_bits = client_bits if query["content"] == GARBAGE else 0.0
-        is_direct, envelope_bits, case_bits = not _is_resolver(site, query), 0.0, 0.0
+        moment = _advance_clock(clock, query, midnight)
+        midnight = moment.midnight
+        slot = _slot_of(meter, config, client_hash, CLIENT, moment.now, 0)
         if query["content"] == QUESTION or query["content"] == FORWARDED:
-            observe_case(client, name)
-            envelope_bits, is_new_envelope = charge_non_question(meter, client_slot, query, text)
-            if is_new_envelope:
-                new_bits += 8 * max(query["non_question_length"] - _ORDINARY_ENVELOPE, 0)
-            if is_direct:  # A cookie ends at the server, so it can leak only if that is outside.
-                envelope_bits += 8 * query["cookie_bytes"]
-            # A forwarded copy is metered too, as its number and order could carry data. It
-            # repeats the original, so it usually costs a bit or two.
-            slot = _slot(meter, site, name["key_hash"], DOMAIN, now, client_slot)
-            key, is_random = keys.rows[slot], randomises_case(client)
-            bits, is_new = charge_domain(
-                meter, slot, query, text, name, names.paths, not is_random, to_domain
-            )
-            unknown_bits = 8.0 * query["unknown_bytes"]  # They may be new even in a repeat.
-            bits += unknown_bits
-            new_name_bits = bits if is_new else unknown_bits
-            is_free = False
-            if len(choices) and choices[index] >= 0:
-                is_free = consume_allowance(site.allowances[choices[index]], time, bits / 8)
-            _post(
-                to_domain,
+            allowance = matches[index] if len(matches) else -1
+            cost = _charge_question(
                 meter,
+                config,
+                query,
+                text,
+                name,
+                names.paths,
+                allowance,
                 slot,
-                now,
-                time,
-                midnight,
-                bits * (not is_free),
-                new_name_bits * (not is_free),
+                moment,
+                to_domain,
+                to_client,
             )
-
-            # Uncharged case would be a free channel for whoever poses as such a source.
-            case_bits += is_random * name["letters"]
-            is_strange = not name["has_suffix"] or not _is_familiar(site, key, clock)
-            if query["content"] == QUESTION and (is_direct or (is_strange and not is_free)):
-                choice, is_new_key = charge_domain_choice(meter, client_slot, query, text, name)
-                client_bits += bits + choice
-                domain_burst = max(key["burst"], to_domain["burst"])
-                if not name["has_suffix"] and domain_burst < _HANDED_TO_DOMAIN:
-                    new_bits += new_name_bits + is_new_key * choice
-        client_bits += envelope_bits + case_bits
-        to_client["aside"], to_client["case_bits"] = envelope_bits, case_bits
+        else:
+            cost = _unparsed_cost(query, to_client)
         # Even a client that costs nothing gets a window now and then, so that history knows it.
-        if client_bits or client["last_time"] < now - HOUR_SECONDS * SECOND:
-            _post(to_client, meter, client_slot, now, time, midnight, client_bits, new_bits)
+        if cost.bits or meter.keys.rows[slot]["last_time"] < moment.now - HOUR_SECONDS * SECOND:
+            _record_charge(to_client, meter, slot, moment, cost)
     return 0
 
 
 @kernel
-def look_up_baselines(meter: Meter, site: ChargeConfig) -> int:
-    """For the keys already in the table, when the model has changed."""
+def look_up_baselines(meter: Meter, config: ChargeConfig) -> int:
+    """Point the keys that are already in the table at their baselines in a new model."""
     for slot in range(1, int(meter.keys.counters[USED_SLOTS]) + 1):
-        _look_up_baseline(site, meter.keys.rows[slot])
+        _look_up_baseline(config, meter.keys.rows[slot])
     return 0
 
 
 def charge(
     batch: Batch,
     names: ParsedNames,
-    choices: np.ndarray,
+    matches: np.ndarray,
     meter: Meter,
-    site: ChargeConfig,
+    config: ChargeConfig,
     clock: np.ndarray,
 ) -> np.ndarray:
+    """Return two charges for each row. `matches` has each row's allowance, or is empty."""
     charges = aligned(2 * len(batch), CHARGE, np.empty)
-    _charge(batch.rows, batch.text, names, choices, meter, site, clock, charges)
+    _charge(batch.rows, batch.text, names, matches, meter, config, clock, charges)
     return charges

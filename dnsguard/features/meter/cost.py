@@ -206,7 +206,7 @@ def charge_domain(
         probability *= chance
     chance, is_new_type = _type_cost(meter, key, to_i64(query["type"]), is_repeat)
     probability *= chance
-    parts["aside"], parts["case_bits"] = chance, 0
+    parts["type_probability"], parts["case_bits"] = chance, 0
     if counts_case:
         probability *= _flag(key["capitals"], 0, name["capitals"] > 0)
         if name["capitals"]:

@@ -6,9 +6,10 @@ import numpy as np
 
 from dnsguard.core.times import DAY_SECONDS, SECOND
 from dnsguard.jit import Floats, Ints, inline
-from dnsguard.jit.hashing import avalanche, tag_of
+from dnsguard.jit.hashing import avalanche
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import pick, prefetch
+from dnsguard.jit.set_associative import first_way, tag_of
 
 TYPE_CLASSES = 4
 KEY = np.dtype(
@@ -66,7 +67,7 @@ class KeyTable(NamedTuple):
 
 @inline
 def _first_way(keys: KeyTable, key_hash: int) -> int:
-    return avalanche(key_hash) & len(keys.ways) - _WAYS
+    return first_way(avalanche(key_hash), len(keys.ways), _WAYS)
 
 
 @inline

@@ -11,9 +11,10 @@ from typing import Annotated, NamedTuple
 import numpy as np
 
 from dnsguard.jit import Ints, inline
-from dnsguard.jit.hashing import avalanche, tag_of
+from dnsguard.jit.hashing import avalanche
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import prefetch
+from dnsguard.jit.set_associative import first_way, free_first_way, tag_of
 
 NODE = np.dtype(
     [
@@ -42,7 +43,7 @@ class LabelTree(NamedTuple):
 
 @inline
 def _first_way(tree: LabelTree, path: int) -> int:
-    return avalanche(path) & len(tree.nodes) - WAYS
+    return first_way(avalanche(path), len(tree.nodes), WAYS)
 
 
 @inline
@@ -73,8 +74,7 @@ def _to_front(tree: LabelTree, path: int, parent: int, found: int) -> int:
     else:
         old = nodes[found]
         serial, visits, outcomes, ends = old["serial"], old["visits"], old["outcomes"], old["ends"]
-    for way in range(found, first, -1):
-        nodes[way] = nodes[way - 1]
+    free_first_way(nodes, first, found)
     node["tag"], node["parent"], node["serial"] = tag_of(path), parent, serial
     node["visits"], node["outcomes"], node["ends"] = visits, outcomes, ends
     return first

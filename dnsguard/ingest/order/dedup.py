@@ -30,6 +30,7 @@ from dnsguard.jit import Bytes, Ints, inline, kernel, noinline
 from dnsguard.jit.hashing import HashKey, avalanche, mix, quick_hash
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import BLOCK, lower_case, to_i64
+from dnsguard.jit.set_associative import first_way, free_first_way
 
 MIRROR_DELAY = SECOND // 100
 SENSOR_DELAY = SECOND // 2  # Two sensors' clocks differ more, but a client retries later still.
@@ -83,7 +84,7 @@ def _server(key: HashKey, row: np.void) -> int:
 
 @inline
 def _set_of(word: int) -> int:
-    return word >> 12 & TABLE_ENTRIES - _WAYS
+    return first_way(word >> 12, TABLE_ENTRIES, _WAYS)
 
 
 @inline
@@ -104,8 +105,7 @@ def _find(table: np.ndarray, word: int) -> int:
 @inline
 def _remember(table: np.ndarray, word: int, detail: int, time: int) -> None:
     first = _set_of(word)
-    for way in range(_WAYS - 1, 0, -1):
-        table[first + way] = table[first + way - 1]
+    free_first_way(table, first, first + _WAYS - 1)
     table[first]["word"], table[first]["time"] = word & ~_DETAIL | detail & _DETAIL, time
 
 

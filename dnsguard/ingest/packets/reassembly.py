@@ -13,6 +13,7 @@ from dnsguard.ingest.sink import copy_endpoints
 from dnsguard.jit import Bytes, Ints, inline, noinline
 from dnsguard.jit.hashing import avalanche
 from dnsguard.jit.primitives import byte, fold, load, store
+from dnsguard.jit.set_associative import first_way
 
 MAX_STREAMS, MAX_DATAGRAMS = 1024, 256
 WINDOW_BYTES = 2**14
@@ -69,7 +70,7 @@ def find_slot(
     copy_endpoints(row, wanted)
     wanted["time"], wanted["tag"] = row["time"], tag
     mixed = fold(avalanche(row["client_lo"] ^ tag), row["server_lo"] | 1)
-    first += mixed >> 8 & count - _WAYS
+    first += first_way(mixed >> 8, count, _WAYS)
     chosen, lowest = first, NEVER
     for index in range(first, first + _WAYS):
         slot = slots[index]

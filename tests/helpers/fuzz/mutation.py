@@ -107,6 +107,6 @@ def fuzz(name, form, count, seed):
             query_lines(batch)
             for alert in run.feed(*run.parse_names(batch)):
                 event_line(incident_event(alert))
-        for alert in run.finish() + run.close_incidents():
+        for alert in run.close_windows() + run.close_incidents():
             event_line(incident_event(alert))
     return stats

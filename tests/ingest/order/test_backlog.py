@@ -73,7 +73,7 @@ def test_a_leak_that_is_split_between_a_punctual_and_a_late_sensor_adds_up(hours
     later = [query(hours_later * HOUR_SECONDS + step, "example.com") for step in (0, 100)]
     detecting = pipeline(SLOW)
     list(detecting.run(in_turn((1, halves[0] + later))))
-    assert detecting.detector.expected_alerts < 0.9
+    assert detecting.stats().expected_alerts < 0.9
     totals, detecting = [], pipeline(SLOW)
     score = detecting.score
     detecting.score = lambda *look: totals.append(score(*look).probabilities.max()) or score(*look)
