@@ -1,1 +1,1 @@
-"""Windows to incidents: secret draws against the model's probabilities."""
+"""Detection: turn scored windows into incidents, by comparing probabilities with secret draws."""

@@ -1,4 +1,4 @@
-"""The randomized classifier: a look is flagged when its key's draw falls below its probability."""
+"""The randomized classifier: a window triggers when its probability exceeds its key's draw."""
 
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -24,17 +24,17 @@ _STORED_DISCOUNT = "excuses"  # The name that released checkpoints give to this 
 
 @dataclass(frozen=True)
 class ScoredWindows:
-    """Totals of one view, scored by the rule at `rule` in the model."""
+    """The windows of one view, with their probabilities under the model's rule number `rule`."""
 
     rule: int
     windows: Windows
     probabilities: np.ndarray
-    is_closed: bool = True  # Or else their 20 seconds are not over.
+    is_closed: bool = True  # False if the latest 20-second window is still open.
 
 
 @dataclass(slots=True)
 class _DrawState:
-    """One key's standing in the day or the window that its draw holds for."""
+    """A key's draw for one day or window, and the highest probability it has faced there."""
 
     draw: float
     probability: float = 0.0
@@ -47,12 +47,16 @@ class Detector:
         incidents: Iterable[Incident] = (),
         sensors: Mapping[int, str] | None = None,
     ) -> None:
-        """`incidents` are those that are open. `sensors` grows with a fleet's names, by number."""
+        """Start with `incidents` open.
+
+        `sensors` maps sensor numbers to names, and grows as the sensors of a fleet connect.
+        """
         self.draws = Draws(secret)
         self.tracker = IncidentTracker(self.draws, incidents, {} if sensors is None else sensors)
-        self.expected_alerts = 0.0  # The sum, over draws, of the largest probability against each.
+        # The sum, over all draws, of the highest probability that each draw has faced.
+        self.expected_alerts = 0.0
         self._periods: dict[tuple[int, int], dict[bytes, _DrawState]] = {}
-        self._certain: set[int] = set()  # The hashes of keys whose chance today has reached 1.
+        self._certain: set[int] = set()  # The hashes of keys whose probability reached 1 today.
         self._day = self._seconds = 0
 
     def reconfigure(
@@ -62,25 +66,32 @@ class Detector:
         self.tracker.reconfigure(model, hash_key, role_of)
 
     def observe(self, charged: ChargedBatch) -> None:
-        """Each batch comes here before its windows are judged."""
+        """Record a batch's queries for evidence. Call this before its windows are judged."""
         self.tracker.observe(charged)
 
     def detect(
         self, model: Model, all_scored: Sequence[ScoredWindows], closed: Windows
     ) -> list[Alert]:
-        """In order of time. A draw is lost at the first look that beats it."""
+        """Judge scored windows in order of time, and return the alerts that result.
+
+        A key triggers at the first window whose probability exceeds the key's draw. The `closed`
+        windows are added to their keys' incidents, which may escalate.
+        """
         found, alerts = candidates(all_scored, self._certain, self._day + DAY_SECONDS), []
-        windows = deque(self._of_incidents(all_scored, closed) if model.draw == "day" else ())
+        windows = deque(self._incident_windows(all_scored, closed) if model.draw == "day" else ())
         for moment, order, row, key, probability in found:
             alerts += self._add_windows(windows, moment)
             alerts += self.advance(moment)
             alerts += self._judge_window(model, all_scored[order], row, key, probability)
         return alerts + self._add_windows(windows, NEVER)
 
-    def _of_incidents(
+    def _incident_windows(
         self, all_scored: Sequence[ScoredWindows], closed: Windows
     ) -> list[ClosedWindow]:
-        """The windows of keys that have an incident or may be about to, and a few more."""
+        """Return the closed windows of keys that collect evidence or may be about to trigger.
+
+        The filter is by the low bits of a key's hash, so a few other windows pass too.
+        """
         hashes = [
             scored.windows.rows["key_hash"][scored.probabilities > 0] for scored in all_scored
         ]
@@ -94,6 +105,7 @@ class Detector:
         )
 
     def _add_windows(self, windows: deque[ClosedWindow], before: int) -> list[Alert]:
+        """Add the queued windows that began before a time to their incidents. Return alerts."""
         alerts = []
         while windows and windows[0].seconds < before:
             if windows[0].seconds > self._seconds:
@@ -102,7 +114,10 @@ class Detector:
         return alerts
 
     def advance(self, seconds: int) -> list[Alert]:
-        """Time has come to the window of `seconds`, and all before it are judged."""
+        """Move on to the window that holds `seconds`, and return the closings of quiet incidents.
+
+        All earlier windows must have been judged.
+        """
         if (seconds := seconds - seconds % WINDOW_SECONDS) <= self._seconds:
             return []
         self._seconds, day = seconds, seconds - seconds % DAY_SECONDS
@@ -117,12 +132,13 @@ class Detector:
     def _judge_window(
         self, model: Model, scored: ScoredWindows, row: int, key: bytes, probability: float
     ) -> list[Alert]:
+        """Compare one window's probability with its key's draw, and return any alerts."""
         window = scored.windows[row : row + 1]
         seconds = int(window.seconds()[0]) if window.rows["is_late"][0] else self._seconds
         period = period_of(model, model.rules[scored.rule].view.seconds, seconds)
         draw_states = self._periods.setdefault(period, {})
         if (draw_state := draw_states.get(key)) is None:
-            # The draws follow from the secret, so a forgotten one comes back the same.
+            # Draws are derived from the secret, so a dropped draw is recomputed unchanged.
             if len(draw_states) >= _MAX_DRAW_STATES:
                 draw_states.clear()
             draw_state = draw_states[key] = _DrawState(self.draws.draw(key, period))
@@ -145,7 +161,7 @@ class Detector:
     def discounted_probability(
         self, model: Model, scored: ScoredWindows, row: int, seconds: int
     ) -> float:
-        """Return a look's probability, without a client's bytes under domains with an incident."""
+        """Return a window's probability, leaving out a client's bytes under open incidents."""
         window, probability = scored.windows.rows[row : row + 1], float(scored.probabilities[row])
         if window["kind"][0] != CLIENT or not scored.is_closed:
             return probability
@@ -158,6 +174,7 @@ class Detector:
         return float(model.probability(scored.rule, features, window["baseline_row"])[0])
 
     def rewind(self, seconds: int) -> None:
+        """Adjust to a clock that has been set back to `seconds`."""
         self._seconds = self._day = 0
         self._certain.clear()
         self._periods = {
@@ -173,7 +190,10 @@ class Detector:
         self.tracker.discount.resume(checkpoint.get(_STORED_DISCOUNT, ()))
 
     def reset_key(self, key: bytes, key_hash: int) -> None:
-        """After a verdict, the same draw can be lost again."""
+        """Forget a key's incident and past probabilities, as after a verdict.
+
+        The key keeps its draw, and can trigger again in the same period.
+        """
         self._certain.discard(key_hash)
         self.tracker.reset_key(key, key_hash)
         for draw_states in self._periods.values():
@@ -202,9 +222,11 @@ def _trigger(model: Model, rule: int, window: Windows, probability: float) -> Tr
 def candidates(
     all_scored: Sequence[ScoredWindows], certain: Container[int] = (), certain_until: int = 0
 ) -> list[tuple[int, int, int, bytes, float]]:
-    """The looks that could be flagged, by time: second, place in `all_scored`, row, key, chance.
+    """Return the windows with a probability above 0, in order of time.
 
-    Until that second, a look can add nothing for a key whose hash is among the `certain`.
+    Each is a tuple of its start in seconds, index in `all_scored`, row, key and probability. Before
+    `certain_until`, keys whose hashes are in `certain` are skipped, because their probability has
+    already reached 1.
     """
     found = []
     for order, scored in enumerate(all_scored):

@@ -1,4 +1,4 @@
-"""Numbers and ids that follow from the secret, so that a restart or a replay repeats them."""
+"""Derive random draws and ids from the secret, so that a restart or a replay repeats them."""
 
 import hashlib
 import uuid
@@ -24,7 +24,7 @@ class Draws:
         return digest.digest()
 
     def draw(self, key: bytes, period: tuple[int, int]) -> float:
-        """Uniform on [0, 1), for a key and a period's start and length."""
+        """Return a key's secret number, uniform on [0, 1), for a period's start and length."""
         return (int.from_bytes(self._digest(b"draw", b"%d %d %s" % (*period, key))) >> 75) / 2**53
 
     def event_id(self, subject: str) -> str:
@@ -35,6 +35,6 @@ class Draws:
 
 
 def period_of(model: Model, window_seconds: int, seconds: int) -> tuple[int, int]:
-    """The start and length of the span that one draw holds for."""
+    """Return the start and length of the period that shares one draw: a UTC day or one window."""
     length = DAY_SECONDS if model.draw == "day" else window_seconds
     return seconds - seconds % length, length

@@ -1,4 +1,4 @@
-"""One key's trouble, and when it is worth telling again."""
+"""An incident of one domain or client, its alerts, and the rules by which it escalates."""
 
 import json
 from dataclasses import dataclass, field, replace
@@ -13,15 +13,20 @@ from dnsguard.detect.evidence import Evidence
 Action = Literal["opened", "continued", "escalated", "closed"]
 Reason = Literal["volume", "client", "burst", "quiet", "verdict", "overflow", "end of input"]
 
-_VOLUME_STEP = 10
-_BURST_STEP, _SETTLING_SECONDS = 3, 600
-_NOTABLE_BYTES, _NOTABLE_SHARE = 500, 0.1  # For a client to be news.
+_VOLUME_FACTOR = 10
+_BURST_FACTOR, _SETTLING_SECONDS = 3, 600
+# A new client escalates a domain's incident once it has sent both this many bytes and this share of
+# the day's bytes.
+_NOTABLE_BYTES, _NOTABLE_SHARE = 500, 0.1
 _MAX_CLIENTS = 1024
 
 
 @dataclass(frozen=True)
 class Trigger:
-    """The look that beat a draw. The client and the name are in hex."""
+    """The scored window whose probability exceeded its key's secret draw.
+
+    The client's address and the query name are in hex.
+    """
 
     time: int
     client: str
@@ -36,7 +41,7 @@ class Trigger:
 
 
 class ClosedWindow(NamedTuple):
-    """What an incident needs of a window."""
+    """The fields of a finished 20-second window that escalation depends on."""
 
     seconds: int
     time: int
@@ -45,7 +50,7 @@ class ClosedWindow(NamedTuple):
     burst: float
     top_client_bytes: float
     is_late: bool
-    top_client: str  # In hex.
+    top_client: str  # The address in hex.
 
     @staticmethod
     def from_windows(windows: Windows) -> list["ClosedWindow"]:
@@ -63,15 +68,15 @@ class Incident:
     id: str
     key: bytes
     opened: int
-    last_triggered: int  # In seconds, as are `day` and `reported_at`.
-    trigger: Trigger | None = None  # Schema 1 kept none.
+    last_triggered: int  # In epoch seconds, as are `day`, `counted_until` and `reported_at`.
+    trigger: Trigger | None = None  # Incidents from database schema 1 have no trigger.
     evidence: Evidence = field(default_factory=Evidence)
     event_count: int = 0
     day: int = 0
     day_bytes: float = 0.0
     day_clients: dict[str, float] = field(default_factory=dict)
     counted_until: int = 0
-    # What the analyst has been told of.
+    # What the incident's events have reported so far. An escalation must go beyond these.
     reported_at: int = 0
     reported_bytes: float = 0.0
     reported_burst: float = 0.0
@@ -90,22 +95,29 @@ class Incident:
 
     @property
     def client(self) -> str | None:
-        """The one charged most: in the look that opened it, and from its next event on, in all."""
+        """Return the address, in hex, of the client that was charged most.
+
+        The opening event names the top client of the triggering window. Later events name the top
+        client of all the evidence.
+        """
         if self.event_count <= 1 and self.trigger and self.trigger.client:
             return self.trigger.client
         return next(iter(self.evidence.clients), self.trigger and self.trigger.client) or None
 
     @property
     def ends_at(self) -> int:
-        """After a whole UTC day with no flag."""
+        """Return the epoch second at which a whole UTC day will have passed with no trigger."""
         return self.last_triggered - self.last_triggered % DAY_SECONDS + 2 * DAY_SECONDS
 
     def add_window(self, window: ClosedWindow, burst_threshold: float) -> Reason | None:
-        """Why it has escalated, if it has: a false incident must not hide a real one."""
+        """Add a window to the day's totals, and return the reason to escalate, if there is one.
+
+        Escalation keeps an open false incident from hiding a real leak under the same key.
+        """
         seconds, _, _, amount, burst, top_client_bytes, is_late, top_client = window
         if is_late:
             seconds = max(seconds, self.counted_until, self.day)
-        elif seconds < self.counted_until:  # A followed log repeats some lines after a crash.
+        elif seconds < self.counted_until:  # A tailed log repeats some lines after a crash.
             return None
         if (day := seconds - seconds % DAY_SECONDS) != self.day:
             self.day, self.day_bytes, self.day_clients = day, 0.0, {}
@@ -117,11 +129,13 @@ class Incident:
         )
         if seconds < self.reported_at + _SETTLING_SECONDS:
             self.reported_burst = max(self.reported_burst, burst)
-        if self.day_bytes >= _VOLUME_STEP * max(self.reported_bytes, _NOTABLE_BYTES / _VOLUME_STEP):
+        if self.day_bytes >= _VOLUME_FACTOR * max(
+            self.reported_bytes, _NOTABLE_BYTES / _VOLUME_FACTOR
+        ):
             reason: Reason = "volume"
         elif top_client not in self.reported_clients and self._is_notable(top_client_bytes):
             reason = "client"
-        elif burst >= _BURST_STEP * self.reported_burst + burst_threshold:
+        elif burst >= _BURST_FACTOR * self.reported_burst + burst_threshold:
             reason = "burst"
         else:
             return None
@@ -133,21 +147,23 @@ class Incident:
         return reason
 
     def _is_notable(self, top_client_bytes: float) -> bool:
+        """Return whether a client's bytes today are enough to escalate a domain's incident."""
         return self.key[0] == DOMAIN and top_client_bytes >= max(
             _NOTABLE_BYTES, _NOTABLE_SHARE * self.day_bytes
         )
 
     def mark_clients_reported(self) -> None:
-        """Those whose part the evidence shows already."""
+        """Mark the clients that already stand out in the evidence, so they cause no escalation."""
         least = _NOTABLE_SHARE * self.evidence.total / 2
         self.reported_clients = [
             name for name, c in self.evidence.clients.items() if c.bytes >= least
         ]
 
     def alert(self, event_id: str, action: Action, time: int, reason: Reason | None) -> "Alert":
+        """Count a new event, and return it with a snapshot of the incident."""
         self.event_count += 1
-        then = replace(self, evidence=self.evidence.copy(), day_clients=dict(self.day_clients))
-        return Alert(event_id, action, time, reason, then)
+        snapshot = replace(self, evidence=self.evidence.copy(), day_clients=dict(self.day_clients))
+        return Alert(event_id, action, time, reason, snapshot)
 
 
 @dataclass(frozen=True)
@@ -158,7 +174,7 @@ class Alert:
     action: Action
     time: int
     reason: Reason | None
-    incident: Incident  # As it stood then.
+    incident: Incident  # A snapshot from the time of the event.
 
     @property
     def key(self) -> bytes:

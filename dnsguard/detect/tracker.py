@@ -1,4 +1,4 @@
-"""The open incidents, and the events with which they open, escalate and close."""
+"""Track the open incidents, and emit the events with which they open, escalate and close."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -36,7 +36,8 @@ class IncidentTracker:
         self._draws, self._collector = draws, EvidenceCollector(sensor_names)
         self.discount = ClientDiscount()
         self._open = {incident.key: _OpenIncident(incident) for incident in incidents}
-        self.collecting: dict[int, _OpenIncident] = {}  # By the hash of the key.
+        # The incidents that are collecting evidence, by the hash of their key.
+        self.collecting: dict[int, _OpenIncident] = {}
         self._collecting_ids: set[str] = set()
         self._changed: set[bytes] = set()
 
@@ -69,6 +70,7 @@ class IncidentTracker:
         return self._open[key].incident.id if key in self._open else None
 
     def observe(self, charged: ChargedBatch) -> None:
+        """Pass a batch's queries to the evidence collector and to the client discount."""
         if len(charged.batch):
             rows, selected = self._collector.add_batch(charged)
             if len(selected):
@@ -89,7 +91,8 @@ class IncidentTracker:
     ) -> list[Alert]:
         """Open an incident, after closing another if too many are open.
 
-        `window` is the row that triggered it, and `is_closed` says if its 20 seconds are over.
+        `window` is the row that triggered the incident, and `is_closed` says whether that window's
+        20 seconds are over. `usual_day` is the key's largest baseline in bytes.
         """
         closings = self._make_room(trigger.time)
         seconds = trigger.time // _WINDOW * WINDOW_SECONDS
@@ -123,8 +126,10 @@ class IncidentTracker:
             return []
         event_id = self._event_id(incident)
         incident.event_count += 1
-        bare = Incident(incident.id, key, incident.opened, incident.last_triggered, trigger)
-        return [Alert(event_id, "continued", trigger.time, None, bare)]
+        without_evidence = Incident(
+            incident.id, key, incident.opened, incident.last_triggered, trigger
+        )
+        return [Alert(event_id, "continued", trigger.time, None, without_evidence)]
 
     def add_window(self, window: ClosedWindow) -> list[Alert]:
         """Add a window to its key's incident, if there is one, and return any escalation."""
@@ -139,7 +144,7 @@ class IncidentTracker:
         return [self._close(key, time, "end of input") for key in list(self._open)]
 
     def reset_key(self, key: bytes, key_hash: int) -> None:
-        """Drop the key's incident with no event, and all that would lead up to its next one."""
+        """Drop a key's incident with no event, and forget the key's discount and past queries."""
         self._drop(key)
         self.discount.reset_key(key_hash)
         self._collector.reset_key(key_hash)
@@ -148,6 +153,7 @@ class IncidentTracker:
         self._collector.forget_recent_queries()
 
     def rewind(self, seconds: int) -> None:
+        """Adjust the open incidents to a clock that has been set back to `seconds`."""
         for incident in self.incidents():
             incident.counted_until, incident.reported_at = 0, min(incident.reported_at, seconds)
             incident.last_triggered = min(incident.last_triggered, seconds)
@@ -166,6 +172,7 @@ class IncidentTracker:
         return changed
 
     def _admit_to_collecting(self, entry: _OpenIncident) -> bool:
+        """Mark an incident as collecting evidence if there is room, and return whether it was."""
         if has_room := len(self.collecting) < MAX_COLLECTING:
             self.collecting[entry.key_hash] = entry
             self._collecting_ids.add(entry.incident.id)
@@ -188,10 +195,12 @@ class IncidentTracker:
             self._changed.add(entry.incident.key)
 
     def _close_quiet(self, seconds: int) -> list[Alert]:
+        """Close the incidents that have gone a whole UTC day with no trigger."""
         ends = sorted((entry.incident.ends_at, key) for key, entry in self._open.items())
         return [self._close(key, end * SECOND, "quiet") for end, key in ends if end <= seconds]
 
     def _make_room(self, time: int) -> list[Alert]:
+        """If too many incidents are open, close the oldest one that collects no evidence."""
         if len(self._open) < MAX_OPEN:
             return []
         oldest = (key for key, entry in self._open.items() if entry.key_hash not in self.collecting)

@@ -1,4 +1,4 @@
-"""The evidence of incidents. Other code uses only the names that are exported here.
+"""Collect the evidence of incidents. Other code uses only the names that are exported here.
 
 `lookback` keeps recent queries. When an incident opens, the `collector` has the kernel in
 `accumulate` add up the key's queries in a page of the `buffer`, and moves that page into the

@@ -1,4 +1,4 @@
-"""The kernel that fills pages of notes from charged queries."""
+"""The kernel that adds charged queries to their incidents' pages of the evidence buffer."""
 
 import math
 from typing import NamedTuple
@@ -37,24 +37,24 @@ from dnsguard.jit.set_associative import first_way
 
 _NEW_NAMES, _REPEATS, _TYPE, _CASE, _EDNS, _OTHER = range(len(PARTS))
 SUBTREE_LEVELS = 3
-EXACT_SUBTREE_NAMES, SUBTREE_SAMPLE_STRIDE = (
-    4096,
-    31,
-)  # Subtrees are summed over the first names, then over a sample.
-_WAYS = 8  # Counters in each set of a table.
+# Subtrees are summed exactly over an incident's first names, and then over one name in each stride.
+EXACT_SUBTREE_NAMES, SUBTREE_SAMPLE_STRIDE = 4096, 31
+_WAYS = 8  # The tables are set-associative, with this many counters in each set.
 
 
 @inline
-def _count(buffer: EvidenceBuffer, page: int, table: int, subject: int, amount: float) -> int:
-    """Add to the subject's counter, and return its place, or -1 if it has none.
+def _add_to_counter(buffer: EvidenceBuffer, page: int, table: int, item: int, amount: float) -> int:
+    """Add an amount to an item's heavy-hitter counter. Return its index, or -1 if it has none.
 
-    In a full set a newcomer wears down the smallest, so the heavy keep their places and sums.
+    If the item's set is full, the amount is taken from the votes of the counter with the fewest,
+    and the item gets that counter once the votes fall below 0. So heavy items keep their counters
+    and their sums.
     """
-    first = (TABLES * page + table) * COUNTERS + first_way(avalanche(subject), COUNTERS, _WAYS)
+    first = (TABLES * page + table) * COUNTERS + first_way(avalanche(item), COUNTERS, _WAYS)
     place, is_own = first, False
     for way in range(first, first + _WAYS):
         counter = buffer.counters[way]
-        is_own = not counter["count"] or counter["hash"] == subject
+        is_own = not counter["count"] or counter["hash"] == item
         if is_own or counter["votes"] < buffer.counters[place]["votes"]:
             place = way
         if is_own:
@@ -65,7 +65,7 @@ def _count(buffer: EvidenceBuffer, page: int, table: int, subject: int, amount: 
         if counter["votes"] >= 0:
             return -1
         counter["count"] = counter["total"] = counter["votes"] = 0
-    counter["hash"] = subject
+    counter["hash"] = item
     counter["count"] += 1
     counter["total"] += amount
     counter["votes"] += amount
@@ -73,17 +73,22 @@ def _count(buffer: EvidenceBuffer, page: int, table: int, subject: int, amount: 
 
 
 @inline
-def _keep_name(
+def _store_name(
     buffer: EvidenceBuffer, page: int, place: int, text: np.ndarray, at: int, size: int
 ) -> None:
+    """Copy a name from `text` to an index of the page's stored names."""
     start = (page * NAMES + place) * NAME_BYTES
     buffer.names[start] = size
     append_bytes(text, at, size, buffer.names, start + 1)
 
 
 @inline
-def _note_parts(header: np.void, query: np.void, domain: np.void, client: np.void) -> None:
-    """A domain's EDNS is beside its total: its clients pay that."""
+def _add_parts(header: np.void, query: np.void, domain: np.void, client: np.void) -> None:
+    """Split a query's charge among the `PARTS` of a page's header.
+
+    For a domain, the EDNS part is not included in the total, because the clients are charged for
+    it.
+    """
     parts, is_client = header["parts"], header["kind"] == CLIENT
     edns = client["non_question_bits"] / 8 if client["slot"] else 0.0
     own_case = client["case_bits"] / 8 if client["slot"] and is_client else 0.0
@@ -101,9 +106,10 @@ def _note_parts(header: np.void, query: np.void, domain: np.void, client: np.voi
 
 
 @inline
-def _note_query(
+def _add_query(
     buffer: EvidenceBuffer, page: int, query: np.void, time: int, charge: np.void, client_hash: int
 ) -> None:
+    """Add a query to a page's totals, timeline and table of clients."""
     header, amount = buffer.headers[page], charge["bytes"]
     is_counted = header["kind"] == CLIENT or not is_redundant_forward(query, charge)
     if not header["steps"]:
@@ -125,7 +131,7 @@ def _note_query(
     step["queries"] += is_counted
     step["bytes"] += amount
 
-    place = _count(buffer, page, CLIENTS, client_hash, amount) if is_counted else -1
+    place = _add_to_counter(buffer, page, CLIENTS, client_hash, amount) if is_counted else -1
     if place >= 0:
         client = buffer.counters[place]
         if client["count"] == 1 or amount > client["costliest"]:
@@ -141,7 +147,7 @@ def _note_query(
 
 
 @inline
-def _note_name(
+def _add_name(
     buffer: EvidenceBuffer,
     page: int,
     query: np.void,
@@ -149,13 +155,14 @@ def _note_name(
     name_hash: int,
     amount: float,
 ) -> None:
+    """Add a query's name to a page's example names and to its set of distinct name hashes."""
     header, at, size = buffer.headers[page], query["start"], to_i64(query["name_length"])
     header["named"] += 1
     if header["named"] == 1:
-        _keep_name(buffer, page, FIRST_NAME, text, at, size)
+        _store_name(buffer, page, FIRST_NAME, text, at, size)
     if header["named"] == 1 or amount > header["costliest"]:
         header["costliest"] = amount
-        _keep_name(buffer, page, COSTLIEST_NAME, text, at, size)
+        _store_name(buffer, page, COSTLIEST_NAME, text, at, size)
 
     hashes, turns, place = header["later_hashes"], header["later_turns"], 0
     for other in range(LATER_NAMES):
@@ -164,19 +171,19 @@ def _note_name(
         if hashes[other] == name_hash:
             break
     hashes[place], turns[place] = name_hash, header["named"]
-    _keep_name(buffer, page, LATER_NAME + place, text, at, size)
+    _store_name(buffer, page, LATER_NAME + place, text, at, size)
 
-    short, first = name_hash & 2**HASH_BITS - 1, page * HASH_PLACES
-    if short < header["hash_limit"]:
-        place = short & HASH_PLACES - 1
-        while buffer.hashes[first + place] and buffer.hashes[first + place] != short + 1:
+    short_hash, first = name_hash & 2**HASH_BITS - 1, page * HASH_PLACES
+    if short_hash < header["hash_limit"]:
+        place = short_hash & HASH_PLACES - 1
+        while buffer.hashes[first + place] and buffer.hashes[first + place] != short_hash + 1:
             place = place + 1 & HASH_PLACES - 1
         header["hashes"] += not buffer.hashes[first + place]
-        buffer.hashes[first + place] = short + 1
+        buffer.hashes[first + place] = short_hash + 1
 
 
 @inline
-def _note_subtrees(
+def _add_subtrees(
     buffer: EvidenceBuffer,
     page: int,
     key: HashKey,
@@ -185,7 +192,11 @@ def _note_subtrees(
     below: int,
     amount: float,
 ) -> None:
-    """`below` of the lower-cased name's bytes lie below its domain."""
+    """Add an amount to each subtree that holds the name, to `SUBTREE_LEVELS` below its domain.
+
+    `name` is in lower case, and its first `below` bytes are the labels below the domain. The domain
+    itself counts as a subtree only in a client's page.
+    """
     labels = at = 0
     while at < below:
         labels, at = labels + 1, at + 1 + byte(name, at)
@@ -193,9 +204,9 @@ def _note_subtrees(
     for level in range(labels, highest - 1, -1):
         if level <= SUBTREE_LEVELS:
             subtree = quick_hash(key, NAME_SEED, name, at, size - at)
-            place = _count(buffer, page, SUBTREES, subtree, amount)
+            place = _add_to_counter(buffer, page, SUBTREES, subtree, amount)
             if place >= 0 and buffer.counters[place]["count"] == 1:
-                _keep_name(buffer, page, place % COUNTERS, name, at, size - at)
+                _store_name(buffer, page, place % COUNTERS, name, at, size - at)
         if level:
             at += 1 + byte(name, at)
 
@@ -208,39 +219,41 @@ class _Rows(NamedTuple):
 
 
 @inline
-def _note(
+def _add_row(
     buffer: EvidenceBuffer, page: int, key: HashKey, rows: _Rows, index: int, lowered: np.ndarray
 ) -> None:
+    """Add one query or response to a page. `lowered` is scratch space for a name."""
     header, query, stamp = buffer.headers[page], rows.queries[index], rows.stamps[index]
     domain, client = rows.charges[2 * index + DOMAIN], rows.charges[2 * index + CLIENT]
     charge, is_answer = rows.charges[2 * index + header["kind"]], query["content"] == ANSWER
     if stamp["time"] < header["counted_from"] or not (charge["slot"] or is_answer):
         return
     header["rows"] += 1
-    # A client gets answers to much that it is not charged for.
+    # Separate responses count only for a domain, because a client also gets responses to many
+    # queries that it is not charged for.
     if query["flags"] & HAS_RCODE and (not is_answer or header["kind"] == DOMAIN):
-        _count(buffer, page, RCODES, to_i64(query["rcode"]), 1.0)
+        _add_to_counter(buffer, page, RCODES, to_i64(query["rcode"]), 1.0)
         header["answer_bytes"] += query["answer_bytes"]
         header["largest_answer"] = max(header["largest_answer"], to_i64(query["answer_bytes"]))
     if is_answer:
         return
     time = query["time"] if query["flags"] & LATE else stamp["time"]
-    _note_query(buffer, page, query, time, charge, client["key_hash"])
-    _note_parts(header, query, domain, client)
+    _add_query(buffer, page, query, time, charge, client["key_hash"])
+    _add_parts(header, query, domain, client)
     if query["content"] != QUESTION and not (query["content"] == FORWARDED and domain["burst"]):
         return
     number, size = header["named_before"] + header["named"], to_i64(query["name_length"])
-    _count(buffer, page, TYPES, to_i64(query["type"]), 1.0)
-    _note_name(buffer, page, query, rows.text, stamp["name_hash"], charge["bytes"])
+    _add_to_counter(buffer, page, TYPES, to_i64(query["type"]), 1.0)
+    _add_name(buffer, page, query, rows.text, stamp["name_hash"], charge["bytes"])
     if number < EXACT_SUBTREE_NAMES or number % SUBTREE_SAMPLE_STRIDE == 0:
         amount = charge["bytes"] * (1 if number < EXACT_SUBTREE_NAMES else SUBTREE_SAMPLE_STRIDE)
         header["sampled_bytes"] += amount
         lower_case(rows.text, query["start"], size, lowered)
-        _note_subtrees(buffer, page, key, lowered, size, size - stamp["key_length"], amount)
+        _add_subtrees(buffer, page, key, lowered, size, size - stamp["key_length"], amount)
 
 
 @kernel
-def _take(
+def _add_rows(
     buffer: EvidenceBuffer,
     key: HashKey,
     rows: _Rows,
@@ -251,7 +264,10 @@ def _take(
     lowered: Bytes,
     full: Ints,
 ) -> int:
-    """Note chosen rows from before `until`, and return how many. It stops at a page in `full`."""
+    """Add the chosen rows from before `until` to their keys' pages. Return how many were read.
+
+    Stop early when a page fills, and write that page's number to `full`, by kind of key.
+    """
     for done in range(len(chosen)):
         index = chosen[done]
         if rows.stamps[index]["time"] >= until or max(full[DOMAIN], full[CLIENT]) >= 0:
@@ -259,7 +275,7 @@ def _take(
         for kind in range(DOMAIN, CLIENT + 1):
             page = map_get(pages, rows.charges[2 * index + kind]["key_hash"])
             if page >= 0 and (buffer.headers[page]["is_listed"] or not is_batch):
-                _note(buffer, page, key, rows, index, lowered)
+                _add_row(buffer, page, key, rows, index, lowered)
                 header = buffer.headers[page]
                 if header["steps"] == STEPS or header["hashes"] == HASH_PLACES // 2:
                     full[kind] = page
@@ -267,12 +283,16 @@ def _take(
 
 
 class Cursor:
-    """A place in some rows, which are noted in order."""
+    """A position in a list of chosen rows, which are added to their pages in order."""
 
     def __init__(
         self, charged_rows: ChargedRows, chosen: np.ndarray, pages: HashMap, *, is_batch: bool
     ) -> None:
-        """A batch is for the pages that were listed when it came. Other rows are for one page."""
+        """`pages` maps key hashes to page numbers.
+
+        With `is_batch`, the rows are a new batch, and go only to pages whose `is_listed` is set.
+        Otherwise the rows are one key's lookback, and go to that key's page.
+        """
         self._rows = _Rows(
             charged_rows.batch.rows,
             charged_rows.batch.text,
@@ -282,10 +302,13 @@ class Cursor:
         self._pages, self._is_batch, self.chosen = pages, is_batch, chosen
 
     def advance(self, buffer: EvidenceBuffer, key: HashKey, until: int) -> list[int]:
-        """As far as a time, or to some pages that must be emptied first, which it returns."""
+        """Add the rows from before `until` to their pages, stopping early if a page fills.
+
+        Return the full pages, which must be flushed before the next call.
+        """
         if not len(self.chosen) or self._rows.stamps["time"][self.chosen[0]] >= until:
             return []
         lowered, full = np.empty(NAME_BYTES, np.uint8), np.full(2, -1)
         arguments = self.chosen, self._pages, self._is_batch, until, lowered, full
-        self.chosen = self.chosen[_take(buffer, key, self._rows, *arguments) :]
+        self.chosen = self.chosen[_add_rows(buffer, key, self._rows, *arguments) :]
         return [page for page in full.tolist() if page >= 0]

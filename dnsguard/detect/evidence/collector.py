@@ -1,9 +1,9 @@
-"""The one interface to evidence, which the incident tracker calls.
+"""Collect evidence for open incidents. This is the interface that the incident tracker calls.
 
 A batch is given to `add_batch` before its windows are judged, so it holds queries that detection
-has not reached yet. An event must not show those, or the events would depend on how the input was
-cut into batches. So rows are counted lazily, and `update` never goes past the window that is being
-judged.
+has not reached yet. An event must not show those queries, or the events would depend on how the
+input was cut into batches. So rows are counted lazily, and `update` never goes past the window that
+is being judged.
 """
 
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ _KEPT_BY_FLUSH = "key_hash", "kind", "is_listed", "counted_from"
 class LeadUp(NamedTuple):
     """What a key did before its incident opened."""
 
-    rows: ChargedRows  # All that were kept of the key, to the end of the current batch.
+    rows: ChargedRows  # All the key's kept rows, to the end of the current batch.
     # The key's bytes on that day: before the window that opened the incident, and at its trigger.
     bytes_before: float
     bytes_at_trigger: float
@@ -55,7 +55,9 @@ class EvidenceCollector:
         self._sensor_names, self._lookback = sensor_names, LookbackBuffer()
         self._buffer, self._free_pages = EvidenceBuffer.blank(2), [1, 0]
         self._collections: dict[int, _Collection] = {}
-        self._pages: HashMap | None = None  # It is None after a key has started or stopped.
+        # Maps key hashes to pages. It is None from when a key starts or stops collecting until the
+        # next batch.
+        self._pages: HashMap | None = None
         self._batch: Cursor | None = None
         self._judged_until = 0
 
@@ -137,7 +139,8 @@ class EvidenceCollector:
     def describe_clients(self, evidence: Evidence, time: int | None) -> None:
         """Give the main clients their roles, and mark the addresses that many hosts share.
 
-        With a time, the traffic of the few minutes before it is looked at too.
+        If a time is given, the traffic of the few minutes before it is used to find shared
+        addresses too.
         """
         clients = list(evidence.clients.items())[:SHOWN_CLIENTS]
         recent = self._lookback.recent(time) if clients and time is not None else []
@@ -155,7 +158,10 @@ class EvidenceCollector:
         self._lookback.clear()
 
     def rewind(self) -> None:
-        """After the clock has gone back, a row's time no longer shows that it was counted."""
+        """Drop the recent queries and stop skipping rows by time, because the clock was set back.
+
+        A row's time then no longer shows whether the row has been counted.
+        """
         self._buffer.headers["counted_from"] = 0
         self._lookback.clear()
 
@@ -173,6 +179,7 @@ class EvidenceCollector:
         return collection
 
     def _clear_page(self, collection: _Collection, **header: int) -> None:
+        """Empty a page, and set the header fields that are given and that its evidence needs."""
         page = self._buffer.page(collection.page)
         page.clear()
         for field, value in (header | collection.evidence.page_settings()).items():

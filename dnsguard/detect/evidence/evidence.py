@@ -1,6 +1,6 @@
-"""The evidence of one incident, added up from its queries in a bounded space.
+"""The evidence of one incident: a summary of its queries that has a bounded size.
 
-Names and addresses are in hex, so that it is plain JSON.
+Names and addresses are in hex, so that the evidence can be stored as plain JSON.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,16 +16,19 @@ from dnsguard.detect.evidence import buffer
 from dnsguard.detect.evidence.buffer import HASH_BITS, LATER_NAMES, PARTS, EvidenceBuffer
 
 SHOWN_CLIENTS = 5  # An event lists this many of the clients.
-EXACT_NAMES = 4096  # Past this, distinct names are estimated from the least of their hashes.
+# Past this many distinct names, their number is estimated from the smallest hashes.
+EXACT_NAMES = 4096
 _KEPT, _KEPT_SUBTREES, _TIMELINE_STEPS = 128, 32, 48
-_STEPS = (WINDOW_SECONDS, 60, 300, 900, 1800, 3600)  # Each divides the next; then they double.
+# The timeline's step lengths in seconds. Each divides the next, and after the last they double.
+_STEP_SECONDS = (WINDOW_SECONDS, 60, 300, 900, 1800, 3600)
 
 
 @dataclass
 class ClientEvidence:
     bytes: float = 0.0
     queries: int = 0
-    # Of its costliest query, which is the one to look up in a NAT's log.
+    # The bytes, source port and time of the client's costliest query, which is the one to look up
+    # in a NAT's log.
     costliest: float = -1.0
     port: int = 0
     time: int = 0
@@ -37,20 +40,21 @@ class ClientEvidence:
 class Evidence:
     first_time: int = 0
     last_time: int = 0
-    first_seen: int = 0  # In seconds: when the key itself was.
+    first_seen: int = 0  # The epoch second at which the key itself was first seen.
     queries: int = 0
     total: float = 0.0
     parts: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PARTS, 0.0))
     clients: dict[str, ClientEvidence] = field(default_factory=dict)
     subtrees: dict[str, float] = field(default_factory=dict)
-    named_queries: int = (
-        0  # Queries with a name, and the bytes that those sampled for subtrees stand for.
-    )
+    # The number of queries that had a name.
+    named_queries: int = 0
+    # The bytes that the queries sampled for `subtrees` represent.
     sampled_bytes: float = 0.0
     hashes: list[int] = field(default_factory=list)
     types: dict[str, float] = field(default_factory=dict)
     step_seconds: int = WINDOW_SECONDS
-    timeline: list[list[float]] = field(default_factory=list)  # Start, queries and bytes.
+    # Each step of the timeline is its start, its queries and its bytes.
+    timeline: list[list[float]] = field(default_factory=list)
     first_name: str | None = None
     costliest_name: str | None = None
     costliest: float = -1.0
@@ -68,7 +72,7 @@ class Evidence:
         return replace(Evidence(**fields_from(saved)), clients=clients)
 
     def copy(self) -> "Evidence":
-        """Only clients are changed in place."""
+        """Return a snapshot. Only the clients are copied, as nothing else is changed in place."""
         return replace(self, clients={name: replace(c) for name, c in self.clients.items()})
 
     def page_settings(self) -> dict[str, int]:
@@ -81,6 +85,7 @@ class Evidence:
         }
 
     def add(self, page: EvidenceBuffer, sensors: Mapping[int, str]) -> None:
+        """Merge in a page of the buffer. `sensors` maps sensor numbers to names."""
         header = page.headers[0]
         if header["steps"]:
             self.first_time = min(int(header["first_time"]), self.first_time or NEVER)
@@ -113,10 +118,11 @@ class Evidence:
         self.clients = dict(sorted(self.clients.items(), key=lambda c: (-c[1].bytes, c[0]))[:_KEPT])
 
     def _add_timeline(self, steps: list[list[float]]) -> None:
+        """Merge steps into the timeline, and lengthen its steps until it fits its limit."""
         rows = np.array([*self.timeline, *steps], float)
         while np.ptp(rows[:, 0] // self.step_seconds) >= _TIMELINE_STEPS:
             self.step_seconds = next(
-                (step for step in _STEPS if step > self.step_seconds), 2 * self.step_seconds
+                (step for step in _STEP_SECONDS if step > self.step_seconds), 2 * self.step_seconds
             )
         starts, places = np.unique(
             rows[:, 0] // self.step_seconds * self.step_seconds, return_inverse=True
@@ -134,8 +140,10 @@ class Evidence:
             self.costliest_name = page.name(buffer.COSTLIEST_NAME).hex()
         turns = sorted((turn, n) for n, turn in enumerate(header["later_turns"].tolist()) if turn)
         latest = [page.name(buffer.LATER_NAME + n) for _, n in turns]
-        spelled = {name.lower() for name in latest}
-        earlier = [name for name in self.later_names if bytes.fromhex(name).lower() not in spelled]
+        latest_lowered = {name.lower() for name in latest}
+        earlier = [
+            name for name in self.later_names if bytes.fromhex(name).lower() not in latest_lowered
+        ]
         self.later_names = [*earlier, *(name.hex() for name in latest)][-LATER_NAMES:]
         if header["hashes"]:
             known = np.array(self.hashes, np.int64)
@@ -151,6 +159,7 @@ class Evidence:
 
     @property
     def is_estimated(self) -> bool:
+        """Return whether `distinct_names` is an estimate instead of an exact count."""
         return len(self.hashes) >= EXACT_NAMES
 
     @property
@@ -160,7 +169,10 @@ class Evidence:
         return min((EXACT_NAMES - 1) * 2**HASH_BITS // self.hashes[-1], self.queries)
 
     def dominant_subtree(self) -> tuple[bytes, float] | None:
-        """The deepest with over half of the bytes and its share; failing that, any with a tenth."""
+        """Return the deepest subtree that has over half of the bytes, and its share of them.
+
+        Failing that, return the largest subtree if it has at least a tenth, and otherwise None.
+        """
         shares = {
             name: amount / self.sampled_bytes for name, amount in self.subtrees.items() if amount
         }
@@ -170,6 +182,7 @@ class Evidence:
 
 
 def _codes(page: EvidenceBuffer, table: int) -> Iterable[tuple[str, float]]:
+    """Return each query type or response code in one of a page's tables, with its count."""
     return ((str(code), count) for code, count in page.table(table)[1][["hash", "count"]].tolist())
 
 

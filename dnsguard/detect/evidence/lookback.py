@@ -1,7 +1,7 @@
-"""Recent queries, kept so that an incident can tell what led up to it.
+"""Keep recent queries, so that a new incident's evidence can show what led up to it.
 
-All of the last few minutes are kept, as the batches that they came in. For a day, so are those of
-keys that are on their way to the line.
+All queries of the last few minutes are kept, in the batches that they came in. The queries of keys
+that are near their threshold are kept for a day.
 """
 
 from bisect import bisect_left
@@ -25,36 +25,38 @@ from dnsguard.model.thresholds import threshold_of
 
 RECENT_SECONDS = 600
 _RECENT_ROWS, _NEAR_THRESHOLD_ROWS = 2**16, 2**17
-_SMALL_PIECE, _LOOSE_PIECES = 2**12, 64
+_SMALL_PIECE, _MAX_UNMERGED_PIECES = 2**12, 64
 _FILTER_SIZE = 2**14
-_BUSY = 10_000  # Of a key with a line above this, only new names are kept: repeats are legion.
+# If a key's threshold is above this many bytes, only its queries for new names are kept for a day,
+# because its repeated queries are too many.
+_BUSY_THRESHOLD = 10_000
 _NEAR_THRESHOLD, _COLLECTED = 1, 2
 
 
-# What evidence needs of a row beside its charges.
+# The fields that evidence needs for each row, besides the row's charges.
 STAMP = np.dtype([("time", "i8"), ("name_hash", "i8"), ("key_length", "i8")])
 Stamps = Annotated[np.ndarray, STAMP]
 
 
 @dataclass(frozen=True)
 class ChargedRows:
-    """Rows of a batch, with what they were charged."""
+    """Rows of a batch, with the charges for each."""
 
     batch: Batch
-    charges: np.ndarray  # A row for each, by kind of key.
+    charges: np.ndarray  # Indexed by row, and then by kind of key.
     stamps: np.ndarray
 
     @property
     def times(self) -> np.ndarray:
-        """When each was counted, which never goes back."""
+        """Return the time at which each row was counted. These times never decrease."""
         return self.stamps["time"]
 
     def judged_times(self) -> np.ndarray:
-        """The time of each row's window, which for a backlog is earlier than its arrival."""
+        """Return the time that decides each row's window, which in a backlog is before arrival."""
         return np.where(self.batch.is_late(), self.batch.rows["time"], self.times)
 
     def is_redundant_forward(self) -> np.ndarray:
-        """Which rows are forwarded copies that add nothing new to their client's query."""
+        """Return which rows are forwarded copies that add nothing new to their client's query."""
         return (self.batch.rows["content"] == FORWARDED) & (self.charges["burst"][:, DOMAIN] == 0)
 
     def __len__(self) -> int:
@@ -67,7 +69,7 @@ class ChargedRows:
 
     @staticmethod
     def join(parts: Sequence["ChargedRows"]) -> "ChargedRows":
-        """It shares no memory with the parts."""
+        """Concatenate the parts into a copy that shares no memory with them."""
         return ChargedRows(
             Batch.join([part.batch for part in parts]),
             joined_rows([part.charges for part in parts]),
@@ -76,10 +78,11 @@ class ChargedRows:
 
     @cached_property
     def hashes(self) -> np.ndarray:
+        """Return the key hashes, indexed by kind of key and then by row."""
         return self.charges["key_hash"].T.copy()
 
     def of_key(self, kind: int, key_hash: int) -> "ChargedRows":
-        """The rows that the key was charged for, and its responses."""
+        """Return the queries that a key was charged for, and the key's responses."""
         rows = np.flatnonzero(self.hashes[kind] == key_hash)
         is_answer = self.batch.rows["content"][rows] == ANSWER
         return self[rows[(self.charges["slot"][rows, kind] != 0) | is_answer]]
@@ -89,42 +92,50 @@ class ChargedRows:
 
 
 class _BoundedBuffer:
-    """It drops its oldest pieces to stay within a number of rows."""
+    """A queue of pieces of batches, which drops the oldest to limit its age and its rows."""
 
     def __init__(self, seconds: int, most_rows: int) -> None:
         self._most_rows = most_rows
-        self._age, self._rows, self._loose = seconds * SECOND, 0, 0
+        self._age, self._rows, self._unmerged = seconds * SECOND, 0, 0
         self.pieces: deque[ChargedRows] = deque()
-        self.whole_from = 0  # No row since this time was dropped for lack of room.
+        self.complete_from = 0  # No row at or after this time has been dropped.
 
     def add(self, piece: ChargedRows, before: int, *, is_whole: bool) -> None:
-        """`before` is the time before the piece, whose window may be still to judge.
+        """Drop old pieces, append a new one, and merge a long run of small pieces into one.
 
-        A piece is whole if it uses all of its batch's text.
+        Age is measured from `before`, the time just before the new piece, because the window at
+        that time may not have been judged yet. `is_whole` says that the piece uses all of its
+        batch's text.
         """
         while self.pieces and (
             self.pieces[0].times[-1] < before - self._age or self._rows > self._most_rows
         ):
             dropped = self.pieces.popleft()
-            self._rows, self.whole_from = self._rows - len(dropped), int(dropped.times[-1]) + 1
-        is_small = len(piece) < _SMALL_PIECE  # It may be a corner of a large buffer.
+            self._rows, self.complete_from = self._rows - len(dropped), int(dropped.times[-1]) + 1
+        # A small piece is copied, because it may be a slice that keeps a large buffer alive.
+        is_small = len(piece) < _SMALL_PIECE
         self.pieces.append(piece if is_whole and not is_small else ChargedRows.join([piece]))
-        self._rows, self._loose = self._rows + len(piece), min(self._loose + 1, len(self.pieces))
-        if self._loose == _LOOSE_PIECES:
+        self._rows, self._unmerged = (
+            self._rows + len(piece),
+            min(self._unmerged + 1, len(self.pieces)),
+        )
+        if self._unmerged == _MAX_UNMERGED_PIECES:
             self.pieces.append(
-                ChargedRows.join([self.pieces.pop() for _ in range(self._loose)][::-1])
+                ChargedRows.join([self.pieces.pop() for _ in range(self._unmerged)][::-1])
             )
-        self._loose *= is_small and self._loose < _LOOSE_PIECES
+        self._unmerged *= is_small and self._unmerged < _MAX_UNMERGED_PIECES
 
 
 class _Filter(NamedTuple):
-    thresholds: Floats  # The day's bytes past which a key's queries are kept for a day.
-    collected: Bytes  # By the low bits of a key's hash.
+    # A key's queries are kept for a day once its bytes today pass its entry here.
+    thresholds: Floats
+    # Marks the keys that are collecting evidence, by the low bits of their hashes.
+    collected: Bytes
 
 
 class _Selection(NamedTuple):
     stamps: Stamps
-    near_threshold: Ints  # A count, then so many rows.
+    near_threshold: Ints  # This array and the next hold a count, and then that many row indexes.
     collected: Ints
 
 
@@ -137,6 +148,10 @@ def _select_rows(
     now: int,
     selection: _Selection,
 ) -> int:
+    """Stamp each row, and list the rows of near-threshold keys and of keys collecting evidence.
+
+    Return `now`, advanced to the time of the latest query.
+    """
     near_threshold = collected = 0
     for index in range(len(rows)):
         if rows[index]["content"] != ANSWER:
@@ -153,7 +168,7 @@ def _select_rows(
             if charge["slot"]:
                 threshold = threshold_of(row_filter.thresholds, kind, charge["baseline_row"])
                 mark |= (charge["day_bytes"] > threshold) & (
-                    (threshold < _BUSY) | (charge["burst"] > 0)
+                    (threshold < _BUSY_THRESHOLD) | (charge["burst"] > 0)
                 )
         selection.near_threshold[1 + near_threshold] = selection.collected[1 + collected] = index
         # A key whose evidence is being collected must not crowd out the other keys' rows.
@@ -172,7 +187,7 @@ class LookbackBuffer:
 
     def clear(self) -> None:
         self._now = 0
-        self._judged_until: dict[int, int] = {}
+        self._reset_times: dict[int, int] = {}
         self._recent = _BoundedBuffer(RECENT_SECONDS + 2 * WINDOW_SECONDS, _RECENT_ROWS)
         self._near_threshold = _BoundedBuffer(DAY_SECONDS + RECENT_SECONDS, _NEAR_THRESHOLD_ROWS)
 
@@ -180,37 +195,41 @@ class LookbackBuffer:
         self._filter = self._filter._replace(thresholds=thresholds)
 
     def reset_key(self, key_hash: int) -> None:
-        """What a verdict has settled is no evidence for the key's next incident."""
+        """Keep a key's queries so far out of its next incident, as a verdict has covered them."""
         since = self._now - DAY_SECONDS * SECOND
-        self._judged_until = {h: time for h, time in self._judged_until.items() if time > since}
-        self._judged_until[key_hash] = self._now
+        self._reset_times = {h: time for h, time in self._reset_times.items() if time > since}
+        self._reset_times[key_hash] = self._now
 
     def set_collected(self, key_hashes: Iterable[int]) -> None:
+        """Set the keys that are collecting evidence."""
         self._filter.collected[:] = 0
         self._filter.collected[[key_hash & _FILTER_SIZE - 1 for key_hash in key_hashes]] = (
             _COLLECTED
         )
 
     def add(self, charged: ChargedBatch) -> tuple[ChargedRows, np.ndarray]:
-        """Take a batch that is not empty. Return its rows, and which may be of collected keys."""
+        """Keep a batch, which must not be empty.
+
+        Return its rows, and the indexes of the rows that may belong to keys collecting evidence.
+        """
         (batch, names, charges), before = charged, self._now
         selection = _Selection(
             np.empty(len(batch), STAMP), *np.empty((2, 1 + len(batch)), np.int64)
         )
         self._now = _select_rows(batch.rows, names.rows, charges, self._filter, before, selection)
-        seen = ChargedRows(batch, charges.reshape(-1, len(KEY_KINDS)), selection.stamps)
+        charged_rows = ChargedRows(batch, charges.reshape(-1, len(KEY_KINDS)), selection.stamps)
         near_threshold, collected = (
             rows[1 : 1 + rows[0]] for rows in (selection.near_threshold, selection.collected)
         )
-        self._recent.add(seen, before, is_whole=True)
+        self._recent.add(charged_rows, before, is_whole=True)
         if len(near_threshold):
-            self._near_threshold.add(seen[near_threshold], before, is_whole=False)
-        return seen, collected
+            self._near_threshold.add(charged_rows[near_threshold], before, is_whole=False)
+        return charged_rows, collected
 
     def of_key(self, kind: int, key_hash: int, time: int) -> ChargedRows:
-        """From a day before `time`, to the end of what has been added."""
-        split = max(time - RECENT_SECONDS * SECOND, self._recent.whole_from)
-        first = self._judged_until.get(key_hash, -1) + 1
+        """Return a key's kept rows, from a day before `time` to the end of the latest batch."""
+        split = max(time - RECENT_SECONDS * SECOND, self._recent.complete_from)
+        first = self._reset_times.get(key_hash, -1) + 1
         spans = (
             (self._near_threshold, time - DAY_SECONDS * SECOND, split),
             (self._recent, split, NEVER),
@@ -225,6 +244,6 @@ class LookbackBuffer:
         )
 
     def recent(self, time: int) -> list[ChargedRows]:
-        """The few minutes before `time`."""
+        """Return the kept rows of all keys from the `RECENT_SECONDS` before `time`."""
         start = time - RECENT_SECONDS * SECOND
         return [part for piece in self._recent.pieces if len(part := piece.between(start, time))]
