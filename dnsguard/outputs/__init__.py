@@ -1,1 +1,1 @@
-"""What other programs read: events and their delivery, TSV, and policy zones."""
+"""Output for other programs: events and their delivery, TSV, and response policy zones."""

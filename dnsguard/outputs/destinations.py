@@ -1,4 +1,7 @@
-"""Where events go. A send returns once the event is delivered, or raises OSError."""
+"""Sends events to standard output, a file, syslog or a webhook.
+
+Each send function returns once the event is delivered, or raises OSError.
+"""
 
 import http.client
 import os
@@ -15,11 +18,11 @@ from dnsguard.config import Outputs
 from dnsguard.outputs import syslog
 
 _TIMEOUT_SECONDS = 10
-_NEVER_ACCEPTED = (400, 413, 422)
+_PERMANENT_HTTP_ERRORS = (400, 413, 422)
 
 
 class RejectedError(OSError):
-    """The output is up, and will never take this event."""
+    """The output is reachable but has permanently rejected this event, so a retry is useless."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Destination:
 
 
 def destinations(outputs: Outputs) -> list[Destination]:
+    """Return a destination for each output that the configuration enables."""
     sends = {"stdout": _to_stdout, "file": _to_file, "syslog": _to_syslog, "webhook": _to_webhook}
     return [
         Destination(kind, partial(_send, send, outputs))
@@ -38,11 +42,12 @@ def destinations(outputs: Outputs) -> list[Destination]:
 
 
 def _send(send: Callable[[Outputs, str], None], outputs: Outputs, line: str) -> None:
+    """Call `send`, and turn any other kind of exception into an OSError."""
     try:
         send(outputs, line)
     except OSError:
         raise
-    except Exception as error:  # Only its class is named, since its words could quote a token.
+    except Exception as error:  # The error's message is left out, as it could quote a token.
         raise OSError(f"the exchange failed with {type(error).__name__}") from None
 
 
@@ -52,11 +57,15 @@ def _write_all(descriptor: int, data: bytes) -> None:
 
 
 def _to_stdout(_: Outputs, line: str) -> None:
-    _write_all(sys.stdout.fileno(), line.encode())  # Past the buffer, whose lock an exit needs.
+    # Bypass Python's buffer: a blocked write would hold its lock, which is needed to exit.
+    _write_all(sys.stdout.fileno(), line.encode())
 
 
 def _to_file(outputs: Outputs, line: str) -> None:
-    """It is opened for each event, so it may be moved or deleted at any time."""
+    """Append an event to the file, first rotating the file if it would exceed `file_mib`.
+
+    The file is opened anew for each event, so it may be moved or deleted at any time.
+    """
     path = Path(outputs.file or "").expanduser()
     if path.is_file() and path.stat().st_size + len(line) > outputs.file_mib * 2**20:
         older = [path, *(Path(f"{path}.{n + 1}") for n in range(outputs.files_kept))]
@@ -82,9 +91,9 @@ def _to_syslog(outputs: Outputs, line: str) -> None:
 
 
 def _to_webhook(outputs: Outputs, line: str) -> None:
-    """It follows no redirect and no proxy: only the configured host is called."""
+    """POST an event to the configured host only: no redirect is followed and no proxy is used."""
     url = urlsplit(outputs.webhook or "")
-    link = (
+    connection = (
         http.client.HTTPSConnection(
             url.netloc, timeout=_TIMEOUT_SECONDS, context=ssl.create_default_context()
         )
@@ -93,9 +102,11 @@ def _to_webhook(outputs: Outputs, line: str) -> None:
     )
     headers = {"Content-Type": "application/json", **dict(outputs.webhook_headers)}
     try:
-        link.request("POST", outputs.webhook_target, line.encode(), headers)
-        status = link.getresponse().status
+        connection.request("POST", outputs.webhook_target, line.encode(), headers)
+        status = connection.getresponse().status
     finally:
-        link.close()
+        connection.close()
     if not 200 <= status < 300:
-        raise (RejectedError if status in _NEVER_ACCEPTED else OSError)(f"HTTP status {status}")
+        raise (RejectedError if status in _PERMANENT_HTTP_ERRORS else OSError)(
+            f"HTTP status {status}"
+        )

@@ -1,4 +1,4 @@
-"""Events, as lines of JSON in the Elastic Common Schema."""
+"""Builds events in the Elastic Common Schema (ECS), and formats them as lines of JSON."""
 
 import json
 import uuid
@@ -19,27 +19,32 @@ ECS_VERSION = "8.11.0"
 Event = dict[str, Any]
 
 
-def _envelope(
-    time: int, kind: str, event_id: str, action: str, incident_message: str, **more: Any
+def _common_fields(
+    time: int, kind: str, event_id: str, action: str, message: str, **more: Any
 ) -> Event:
+    """Return the ECS fields that every event has. Non-empty values of `more` go under `event`."""
     return {
         "@timestamp": time_text(time),
         "ecs": {"version": ECS_VERSION},
         "event": {"kind": kind, "id": event_id, "action": action, "module": "dnsguard"}
         | {"category": ["intrusion_detection", "network"], "type": ["info"]}
         | {name: value for name, value in more.items() if value},
-        "message": incident_message,
+        "message": message,
     }
 
 
 def trigger_amount(features: dict[str, float], seconds: int) -> tuple[str, str]:
-    """The feature that tells most, and its span. A burst outlasts the window that it crosses in."""
+    """Return the larger feature, "burst" or "bytes", and a phrase for the time that it covers.
+
+    A burst can be the larger because it may have begun before the window in which it was flagged.
+    """
     if features["burst"] > features["bytes"]:
         return "burst", "in a burst"
     return "bytes", f"in {duration_text(seconds)}"
 
 
 def _subject(incident: Incident) -> str:
+    """Return the subject of an incident's message, such as "Queries under example.com"."""
     if incident.key[0] == CLIENT:
         return f"Queries from {key_text(incident.key)}"
     client = incident.client and address_text(bytes.fromhex(incident.client))
@@ -49,7 +54,11 @@ def _subject(incident: Incident) -> str:
 
 
 def incident_message(incident: Incident, *, at_trigger: bool, why: str = "") -> str:
-    """Who, where, how much and against what: at the flag, or over all of the evidence."""
+    """Return a sentence with an incident's domain or client, its bytes charged and its baseline.
+
+    The bytes are those of the flagged window if `at_trigger` is set or the evidence has no queries,
+    and otherwise those of all the evidence. The clause `why` ends the sentence.
+    """
     trigger, evidence = incident.trigger, incident.evidence
     if trigger is None:
         return f"{_subject(incident)} opened an incident whose evidence is not kept{why}."
@@ -63,7 +72,8 @@ def incident_message(incident: Incident, *, at_trigger: bool, why: str = "") -> 
     return f"{_subject(incident)} were charged {amount}, and {against}{why}."
 
 
-def _why(alert: Alert, record: IncidentRecord | None) -> str:
+def _reason_clause(alert: Alert, record: IncidentRecord | None) -> str:
+    """Return the clause that says why an incident was updated or closed, or an empty string."""
     if alert.reason == "client":
         return f"; {address_text(bytes.fromhex(alert.incident.reported_clients[-1]))} has joined in"
     return {
@@ -78,13 +88,13 @@ def _why(alert: Alert, record: IncidentRecord | None) -> str:
 
 
 def incident_facts(incident: Incident, record: IncidentRecord | None, is_open: bool) -> Event:
-    """The fields that an event and `incidents show` share."""
+    """Return the ECS fields that an incident's events and `incidents show` share."""
     trigger, verdict = incident.trigger, record and record.verdict
     question = {"name": name_text(bytes.fromhex(trigger.name))} if trigger and trigger.name else {}
     if incident.key[0] != CLIENT:
         question["registered_domain"] = key_text(incident.key)
     client = incident.key[1:].hex() if incident.key[0] == CLIENT else incident.client
-    own: Event = {
+    custom: Event = {
         "incident": {
             "id": incident.id,
             "key": KEY_KINDS[incident.key[0]],
@@ -95,7 +105,7 @@ def incident_facts(incident: Incident, record: IncidentRecord | None, is_open: b
     }
     if trigger:
         start = trigger.time - trigger.time % (trigger.window_seconds * SECOND)
-        own |= {
+        custom |= {
             "view": trigger.view,
             "window": {"start": time_text(start), "seconds": trigger.window_seconds},
             "features": {name: round(value, 3) for name, value in trigger.features.items()},
@@ -107,21 +117,24 @@ def incident_facts(incident: Incident, record: IncidentRecord | None, is_open: b
     return {
         **({"dns": {"question": question}} if question else {}),
         **({"source": {"ip": address_text(bytes.fromhex(client))}} if client else {}),
-        "dnsguard": own | {"evidence": evidence_fields(incident.key, incident.evidence)},
+        "dnsguard": custom | {"evidence": evidence_fields(incident.key, incident.evidence)},
     }
 
 
 def incident_event(alert: Alert, record: IncidentRecord | None = None) -> Event:
-    """`record` is for one that a verdict closes."""
-    text = incident_message(alert.incident, at_trigger=not alert.reason, why=_why(alert, record))
+    """Return the ECS event for an alert. Pass `record` when a verdict closes the incident."""
+    text = incident_message(
+        alert.incident, at_trigger=not alert.reason, why=_reason_clause(alert, record)
+    )
     action, is_open = f"incident-{alert.action}", alert.action != "closed"
-    head = _envelope(alert.time, "alert", alert.id, action, text, reason=alert.reason)
-    return head | incident_facts(alert.incident, record, is_open)
+    common = _common_fields(alert.time, "alert", alert.id, action, text, reason=alert.reason)
+    return common | incident_facts(alert.incident, record, is_open)
 
 
 def decision_event(decision: Decision, event_id: str) -> Event:
+    """Return the ECS event for a decision about a model, such as a promotion or a rollback."""
     model = {"generation": decision.generation, "leak_bound_bytes_per_day": decision.leak_bound}
-    return _envelope(
+    return _common_fields(
         *(decision.seconds * SECOND, "event", event_id, f"model-{decision.action}"),
         decision_message(decision),
         category=["configuration"],
@@ -131,9 +144,10 @@ def decision_event(decision: Decision, event_id: str) -> Event:
 
 
 def test_event(time: int) -> Event:
+    """Return the event that `dnsguard check` sends to test each output."""
     text = "This is a test event from `dnsguard check`. Nothing was detected."
-    head = _envelope(time, "event", str(uuid.uuid4()), "test", text)
-    return head | {"tags": ["test"], "dnsguard": {"test": True}}
+    common = _common_fields(time, "event", str(uuid.uuid4()), "test", text)
+    return common | {"tags": ["test"], "dnsguard": {"test": True}}
 
 
 def event_line(event: Event) -> str:

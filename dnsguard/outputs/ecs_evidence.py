@@ -1,4 +1,4 @@
-"""An incident's evidence, as its events, its page and its listing all give it."""
+"""Converts an incident's evidence to the fields that events, reports and `incidents show` use."""
 
 import re
 from typing import Any
@@ -21,16 +21,18 @@ _TYPES = {
 _RCODES = dict(enumerate(("NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED")))
 
 
-def _name(spelled: str | None) -> str | None:
-    return None if spelled is None else name_text(bytes.fromhex(spelled)) or "."
+def _hex_name_text(hex_name: str | None) -> str | None:
+    """Return the text of a wire-format name that is stored in hex, or None for no name."""
+    return None if hex_name is None else name_text(bytes.fromhex(hex_name)) or "."
 
 
-def _mix(
+def _top_codes(
     field: str, counts: dict[str, float], known: dict[int, str], unknown: str, total: int
 ) -> list[dict[str, Any]]:
-    """The most frequent codes, largest first, and the rest as one.
+    """Return the counts of the top query types or rcodes, and the rest of `total` as "other".
 
-    It is a list because the attacker chooses the codes, and a SIEM indexes only so many fields.
+    `counts` must have the most frequent code first. The result is a list, not an object keyed by
+    code, because the attacker chooses the codes and a SIEM indexes a limited number of fields.
     """
     named = [(known.get(int(code), unknown + code), int(count)) for code, count in counts.items()]
     shown = named[:_SHOWN_CODES]
@@ -40,6 +42,7 @@ def _mix(
 
 
 def _timeline(evidence: Evidence) -> dict[str, Any]:
+    """Return the queries and bytes charged in each time step, with zeros for the empty steps."""
     steps = {int(start): (int(count), round(size)) for start, count, size in evidence.timeline}
     starts = range(min(steps), max(steps) + 1, evidence.step_seconds)
     counts, sizes = zip(*(steps.get(start, (0, 0)) for start in starts), strict=True)
@@ -53,7 +56,10 @@ def _timeline(evidence: Evidence) -> dict[str, Any]:
 
 
 def _tshark_filter(key: bytes) -> str | None:
-    """It holds no single quote, so it can be pasted between single quotes."""
+    """Return a tshark display filter for a key's DNS traffic, or None for a pseudonymous client.
+
+    The filter contains no single quote, so it can be pasted between single quotes in a shell.
+    """
     if key[0] == CLIENT:
         address = address_text(key[1:])
         family = "ipv6" if ":" in address else "ip"
@@ -64,12 +70,13 @@ def _tshark_filter(key: bytes) -> str | None:
         # Below a public suffix or a bare host name, each name has a key of its own.
         start = "^" if len(labels) < 2 or is_public_suffix(domain) else "(^|[.])"
         return f'dns.qry.name matches "(?i){start}{b"[.]".join(labels).decode()}$"'
-    # tshark escapes or replaces odd bytes in a name's text, so these are matched as they were sent.
+    # tshark escapes or replaces unusual bytes in a name's text, so match the wire format instead.
     wire = re.sub(rb"\W", lambda odd: rb"\\x%02x" % ord(odd[0]), domain + b"\0")
     return f'dns matches "(?i){wire.decode()}"'
 
 
 def evidence_fields(key: bytes, evidence: Evidence) -> dict[str, Any]:
+    """Return the value of an event's `dnsguard.evidence` field."""
     facts: dict[str, Any] = {"tshark_filter": _tshark_filter(key)}
     if evidence.sensors:
         facts["sensors"] = evidence.sensors
@@ -102,16 +109,16 @@ def evidence_fields(key: bytes, evidence: Evidence) -> dict[str, Any]:
             }
             for address, client in list(evidence.clients.items())[:SHOWN_CLIENTS]
         ],
-        "types": _mix("type", evidence.types, _TYPES, "TYPE", evidence.named_queries),
+        "types": _top_codes("type", evidence.types, _TYPES, "TYPE", evidence.named_queries),
         "timeline": _timeline(evidence),
         "names": {
-            "first": _name(evidence.first_name),
-            "costliest": _name(evidence.costliest_name),
-            "later": [_name(name) for name in evidence.later_names if name not in shown],
+            "first": _hex_name_text(evidence.first_name),
+            "costliest": _hex_name_text(evidence.costliest_name),
+            "later": [_hex_name_text(name) for name in evidence.later_names if name not in shown],
         },
         "responses": {
             "count": answers,
-            "codes": _mix("code", evidence.rcodes, _RCODES, "RCODE", answers),
+            "codes": _top_codes("code", evidence.rcodes, _RCODES, "RCODE", answers),
             "mean_bytes": round(evidence.answer_bytes / answers, 1),
             "largest_bytes": evidence.largest_answer,
         }

@@ -1,6 +1,6 @@
-"""The lines that `dnsguard queries` prints.
+"""Formats the TSV lines that `dnsguard queries` prints.
 
-A kernel writes them, because Python takes over four times as long on a day's queries.
+A compiled kernel writes the lines, because Python takes over four times as long on a day's queries.
 """
 
 import numpy as np
@@ -20,7 +20,7 @@ _TEN, _POWERS = np.uint64(10), 10 ** np.arange(19)
 
 @inline
 def _write_digits(number: int, width: int, out: np.ndarray, at: int) -> int:
-    """Write a number with at least `width` digits, and return where it ends."""
+    """Write a number with at least `width` digits, and return the offset after it."""
     digits, rest = width, np.uint64(number)  # Unsigned, for a quicker division.
     while digits < len(_POWERS) and number >= _POWERS[digits]:
         digits += 1
@@ -38,6 +38,7 @@ def _write_byte(value: int, out: np.ndarray, at: int) -> int:
 
 @inline
 def _write_name(text: np.ndarray, start: int, length: int, out: np.ndarray, at: int) -> int:
+    """Write a wire-format name as escaped, dotted text, and return the offset after it."""
     next_label = start + 1 + byte(text, start) if length else 0
     for place in range(start + 1, start + length):
         value = byte(text, place)
@@ -54,7 +55,11 @@ def _write_name(text: np.ndarray, start: int, length: int, out: np.ndarray, at: 
 def _write_lines(
     rows: Queries, text: Bytes, clients: Ints, addresses: Bytes, address_ends: Ints, out: Bytes
 ) -> int:
-    """Return the size of the lines. `clients` holds the number of each row's address."""
+    """Write a TSV line for each row to `out`, and return the number of bytes written.
+
+    `addresses` holds the text of the distinct client addresses, `address_ends` their boundaries,
+    and `clients` the index of each row's address.
+    """
     at = 0
     for index in range(len(rows)):
         row, start = rows[index], address_ends[clients[index]]

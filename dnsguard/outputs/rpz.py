@@ -1,4 +1,4 @@
-"""A response policy zone that blocks some names and all below them."""
+"""Builds a response policy zone (RPZ) that blocks given names and their subdomains."""
 
 import logging
 from collections.abc import Mapping
@@ -7,11 +7,15 @@ from dnsguard.core.names import labels_of, name_text, wire_name
 
 log = logging.getLogger(__name__)
 
-_LONGEST_NAME = 190  # The zone's own name, of up to 60 bytes, comes after it.
+_LONGEST_NAME = 190  # Leaves room for the zone's own name, of up to 60 bytes, as a suffix.
 
 
 def _why_unsafe(name: bytes) -> str | None:
-    """The attacker chose it. In a policy zone, `*.com` or a name in `rpz-ip` would block others."""
+    """Return why a name must be left out of the zone, or None if the name is safe to list.
+
+    The attacker chose the name, and in a policy zone `*.com` or a name under `rpz-ip` would block
+    unrelated names.
+    """
     labels = labels_of(name)
     if len(labels) < 2 or b"*" in labels or labels[-1].startswith(b"rpz-"):
         return "it could block more than itself"
@@ -19,13 +23,16 @@ def _why_unsafe(name: bytes) -> str | None:
 
 
 def zone(incident_ids: Mapping[bytes, str], serial: int) -> str:
-    """`incident_ids` holds the names to block."""
+    """Return the zone file's text. `incident_ids` maps each name to block to its incident's id.
+
+    A name is left out if a listed parent covers it, or, with a warning, if it is unsafe to list.
+    """
     lines = ["$TTL 300", f"@ SOA localhost. hostmaster.localhost. {serial} 3600 600 604800 300"]
     lines.append("@ NS localhost.")
     written: set[bytes] = set()
     for name in sorted(incident_ids, key=lambda name: labels_of(name)[::-1]):
         labels, text, incident = labels_of(name), name_text(name) or ".", incident_ids[name]
-        # A record below a wildcard would stop it from matching that branch (RFC 4592).
+        # A record below a wildcard would stop the wildcard matching that branch (RFC 4592).
         if any(wire_name(labels[start:]) in written for start in range(len(labels))):
             continue
         if why := _why_unsafe(name):

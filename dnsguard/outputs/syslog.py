@@ -1,4 +1,8 @@
-"""Sending an event to syslog. It acknowledges nothing, so every sign of a refusal is looked for."""
+"""Sends an event to syslog, over a Unix socket, UDP or TCP.
+
+Syslog has no acknowledgements, so a failed delivery is inferred from socket errors and from a
+connection that closes early.
+"""
 
 import json
 import select
@@ -11,68 +15,76 @@ from dnsguard.config import Outputs
 _MAX_BYTES = 7900  # rsyslog cuts a message at 8,096 by default.
 _DAEMON, _WARNING, _NOTICE = 3, 4, 5  # RFC 5424's facility and severities.
 _PORT = 514
-_HANG_UP_SECONDS, _REFUSAL_SECONDS = 1, 0.02
+_CLOSE_WAIT_SECONDS, _REFUSAL_SECONDS = 1, 0.02
 
 
 def send(outputs: Outputs, line: str, timeout: float) -> None:
+    """Send one JSON event to the configured syslog target, or raise OSError."""
     event, target = json.loads(line), outputs.syslog or ""
     priority = 8 * _DAEMON + (_WARNING if event["event"]["kind"] == "alert" else _NOTICE)
-    text, url = _within_limit(line), urlsplit(target)
-    if not url.scheme:  # A local socket takes the older form, and adds the time itself.
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
-            link.settimeout(timeout)
-            link.connect(target)
-            link.sendall(f"<{priority}>dnsguard: {text}".encode())
+    text, url = _shortened(line), urlsplit(target)
+    if not url.scheme:  # A local syslog daemon expects RFC 3164, and adds the timestamp itself.
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.settimeout(timeout)
+            sock.connect(target)
+            sock.sendall(f"<{priority}>dnsguard: {text}".encode())
         return
-    head = f"<{priority}>1 {event['@timestamp']} {socket.gethostname()} dnsguard - - -"
-    message, server = f"{head} {text}\n".encode(), (url.hostname or "", url.port or _PORT)
+    header = f"<{priority}>1 {event['@timestamp']} {socket.gethostname()} dnsguard - - -"
+    message, server = f"{header} {text}\n".encode(), (url.hostname or "", url.port or _PORT)
     if url.scheme == "udp":
-        _over_udp(server, message)
+        _send_udp(server, message)
         return
-    # RFC 6587. The newline stays, so a receiver that only reads lines still gets every event.
+    # RFC 6587 framing. The newline stays, so a receiver that only reads lines gets every event.
     if outputs.syslog_framing == "octet-counting":
         message = b"%d %s" % (len(message), message)
-    _over_tcp(server, message, timeout, is_test=event["event"]["action"] == "test")
+    _send_tcp(server, message, timeout, is_test=event["event"]["action"] == "test")
 
 
-def _within_limit(line: str) -> str:
-    """Still whole JSON: the attacker can make names long, and so could cut the rest off."""
+def _shortened(line: str) -> str:
+    """Return the event's JSON, with parts of the evidence dropped while it exceeds _MAX_BYTES.
+
+    The attacker can make names long, and a message that the receiver truncates is not valid JSON.
+    """
     event = json.loads(line)
-    facts = event["dnsguard"].get("evidence", {})
+    evidence = event["dnsguard"].get("evidence", {})
     for part in ("timeline", "names", "subtree"):
-        if len(line) > _MAX_BYTES and facts.pop(part, None):
+        if len(line) > _MAX_BYTES and evidence.pop(part, None):
             event["dnsguard"]["shortened"] = True
             line = json.dumps(event, separators=(",", ":"))
     return line.rstrip()
 
 
-def _over_udp(server: tuple[str, int], message: bytes) -> None:
-    """Each of the host's addresses is tried in turn, until one does not refuse it at once."""
+def _send_udp(server: tuple[str, int], message: bytes) -> None:
+    """Send a datagram to each of the host's addresses in turn, until one does not refuse it.
+
+    A refusal is an error, such as ICMP port unreachable, that arrives within _REFUSAL_SECONDS.
+    """
     failure = OSError("the host has no address")
     for family, kind, *_, address in socket.getaddrinfo(*server, type=socket.SOCK_DGRAM):
         try:
-            with socket.socket(family, kind) as link:
-                link.connect(address)
-                link.sendall(message)
-                link.settimeout(_REFUSAL_SECONDS)
+            with socket.socket(family, kind) as sock:
+                sock.connect(address)
+                sock.sendall(message)
+                sock.settimeout(_REFUSAL_SECONDS)
                 with suppress(TimeoutError):
-                    link.recv(1)
+                    sock.recv(1)
             return
         except OSError as error:
             failure = error
     raise failure
 
 
-def _over_tcp(server: tuple[str, int], message: bytes, timeout: float, *, is_test: bool) -> None:
-    # A new connection each time, since a write to one whose peer has gone seems to succeed.
-    with socket.create_connection(server, timeout) as link:
-        link.sendall(message)
-        # Hanging up is how a receiver refuses a frame. Only a test can afford the wait for that.
-        if is_test and select.select([link], [], [], _HANG_UP_SECONDS)[0]:
+def _send_tcp(server: tuple[str, int], message: bytes, timeout: float, *, is_test: bool) -> None:
+    """Send one message on a connection of its own, and wait briefly for the receiver to close."""
+    # Connections are not reused, because a write seems to succeed even after the peer has gone.
+    with socket.create_connection(server, timeout) as sock:
+        sock.sendall(message)
+        # A receiver refuses a frame by closing first. Only a test event can afford to wait and see.
+        if is_test and select.select([sock], [], [], _CLOSE_WAIT_SECONDS)[0]:
             raise OSError("it hung up, so check syslog_framing, and that the port needs no TLS")
-        # Waiting for its close keeps a backlog from overflowing the receiver's accept queue. If it
-        # closes with the message unread, the connection is reset, and that raises an error here.
-        link.shutdown(socket.SHUT_WR)
-        link.settimeout(_HANG_UP_SECONDS)
+        # Waiting for the receiver to close keeps a backlog from overflowing its accept queue. A
+        # receiver that closes with the message unread resets the connection, so `recv` raises.
+        sock.shutdown(socket.SHUT_WR)
+        sock.settimeout(_CLOSE_WAIT_SECONDS)
         with suppress(TimeoutError):
-            link.recv(1)
+            sock.recv(1)

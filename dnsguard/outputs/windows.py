@@ -1,4 +1,4 @@
-"""One view's finished windows, with their features and verdicts, as lines of TSV or JSON."""
+"""Prints one view's windows, with their features and whether each is flagged, as TSV or JSON."""
 
 import json
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from dnsguard.model.thresholds import constant_thresholds
 from dnsguard.model.views import View
 from dnsguard.pipeline import Pipeline
 
-_MAX_LABELS = 2**19
-_DECIMALS = (0, 0, 6, 0, 3, 3)  # By feature.
+_MAX_KEY_TEXTS = 2**19
+_DECIMALS = (0, 0, 6, 0, 3, 3)  # The decimal places of each of FEATURES.
 _ROW = np.dtype(
     [
         ("start", "i8"),
@@ -28,7 +28,7 @@ _ROW = np.dtype(
 
 
 def _numbers_text(numbers: np.ndarray, decimals: int) -> np.ndarray:
-    """Format numbers that are not negative. Most of them repeat, so each is formatted only once."""
+    """Format non-negative numbers. Most values repeat, so each is formatted only once."""
     scale = 10**decimals
     scaled, places = np.unique_inverse((numbers * scale + 0.5).astype(np.int64))
     pairs = (divmod(number, scale) for number in scaled.tolist())
@@ -37,7 +37,10 @@ def _numbers_text(numbers: np.ndarray, decimals: int) -> np.ndarray:
 
 
 class WindowPrinter:
-    """Give `add` the pipeline's closed windows, and call `flush` at the end."""
+    """Prints a row for each key in each of a view's windows, once that window is complete.
+
+    Pass the pipeline's closed 20-second windows to `add`, and call `flush` at the end of the input.
+    """
 
     def __init__(self, pipeline: Pipeline, view: View, out: BinaryIO, as_json: bool) -> None:
         self._pipeline, self._view, self._out = pipeline, view, out
@@ -45,66 +48,70 @@ class WindowPrinter:
         self._thresholds = constant_thresholds(pipeline.model, -1)  # Every total passes.
         spans = [(rule.view.key, rule.view.seconds) for rule in pipeline.model.rules]
         self._rule = spans.index(span) if (span := (view.key, view.seconds)) in spans else None
-        self._growing = [np.empty(0, _ROW)]
+        self._pending = [np.empty(0, _ROW)]  # Running totals in the view's current window.
 
         columns = ["start", view.key, *FEATURES, "probability", "flagged"]
         self._header = "" if as_json else "\t".join(columns) + "\n"
         self._separators = ["", *"\t" * (len(columns) - 1), "\n"]
         if as_json:
             self._separators = ['{"start":', *(f',"{name}":' for name in columns[1:]), "}\n"]
-        self._verdicts = np.array(["false", "true"] if as_json else ["0", "1"], object)
+        self._flag_texts = np.array(["false", "true"] if as_json else ["0", "1"], object)
         self._quote: Callable[[str], str] = json.dumps if as_json else str
-        self._labels: dict[int, tuple[bytes, str]] = {}  # Each key and its text, by hash.
+        self._key_texts: dict[int, tuple[bytes, str]] = {}  # Each key and its text, by hash.
 
     def add(self, closed: Windows) -> None:
-        looks = self._totals.add(closed, self._thresholds)
-        rows = np.zeros(len(looks), _ROW)
-        rows["start"] = looks.seconds() // self._view.seconds * self._view.seconds
-        rows["hash"], rows["features"] = looks.rows["key_hash"], looks.rows["features"]
-        self._label(looks)
+        """Add closed 20-second windows to the view's totals, and print the completed totals."""
+        totals = self._totals.add(closed, self._thresholds)
+        rows = np.zeros(len(totals), _ROW)
+        rows["start"] = totals.seconds() // self._view.seconds * self._view.seconds
+        rows["hash"], rows["features"] = totals.rows["key_hash"], totals.rows["features"]
+        self._cache_key_texts(totals)
         if self._rule is not None:
-            rows["probability"] = self._pipeline.probabilities(self._rule, looks)
+            rows["probability"] = self._pipeline.probabilities(self._rule, totals)
         if self._view.seconds == WINDOW_SECONDS:
             self._print(rows)
             return
         for start in np.unique(rows["start"]):
-            if len(self._growing[-1]) and start > self._growing[-1]["start"][0]:
+            if len(self._pending[-1]) and start > self._pending[-1]["start"][0]:
                 self.flush()
-            self._growing.append(rows[rows["start"] == start])
-            if sum(map(len, self._growing[1:])) > len(self._growing[0]):
-                self._growing = [self._latest_looks()]
+            self._pending.append(rows[rows["start"] == start])
+            if sum(map(len, self._pending[1:])) > len(self._pending[0]):
+                self._pending = [self._latest_totals()]
 
-    def _label(self, looks: Windows) -> None:
-        if len(self._labels) > _MAX_LABELS + sum(map(len, self._growing)):
-            waiting = np.concatenate(self._growing)["hash"].tolist()
-            self._labels = {key_hash: self._labels[key_hash] for key_hash in waiting}
-        rows = dict(zip(looks.rows["key_hash"].tolist(), range(len(looks)), strict=True))
-        new = [key_hash for key_hash in rows if key_hash not in self._labels]
-        keys = looks[np.fromiter(map(rows.__getitem__, new), np.int64)].keys()
+    def _cache_key_texts(self, totals: Windows) -> None:
+        """Cache the text of each new key. A full cache keeps only the keys of pending rows."""
+        if len(self._key_texts) > _MAX_KEY_TEXTS + sum(map(len, self._pending)):
+            waiting = np.concatenate(self._pending)["hash"].tolist()
+            self._key_texts = {key_hash: self._key_texts[key_hash] for key_hash in waiting}
+        rows = dict(zip(totals.rows["key_hash"].tolist(), range(len(totals)), strict=True))
+        new = [key_hash for key_hash in rows if key_hash not in self._key_texts]
+        keys = totals[np.fromiter(map(rows.__getitem__, new), np.int64)].keys()
         for key_hash, key in zip(new, keys, strict=True):
-            self._labels[key_hash] = key, self._quote(key_text(key))
+            self._key_texts[key_hash] = key, self._quote(key_text(key))
 
-    def _latest_looks(self) -> np.ndarray:
-        backwards = np.concatenate(self._growing)[::-1]
+    def _latest_totals(self) -> np.ndarray:
+        """Return each key's last pending row, which holds the key's total so far."""
+        backwards = np.concatenate(self._pending)[::-1]
         return backwards[np.sort(np.unique(backwards["hash"], return_index=True)[1])[::-1]]
 
     def flush(self) -> None:
-        self._print(self._latest_looks())
-        self._growing = [np.empty(0, _ROW)]
+        """Print each key's total for the view's current window."""
+        self._print(self._latest_totals())
+        self._pending = [np.empty(0, _ROW)]
 
     def _print(self, rows: np.ndarray) -> None:
         is_flagged = np.zeros(len(rows), int)
         for index in np.flatnonzero(rows["probability"]).tolist():
             start, key_hash, _, probability = rows[index].item()
-            key, _ = self._labels[key_hash]
+            key, _ = self._key_texts[key_hash]
             seconds = self._view.seconds
             is_flagged[index] = self._pipeline.is_flagged(key, seconds, start, probability)
         columns = (
             _numbers_text(rows["start"], 0),
-            [self._labels[key_hash][1] for key_hash in rows["hash"].tolist()],
+            [self._key_texts[key_hash][1] for key_hash in rows["hash"].tolist()],
             *map(_numbers_text, rows["features"].T, _DECIMALS),
             _numbers_text(rows["probability"], 9),
-            self._verdicts[is_flagged],
+            self._flag_texts[is_flagged],
         )
         cells = np.empty((len(rows), 2 * len(columns) + 1), object)
         cells[:, ::2], cells[:, 1::2].T[:] = self._separators, columns
