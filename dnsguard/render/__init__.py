@@ -1,1 +1,1 @@
-"""What people read: tables, summaries and the HTML report."""
+"""Output for people: tables, summaries and the HTML report."""

@@ -1,4 +1,4 @@
-"""The list of decisions about models."""
+"""Lists the decisions about models, such as promotions and rollbacks, for `dnsguard model list`."""
 
 import textwrap
 from collections.abc import Sequence
@@ -10,7 +10,8 @@ from dnsguard.store.models import Models
 
 
 def decision_facts(models: Models) -> list[dict[str, Any]]:
-    kept, standing = {0, *models.kept()}, models.active_decision()
+    """Return a JSON object for each decision about the starter or a model that is still stored."""
+    kept, active = {0, *models.kept()}, models.active_decision()
     return [
         {
             "generation": decision.generation,
@@ -18,7 +19,7 @@ def decision_facts(models: Models) -> list[dict[str, Any]]:
             "action": decision.action,
             "reason": decision.reason,
             "leak_bound_bytes_per_day": decision.leak_bound,
-            "in_force": decision == standing,
+            "in_force": decision == active,
         }
         for decision in models.decisions()
         if decision.generation in kept

@@ -1,4 +1,4 @@
-"""What `explain` found, for a terminal of 80 columns."""
+"""Prints the result of `dnsguard explain` for a terminal of 80 columns."""
 
 import textwrap
 from collections.abc import Sequence

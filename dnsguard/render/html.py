@@ -1,4 +1,4 @@
-"""One HTML page that needs nothing else: the incidents, their evidence and the bounds."""
+"""Renders the self-contained HTML report: the incidents, their evidence and the leak bounds."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from dnsguard.model.model import Draw
 from dnsguard.outputs.ecs import Event
 from dnsguard.render import incidents, model_text
 
-MAX_INCIDENTS = 500  # With evidence. The table at the top lists all.
+MAX_INCIDENTS = 500  # Evidence is shown for this many. The table at the top lists every incident.
 
 
 def report_page(
@@ -23,7 +23,11 @@ def report_page(
     files: Sequence[str],
     unread: Mapping[str, str],
 ) -> str:
-    """`events` has each incident's last one. `unread` says why a file was not read in full."""
+    """Return the report's HTML, with the incidents ordered by bytes charged, largest first.
+
+    `events` holds each incident's last event, and `model` is the result of `model_facts.summary`.
+    `unread` maps each file that was not read in full to the reason.
+    """
     template = (Path(__file__).parents[1] / "data" / "report.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters |= {
@@ -41,7 +45,8 @@ def report_page(
         draw=draw,
         most=MAX_INCIDENTS,
         model=model,
-        sections={"What can leak": []} | model_text.sections(model),  # That one first.
+        # The empty entry puts the section on leak bounds first.
+        sections={"What can leak": []} | model_text.sections(model),
         notes=notes,
         files=files,
         unread=unread,

@@ -1,4 +1,4 @@
-"""Incidents for a terminal of 80 columns, and the phrases that the report shares."""
+"""Formats incidents for a terminal of 80 columns. The HTML report reuses the phrases."""
 
 import textwrap
 from collections.abc import Sequence
@@ -15,33 +15,40 @@ from dnsguard.store.incidents import IncidentRecord
 
 PART_NAMES = {"new_names": "new names", "edns": "EDNS", "other": "unread bytes"}
 _BARS = " .:-=+*#"
-_LABEL = 12
+_LABEL_WIDTH = 12
 
 
 def moment_text(time: str) -> str:
+    """Shorten an ISO 8601 timestamp to `YYYY-MM-DD HH:MM:SS`."""
     return time[:19].replace("T", " ")
 
 
 def printable(text: str) -> str:
-    """With control characters, and the undecodable bytes of a file's name, as escapes."""
+    """Return the text with control characters and a file name's undecodable bytes escaped."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def total_charged(event: Event) -> float:
-    """The evidence may start after the flagged window did, so the larger of the two counts."""
-    own = event["dnsguard"]
-    gathered = own["evidence"].get("bytes_charged", {}).get("total", 0)
-    return float(max(gathered, own["features"]["bytes"], own["features"]["burst"]))
+    """Return an incident's bytes charged: the maximum over evidence, flagged window and burst.
+
+    The evidence can hold less than the flagged window, because it may start after the window did.
+    """
+    custom = event["dnsguard"]
+    in_evidence = custom["evidence"].get("bytes_charged", {}).get("total", 0)
+    return float(max(in_evidence, custom["features"]["bytes"], custom["features"]["burst"]))
 
 
 def total_text(event: Event, draw: Draw) -> str:
-    """For an incident's last event. It says so if the count stopped when the incident opened."""
+    """Format the total bytes charged, given an incident's last event.
+
+    The text ends in "or more" if counting stopped when the incident opened.
+    """
     is_counted = draw == "day" and "queries" in event["dnsguard"]["evidence"]
     return bytes_text(total_charged(event)) + ("" if is_counted else " or more")
 
 
 def print_findings(closings: Sequence[Event], draw: Draw) -> None:
-    """A row for each incident, from its last event."""
+    """Print a table with a row for each incident, given each incident's last event."""
     rows = [
         (
             moment_text(event["dnsguard"]["incident"]["opened"]),
@@ -52,10 +59,11 @@ def print_findings(closings: Sequence[Event], draw: Draw) -> None:
         )
         for event in closings
     ]
-    _print(("Opened (UTC)", "Domain", "Client", ">Total charged", ">Chance"), rows)
+    _print_incidents(("Opened (UTC)", "Domain", "Client", ">Total charged", ">Chance"), rows)
 
 
 def record_facts(record: IncidentRecord) -> dict[str, Any]:
+    """Return a stored incident as the JSON object that `incidents list` prints."""
     client = record.key[1:] if record.key[0] == CLIENT else record.client
     return {
         "id": record.id,
@@ -80,22 +88,24 @@ def print_records(records: Sequence[IncidentRecord]) -> None:
         )
         for row in map(record_facts, records)
     ]
-    _print(("Id", "Opened (UTC)", "Domain", "Client", ">Charged", "Status"), rows)
+    _print_incidents(("Id", "Opened (UTC)", "Domain", "Client", ">Charged", "Status"), rows)
 
 
-def _print(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def _print_incidents(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     if rows:
         print_table(titles, rows)
     else:
         print("No incidents.")
 
 
-def _mix(field: str, counts: list[dict[str, Any]]) -> str:
+def _shares_text(field: str, counts: list[dict[str, Any]]) -> str:
+    """Format the counts of query types or rcodes as percentages, such as "A 80%, TXT 20%"."""
     total = sum(entry["count"] for entry in counts)
     return ", ".join(f"{entry[field]} {entry['count'] / total:.0%}" for entry in counts)
 
 
 def client_text(client: dict[str, Any]) -> str:
+    """Describe a client in the evidence: its address, role, volume and costliest query's time."""
     tags = [client["role"], client["shared"] and f"shared: {client['shared_because']}"]
     about = "".join(f" ({tag})" for tag in tags if tag)
     port = f", port {client['port']}" if client["port"] else ""
@@ -106,50 +116,51 @@ def client_text(client: dict[str, Any]) -> str:
 
 
 def descriptions(event: Event) -> dict[str, str]:
-    """An incident's facts in words, by label."""
-    own, found = event["dnsguard"], {}
-    facts, incident = own["evidence"], own["incident"]
-    found["Status"] = (
+    """Return an incident's details as readable text, keyed by label, such as "Status"."""
+    custom, texts = event["dnsguard"], {}
+    facts, incident = custom["evidence"], custom["incident"]
+    texts["Status"] = (
         f"{incident.get('verdict') or incident['status']}; opened {incident['opened']}"
     )
     if incident.get("note"):
-        found["Note"] = printable(incident["note"])
-    if "view" in own:
-        chance = f"drawn, with a chance of {own['probability']:.0%}"
-        model = own["model"]
-        found["Flagged by"] = (
-            f"{own['view']}, {'certain' if own['decision'] == 'certain' else chance}; "
+        texts["Note"] = printable(incident["note"])
+    if "view" in custom:
+        chance = f"drawn, with a chance of {custom['probability']:.0%}"
+        model = custom["model"]
+        texts["Flagged by"] = (
+            f"{custom['view']}, {'certain' if custom['decision'] == 'certain' else chance}; "
             f"model {model['generation']}{', still learning' * model['learning']}"
         )
     if "queries" not in facts:
-        return found
+        return texts
     (_, total), *parts = facts["bytes_charged"].items()
     split = [f"{PART_NAMES.get(part, part)} {bytes_text(x)}" for part, x in parts if x >= 0.5]
-    found["Charged"] = f"{bytes_text(total)}: {', '.join(split)}"
-    usual, span = own["baseline"]["bytes"], duration_text(own["window"]["seconds"])
-    found["Baseline"] = f"{bytes_text(usual)} in {span}" if usual else "none"
-    found["First seen"] = facts["first_seen"]
+    texts["Charged"] = f"{bytes_text(total)}: {', '.join(split)}"
+    baseline, span = custom["baseline"]["bytes"], duration_text(custom["window"]["seconds"])
+    texts["Baseline"] = f"{bytes_text(baseline)} in {span}" if baseline else "none"
+    texts["First seen"] = facts["first_seen"]
     if subtree := facts["subtree"]:
-        found["Subtree"] = f"{subtree['name']}, with {subtree['share']:.0%} of the bytes"
+        texts["Subtree"] = f"{subtree['name']}, with {subtree['share']:.0%} of the bytes"
     about = "about " * facts["distinct_names_estimated"]
-    found["Queries"] = (
+    texts["Queries"] = (
         f"{facts['queries']:,}, for {about}{facts['distinct_names']:,} distinct names"
     )
-    found["Types"] = _mix("type", facts["types"]) or "none"
+    texts["Types"] = _shares_text("type", facts["types"]) or "none"
     answers = facts["responses"]
-    found["Responses"] = (
-        f"{answers['count']:,}: {_mix('code', answers['codes'])}; "
+    texts["Responses"] = (
+        f"{answers['count']:,}: {_shares_text('code', answers['codes'])}; "
         f"{bytes_text(answers['mean_bytes'])} on average, "
         f"{bytes_text(answers['largest_bytes'])} at most"
         if answers
         else "not visible"
     )
     if facts.get("sensors"):
-        found["Sensors"] = ", ".join(facts["sensors"])
-    return found
+        texts["Sensors"] = ", ".join(facts["sensors"])
+    return texts
 
 
 def sample_names(facts: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return (label, name) rows for the evidence's first, costliest and later query names."""
     names = facts.get("names") or {"later": []}
     rows = [("First", names.get("first")), ("Costliest", names.get("costliest"))]
     rows += [("" if number else "Later", name) for number, name in enumerate(names["later"])]
@@ -157,6 +168,7 @@ def sample_names(facts: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _timeline(timeline: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return (label, text) rows that show the timeline as an ASCII sparkline and its scale."""
     sizes, step = timeline["bytes"], duration_text(timeline["step_seconds"])
     bars = "".join(_BARS[-(-size * (len(_BARS) - 1) // max(*sizes, 1))] for size in sizes)
     scale = f"from {timeline['start']}, {step} a mark; # is {bytes_text(max(sizes))}"
@@ -164,13 +176,16 @@ def _timeline(timeline: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def incident_text(event: Event) -> str:
+    """Return the text that `incidents show` prints: the message, evidence and a tshark command."""
     facts, rows = event["dnsguard"]["evidence"], list(descriptions(event).items())
     if "queries" in facts:
         rows += [("" if n else "Clients", client_text(c)) for n, c in enumerate(facts["clients"])]
         rows += _timeline(facts["timeline"]) + sample_names(facts)
-    wrapper = textwrap.TextWrapper(79 - _LABEL, subsequent_indent="  ", break_on_hyphens=False)
+    wrapper = textwrap.TextWrapper(
+        79 - _LABEL_WIDTH, subsequent_indent="  ", break_on_hyphens=False
+    )
     lines = [
-        f"{'' if number else label:{_LABEL}}{line}"
+        f"{'' if number else label:{_LABEL_WIDTH}}{line}"
         for label, text in rows
         for number, line in enumerate(wrapper.wrap(text))
     ]

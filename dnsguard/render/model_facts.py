@@ -1,4 +1,4 @@
-"""The active model, its budget and its bounds: as JSON."""
+"""Summarises the active model, its false-positive budget and its leak bounds as JSON."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -20,28 +20,35 @@ from dnsguard.store.timeline import Timeline, learning_state
 
 
 def _learning(model: Model, timeline: Timeline) -> Learning:
+    """Return a learned model's stored learning state. For the starter, use the site's history."""
     if model.generation:
         return model.learning
-    waiting = learning_state(Timeline([], timeline.config)).waiting  # The starter knows no site.
+    # The starter has learned nothing from this site, so every view counts as waiting.
+    waiting = learning_state(Timeline([], timeline.config)).waiting
     return replace(learning_state(timeline), waiting=waiting, is_starter=True, is_learning=True)
 
 
-def _to_review(model: Model, verdict_baselines: Sequence[VerdictBaseline]) -> list[dict[str, Any]]:
-    """Baselines that an attacker could have earned: from one or two clients, or by a verdict."""
+def _baselines_to_review(
+    model: Model, verdict_baselines: Sequence[VerdictBaseline]
+) -> list[dict[str, Any]]:
+    """Return the domain baselines that an attacker could have created, largest daily bound first.
+
+    Such a baseline comes from only one or two clients, or from an analyst's verdict.
+    """
     sources = {bytes.fromhex(key): clients for key, clients in model.learning.to_review.items()}
-    vouched = {
+    by_verdict = {
         verdict_baseline.key
         for verdict_baseline in verdict_baselines
         if verdict_baseline.key[0] == DOMAIN
     }
-    rows = model.rows_of(keys := list(dict.fromkeys([*sources, *sorted(vouched)])))
+    rows = model.rows_of(keys := list(dict.fromkeys([*sources, *sorted(by_verdict)])))
     sizes = daily_bounds(model, "domain", rows)
     return [
         {
             "domain": key_text(keys[index]),
             "bytes_per_day": float(sizes[index]),
             "clients": [key_text(bytes.fromhex(key)) for key in sources.get(keys[index], [])],
-            "by_verdict": keys[index] in vouched,
+            "by_verdict": keys[index] in by_verdict,
         }
         for index in np.argsort(-sizes, kind="stable")
         if rows[index] >= 0 and np.isfinite(sizes[index])
@@ -49,6 +56,7 @@ def _to_review(model: Model, verdict_baselines: Sequence[VerdictBaseline]) -> li
 
 
 def exclusion_text(exclusion: Exclusion) -> str:
+    """Describe an exclusion from learning: its key, time span and reason."""
     parts = [
         f"Exclusion {exclusion.id}: {key_text(exclusion.key) if exclusion.key else 'all traffic'}",
         exclusion.first and f"from {time_text(exclusion.first * SECOND, 'seconds')}",
@@ -59,7 +67,10 @@ def exclusion_text(exclusion: Exclusion) -> str:
 
 
 def summary(store: Store | None, config: Config, health: Health | None = None) -> dict[str, Any]:
-    """Of the starter, if there is no state. The health is the state's, unless one is given."""
+    """Return what `model show` reports on the active model, or on the starter if `store` is None.
+
+    `health` defaults to the store's record of the last day.
+    """
     model = store.model() if store else Model.load(STARTER_PATH)
     timeline = Timeline.from_store(store, config) if store else Timeline([], config)
     learning = _learning(model, timeline)
@@ -110,7 +121,7 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
         "widest_covers": [
             {"domain": key_text(key), "bytes_per_day": size} for key, size in bounds.widest_covers
         ],
-        "baselines_to_review": _to_review(
+        "baselines_to_review": _baselines_to_review(
             model, store.feedback.verdict_baselines() if store else []
         ),
         "capped_clients": [

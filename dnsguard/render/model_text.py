@@ -1,4 +1,4 @@
-"""The facts of `summary` in plain words."""
+"""Turns the result of `model_facts.summary` into plain sentences."""
 
 import textwrap
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ _LISTED_FOR_REVIEW = 10
 
 
 def sections(facts: dict[str, Any]) -> dict[str, list[str]]:
+    """Return the summary's paragraphs, keyed by section title. Empty sections are left out."""
     found = {
         f"Model {facts['generation']}{', pinned' * facts['pinned']}": _about_model(facts),
         "Views": _about_views(facts),
@@ -103,6 +104,7 @@ def _about_bounds(facts: dict[str, Any]) -> list[str]:
 
 
 def _about_review(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """List the baselines that an analyst should review, up to _LISTED_FOR_REVIEW of them."""
     lines = [
         f"{row['domain']}: {bytes_text(row['bytes_per_day'])} a day, "
         + ("by a verdict." if row["by_verdict"] else f"from {' and '.join(row['clients'])}.")
@@ -117,6 +119,7 @@ def _about_review(rows: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _about_caps(rows: Sequence[dict[str, Any]]) -> list[str]:
+    """Describe each client that exceeds its share of the false-incident budget."""
     return [
         f"{row['client']} is past its share of the budget, by "
         f"{row['incidents_per_day_beyond_cap']:.1f} incidents a day. Expect those on top."

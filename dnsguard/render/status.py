@@ -1,4 +1,4 @@
-"""Sentences on what is active, which several commands and the daemon's log share."""
+"""Formats the status sentences that several commands and the daemon's log share."""
 
 import time
 
@@ -10,6 +10,7 @@ from dnsguard.model.model import Model
 
 
 def status_line(model: Model) -> str:
+    """Return a sentence that names the active model and its leak bound."""
     name = (
         "The starter's rules are" if model.learning.is_starter else f"Model {model.generation} is"
     )
@@ -20,7 +21,7 @@ def status_line(model: Model) -> str:
 
 
 def allowance_text(allowance: Allowance) -> str:
-    """With its cost to the bound."""
+    """Describe an allowance and how many bytes a day it adds to what can leak."""
     suffix = name_text(allowance.name()) or "any domain"
     if allowance.ends_at() <= time.time():
         return f"The allowance for {suffix} expired with {allowance.expires}, and costs nothing."
@@ -32,6 +33,7 @@ def allowance_text(allowance: Allowance) -> str:
 
 
 def case_note(sources: int) -> str:
+    """Explain how letter case is charged for the `sources` clients that use 0x20 randomisation."""
     return (
         f"Sources that randomise letter case (0x20): {sources:,}. Their case "
         "counts towards their own bound as clients, not towards any domain's."

@@ -1,14 +1,17 @@
-"""Tables on standard output. Every cell stays text."""
+"""Prints tables on standard output. No cell is ever interpreted as markup."""
 
 from collections.abc import Iterable, Sequence
 
-_MAX_FOLDED_ROWS = 200  # rich lays out 1,500 rows a second.
+_MAX_RICH_ROWS = 200  # Larger tables bypass rich, which lays out only 1,500 rows a second.
 _WIDEST_COLUMN = 40
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A title that starts with `>` is aligned to the right. Only names and addresses fold."""
-    if len(rows := list(rows)) > _MAX_FOLDED_ROWS:
+    """Print a table. A column whose title starts with `>` is right-aligned.
+
+    Only the columns of names and addresses wrap onto further lines.
+    """
+    if len(rows := list(rows)) > _MAX_RICH_ROWS:
         _print_plainly(titles, rows)
         return
     from rich import box
@@ -27,12 +30,12 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table.add_row(*row)
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 1200  # A folded name could not be searched for.
+        console.width = 1200  # Avoid wrapping, so that grep can find a whole name.
     console.print(table)
 
 
 def _print_plainly(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """A rare long cell pushes only its own row out."""
+    """Print a large table quickly, without rich. An overlong cell misaligns only its own row."""
     rows = [[title.removeprefix(">") for title in titles], *rows]
     widths = [min(max(map(len, column)), _WIDEST_COLUMN) for column in zip(*rows, strict=True)]
     pads = [str.rjust if title.startswith(">") else str.ljust for title in titles]
