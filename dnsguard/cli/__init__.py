@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that all start quickly."""
+"""Defines the command line. Commands import what they need when they run, for a quick start."""
 
 import click
 

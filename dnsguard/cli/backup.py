@@ -1,4 +1,4 @@
-"""`dnsguard backup` and `dnsguard restore`."""
+"""The `dnsguard backup` and `dnsguard restore` commands, which copy a state to and from a file."""
 
 import logging
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`dnsguard check`."""
+"""The `dnsguard check` command, which tests the install, the state, capture and the outputs."""
 
 import importlib.util
 import json
@@ -23,7 +23,7 @@ from dnsguard.errors import InputError
 if TYPE_CHECKING:
     from dnsguard.config import Config
 
-_Finding = tuple[str, str, str]
+_Finding = tuple[str, str, str]  # The level, the subject and the message.
 
 
 @click.command()
@@ -56,10 +56,10 @@ def check(
     found += [("ok", "Allowance", allowance_text(allowance)) for allowance in config.allowances]
     parts = (
         found,
-        _training(),
-        _state(folder, config),
-        _tap(names, config, seconds, folder),
-        _outputs(config, folder),
+        _check_training(),
+        _check_state(folder, config),
+        _check_capture(names, config, seconds, folder),
+        _check_outputs(config, folder),
     )
     for level, subject, text in (finding for part in parts for finding in part):
         has_failed = has_failed or level == "FAIL"
@@ -74,14 +74,15 @@ def check(
     sys.exit(has_failed)
 
 
-def _training() -> Iterator[_Finding]:
+def _check_training() -> Iterator[_Finding]:
     if importlib.util.find_spec("torch"):
         yield "ok", "Training", "torch is installed."
     else:
         yield "FAIL", "Training", "torch is missing, so retrains can fail. See docs/install.md."
 
 
-def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
+def _check_state(folder: Path, config: "Config") -> Iterator[_Finding]:
+    """Check the state directory's permissions, free disk space and integrity."""
     from dnsguard.core.formatting import bytes_text
     from dnsguard.render.status import status_line
     from dnsguard.store.files import unusable_part
@@ -94,8 +95,8 @@ def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
     if (free := shutil.disk_usage(nearest).free) < config.state_mib * 2**20:
         yield "note", "Disk", f"{bytes_text(free)} is free, which is less than state_mib."
     if part := unusable_part(folder):
-        cure = f"chown -R --reference={folder}/ {folder}/ && chmod -R u+rwX {folder}/"
-        yield "FAIL", "State", f"The owner of {folder} cannot use {part}. Run: {cure}"
+        fix = f"chown -R --reference={folder}/ {folder}/ && chmod -R u+rwX {folder}/"
+        yield "FAIL", "State", f"The owner of {folder} cannot use {part}. Run: {fix}"
         return
     if not (folder / "state.db").exists():
         yield "ok", "State", f"{folder} will be made at the first start."
@@ -111,7 +112,10 @@ def _state(folder: Path, config: "Config") -> Iterator[_Finding]:
         yield "FAIL", "Secrecy", f"Others can read {exposed[0]}. Run: chmod -R go= {folder}"
 
 
-def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> Iterator[_Finding]:
+def _check_capture(
+    names: list[str], config: "Config", seconds: float, folder: Path
+) -> Iterator[_Finding]:
+    """Check the traffic in the input files, or else the fleet's server or the live sources."""
     from dnsguard.ingest.files.inputs import Inputs
     from dnsguard.ingest.live.feed import Feed
     from dnsguard.ingest.live.opening import check_sources, open_sources
@@ -125,7 +129,7 @@ def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> It
             yield from sensor_check.findings(source.stats)
             return
         if config.fleet.server:
-            yield "ok", "Fleet", _about_fleet(config)
+            yield "ok", "Fleet", _probe_fleet(config)
             return
         if is_held(folder) and config.is_fed_once():
             yield "note", "Capture", "The running daemon holds the listener. See its metrics."
@@ -140,24 +144,26 @@ def _tap(names: list[str], config: "Config", seconds: float, folder: Path) -> It
         yield "FAIL", "Capture", str(error)
 
 
-def _about_fleet(config: "Config") -> str:
+def _probe_fleet(config: "Config") -> str:
+    """Confirm that the NATS server has the fleet's stream, and return a sentence that says so."""
     from dnsguard.cli.source_options import with_fleet
 
-    with_fleet(config, {})  # It refuses if the extra is missing.
+    with_fleet(config, {})  # Raises InputError if the `fleet` extra is missing.
     from dnsguard.fleet.connection import probe
 
     probe(config.fleet)
     return f"{config.fleet.shown_server()} has the stream."
 
 
-def _outputs(config: "Config", folder: Path) -> Iterator[_Finding]:
+def _check_outputs(config: "Config", folder: Path) -> Iterator[_Finding]:
+    """Send a test event to each output, and report whether the output accepted it."""
     from dnsguard.outputs.destinations import destinations
     from dnsguard.outputs.ecs import event_line, test_event
 
     line = event_line(test_event(time.time_ns()))
     for destination in (found := destinations(config.outputs)):
         try:
-            with _handing_over(config.outputs.file, folder):
+            with _chown_new_event_file(config.outputs.file, folder):
                 destination.send(line)
             yield "ok", "Output", f"{destination.kind} took a test event."
         except OSError as error:
@@ -167,8 +173,11 @@ def _outputs(config: "Config", folder: Path) -> Iterator[_Finding]:
 
 
 @contextmanager
-def _handing_over(file: str | None, folder: Path) -> Iterator[None]:
-    """An event file that root's test creates goes to the state's owner, who must append to it."""
+def _chown_new_event_file(file: str | None, folder: Path) -> Iterator[None]:
+    """When run as root, give an event file created in this block to the state directory's owner.
+
+    The daemon runs as that owner, and must be able to append to the file.
+    """
     if not file or os.geteuid() != 0 or not folder.is_dir():
         yield
         return

@@ -1,4 +1,4 @@
-"""`dnsguard evaluate`."""
+"""The `dnsguard evaluate` command, which simulates attacks in the user's recorded traffic."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""`dnsguard forget`."""
+"""The `dnsguard forget` command, which erases a client or a name from the state."""
 
 import logging
 from pathlib import Path
@@ -27,7 +27,7 @@ def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
     if key[0] == DOMAIN and (is_public_suffix(key[1:]) or key_text(key).encode() in REVERSE_ZONES):
         raise InputError(f"{key_text(key)} spans many domains. Give one of those, or a name in it.")
     with opened(state, config_file, access="edit") as (store, config):
-        # Under pseudonyms, notes and reverse names still spell the real address.
+        # Even with pseudonyms, analysts' notes and reverse-DNS names contain the real address.
         erase.forget(store, EraseTarget(key, as_stored(key, store, config)))
     log.info("%s is forgotten. What outputs and backups hold is yours to remove.", key_text(key))
     if key[0] == CLIENT and is_pseudonym(key[1:]):

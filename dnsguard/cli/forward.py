@@ -1,4 +1,4 @@
-"""`dnsguard forward`."""
+"""The `dnsguard forward` command, which sends a sensor's queries to a central detector."""
 
 import logging
 import signal
@@ -53,7 +53,7 @@ def forward(
     from dnsguard.ingest.live.feed import Feed
     from dnsguard.ingest.live.opening import check_sources, open_sources
 
-    # Copies are kept, since only the detector sees a query beside another sensor's copy of it.
+    # Deduplication is left to the detector, which alone sees every sensor's copy of a query.
     if names:
         inputs = Inputs.from_config(names, config, keeps_copies=True)
         with Forwarder(fleet, fleet.sensor) as forwarder:

@@ -1,4 +1,4 @@
-"""The analyst's commands. All of them work while the daemon runs."""
+"""The analyst's commands, `incidents` and `explain`. All of them work while the daemon runs."""
 
 import json
 import logging

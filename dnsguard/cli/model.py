@@ -1,4 +1,7 @@
-"""`dnsguard model`. All of it works while the daemon runs, which follows within a second."""
+"""The `dnsguard model` commands, which inspect, choose and restrict the model.
+
+All of them work while the daemon runs. The daemon applies a change within a second.
+"""
 
 import json
 import logging
@@ -65,7 +68,8 @@ def list_(state: Path | None, as_json: bool, config_file: Path | None) -> None:
         print_decisions(facts)
 
 
-def _choose(store: "Store", generation: int, action: "Action", reason: str) -> None:
+def _activate(store: "Store", generation: int, action: "Action", reason: str) -> None:
+    """Make a stored model the active one, and record the decision with its reason."""
     chosen = store.models.load(generation)
     store.models.decide(chosen, action, reason or "By command.", int(time.time()))
     if action == "unpinned":
@@ -88,7 +92,7 @@ def rollback(
     with opened(state, config_file, access="edit") as (store, _):
         if generation is None and (generation := store.models.previously_active()) is None:
             raise InputError("No older model is kept. `dnsguard model rollback 0` is the starter.")
-        _choose(store, generation, "rolled-back", reason)
+        _activate(store, generation, "rolled-back", reason)
 
 
 @model.command()
@@ -102,7 +106,7 @@ def pin(generation: int | None, reason: str, state: Path | None, config_file: Pa
 
     with opened(state, config_file, access="edit") as (store, _):
         chosen = store.models.active_decision().generation if generation is None else generation
-        _choose(store, chosen, "pinned", reason)
+        _activate(store, chosen, "pinned", reason)
 
 
 @model.command()
@@ -115,7 +119,7 @@ def unpin(reason: str, state: Path | None, config_file: Path | None) -> None:
 
     with opened(state, config_file, access="edit") as (store, _):
         if store.models.is_pinned:
-            _choose(store, store.models.active_decision().generation, "unpinned", reason)
+            _activate(store, store.models.active_decision().generation, "unpinned", reason)
         else:
             log.info("No model was pinned.")
 
@@ -148,13 +152,12 @@ def import_(file: Path, reason: str, state: Path | None, config_file: Path | Non
     from dnsguard.cli.states import opened
     from dnsguard.model.model import Model
 
-    found = Model.load(file)
-    found = replace(
-        found, learning=replace(found.learning, settings_digest="")
-    )  # Another history's.
+    imported = Model.load(file)
+    # The digest describes the settings and exclusions of the state that exported the model.
+    imported = replace(imported, learning=replace(imported.learning, settings_digest=""))
     with opened(state, config_file, access="write") as (store, _):
         reason = reason or f"From {file.name!a}."
-        decision = store.models.add(found, "imported", reason, int(time.time()))
+        decision = store.models.add(imported, "imported", reason, int(time.time()))
     log.info("It is active as model %d. %s", decision.generation, _UNTIL_UNPINNED)
 
 

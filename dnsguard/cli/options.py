@@ -23,20 +23,22 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, an o
 
 
 def plot(default: str) -> Callable[[Any], Any]:
+    """Return the --plot option, with `default` as its file name."""
     return click.option(
         "--plot", type=Path, default=default, show_default=True, metavar="FILE", help="The plot."
     )
 
 
 def need_extra(extra: str, *modules: str) -> None:
-    """This environment's own pip knows the installed dnsguard, wherever that came from."""
+    """Raise InputError, with the command that installs `extra`, if any of `modules` is missing."""
     if not all(map(importlib.util.find_spec, modules)):
+        # This interpreter's own pip finds the installed dnsguard, wherever it was installed from.
         command = f"{shlex.quote(sys.executable)} -m pip install 'dnsguard[{extra}]'"
         raise InputError(f"This needs the extra `{extra}`. Run: {command}")
 
 
 def check_plotting(path: Path, *other_modules: str) -> None:
-    """Refuse before the work, not after it."""
+    """Raise InputError, before any long work, if a library is missing or the plot's path is bad."""
     need_extra("eval", "matplotlib", *other_modules)
     if path.suffix.lower() not in (".png", ".svg", ".pdf") or not path.parent.is_dir():
         raise InputError(

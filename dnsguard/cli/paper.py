@@ -1,4 +1,4 @@
-"""`dnsguard paper`."""
+"""The `dnsguard paper` commands, which rerun the experiments of the two papers."""
 
 import json
 from collections.abc import Callable
@@ -19,6 +19,8 @@ _Decorator = Callable[[Any], Any]
 
 
 def _numbers(flag: str, default: str, most: int, about: str) -> _Decorator:
+    """Return an option that takes a comma-separated list of integers from 1 to `most`."""
+
     def parse(_: click.Context, __: click.Parameter, text: str) -> list[int]:
         words = text.replace(",", " ").split()
         if not words or not all(word.isdecimal() and 1 <= int(word) <= most for word in words):
@@ -84,7 +86,11 @@ def regret(
 
 
 def _experiment(*own_options: _Decorator) -> Callable[[Callable[..., "Result"]], click.Command]:
-    """A command that prints the result of a function, and saves its plot."""
+    """Return a decorator that makes a function into a `paper` subcommand.
+
+    The subcommand prints the function's result and saves its plot. Input files reach the function
+    as the arguments `game` and `test`.
+    """
 
     def make(run: Callable[..., "Result"]) -> click.Command:
         def command(plot: Path, as_json: bool, config_file: Path | None, **given: Any) -> None:
@@ -93,7 +99,7 @@ def _experiment(*own_options: _Decorator) -> Callable[[Callable[..., "Result"]],
             options.check_plotting(plot, "pyod")
             config = load_config(config_file)
             if names := given.pop("names", None):
-                given["game"], given["test"] = _real_games(names, config, given["seed"])
+                given["game"], given["test"] = _games_from_traffic(names, config, given["seed"])
             result = run(**given)
             if as_json:
                 print("\n".join(map(json.dumps, result.rows)))
@@ -110,7 +116,8 @@ def _experiment(*own_options: _Decorator) -> Callable[[Callable[..., "Result"]],
     return make
 
 
-def _real_games(names: list[str], config: "Config", seed: int) -> tuple["Game", "Game"]:
+def _games_from_traffic(names: list[str], config: "Config", seed: int) -> tuple["Game", "Game"]:
+    """Return a training game and a test game, built from the traffic in the input files."""
     from dnsguard.cli.reading import with_progress
     from dnsguard.evaluate.paper import case_study
     from dnsguard.ingest.files.inputs import Inputs
@@ -131,7 +138,7 @@ def table1(dims: list[int], solver: "Solver", runs: int, seed: int) -> "Result":
 
 @_experiment(_dims("1,2,3,4,5,10"), _solver(), _runs(1))
 def table2(dims: list[int], solver: "Solver", runs: int, seed: int) -> "Result":
-    """Their false-positive rates on test data."""
+    """The false-positive rates of the LP and EDA on test data."""
     from dnsguard.evaluate.paper.synthetic import Plan, table_2
 
     return table_2(Plan(dims, range(seed, seed + runs), solver))

@@ -1,4 +1,4 @@
-"""Reading inputs for a command: a progress bar, the pipeline, and the closing count."""
+"""Reads a command's input files: the progress bar, the replay pipeline and the final statistics."""
 
 import logging
 import sys
@@ -24,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 def with_progress(inputs: Inputs, *, prints_data: bool = False) -> Iterator[Batch]:
-    """A bar would break up data that goes to the same terminal, so it then stays away."""
+    """Yield the input's batches, with a progress bar if standard error is a terminal.
+
+    There is no bar if the command prints data to a terminal, because the bar would garble the data.
+    """
     if not sys.stderr.isatty() or (prints_data and sys.stdout.isatty()):
         yield from inputs
         return
@@ -42,7 +45,10 @@ def with_progress(inputs: Inputs, *, prints_data: bool = False) -> Iterator[Batc
 
 
 class Replay:
-    """Inputs through a pipeline that starts from a state, if there is one, and never changes it."""
+    """Runs input files through a pipeline, starting from a state or from the starter model.
+
+    The state is only read, never changed.
+    """
 
     def __init__(
         self,
@@ -59,7 +65,7 @@ class Replay:
             with Store(state) as store:
                 config = replace(config, pseudonyms=store.has_pseudonyms(config))
                 model, secret, checkpoint = store.model(), store.secret, store.checkpoint()
-            # The open windows are the daemon's to judge.
+            # The checkpoint's open windows hold the daemon's traffic, so a replay skips them.
             self._checkpoint = checkpoint and without_open_windows(checkpoint)
         else:
             model = Model.load(STARTER_PATH)
@@ -69,22 +75,26 @@ class Replay:
         self.pipeline = Pipeline(config, model, secret, seed=seed, keeps_all_totals=False)
 
     def alerts(self) -> Iterator[Alert]:
+        """Process all the input and yield its alerts, then close the incidents still open."""
         yield from self.pipeline.run(self._batches, self._checkpoint)
         yield from self.pipeline.close_incidents()
 
     @property
     def seed_note(self) -> str:
+        """A sentence that says where the random draws come from, so that a run can be repeated."""
         if self._seed is None:
             return "The draws come from the state's secret."
         return f"The draws come from seed {self._seed}."
 
 
 def loss_notes(inputs: Inputs) -> list[str]:
+    """Return a warning that the leak bound is degraded if any input was lost, or an empty list."""
     lost = inputs.stats.lost
     return [f"{lost:,} lines or pieces were lost, so the bound is degraded."] if lost else []
 
 
 def log_stats(inputs: Inputs) -> None:
+    """Log the input's notes, losses and parsing statistics."""
     for note in inputs.notes:
         log.info("%s", note)
     for note in loss_notes(inputs):
@@ -93,6 +103,7 @@ def log_stats(inputs: Inputs) -> None:
 
 
 def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
+    """Log the input's statistics and the pipeline's warnings, and return the pipeline's health."""
     health = pipeline.health(inputs.stats.lost)
     log_stats(inputs)
     if late := pipeline.stats().late_queries:

@@ -1,4 +1,4 @@
-"""The commands that read files."""
+"""The commands that analyse files: `demo`, `replay`, `queries` and `windows`."""
 
 import logging
 import sys
@@ -20,7 +20,10 @@ DEMO_CAPTURE = Path(__file__).parents[1] / "data" / "demo.pcap.xz"
 
 
 def _binary_output() -> BinaryIO:
-    """Buffered even under PYTHONUNBUFFERED, where a write may stop short."""
+    """Return standard output as a buffered binary file, even under PYTHONUNBUFFERED.
+
+    An unbuffered write may write only part of its data.
+    """
     return open(sys.stdout.fileno(), "wb", closefd=False)
 
 
@@ -73,7 +76,8 @@ def replay(
         event = incident_event(alert)
         if alert.action == "closed":
             closings.append(event)
-        if alert.action != "closed" or run.pipeline.model.draw == "day":  # The paper's only flags.
+        # With a draw for each window, as in the paper, closing an incident emits no event.
+        if alert.action != "closed" or run.pipeline.model.draw == "day":
             count += 1
             if as_json:
                 sys.stdout.write(event_line(event))

@@ -1,4 +1,4 @@
-"""`dnsguard run`."""
+"""The `dnsguard run` command, which starts the daemon."""
 
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ def run(
     from dnsguard.store.recovery import open_with_fallback
 
     given = take_sources(fleet)
-    if given or fleet["server"]:  # These replace the configuration's.
+    if given or fleet["server"]:  # Sources on the command line replace all configured sources.
         fleet["server"] = fleet["server"] or ""
         given = {"interface": None, "follow": None, "dnstap": None} | given
     given |= {key: str(value) for key, value in (("metrics", metrics), ("state", state)) if value}

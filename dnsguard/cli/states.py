@@ -1,4 +1,4 @@
-"""Opening the state that a command names."""
+"""Opens the state directory for a command, and holds the steps on it that commands share."""
 
 import logging
 import time
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def named_folder(state: Path | None, config: Config) -> Path:
+    """Return the state directory from --state or else the configuration, or raise InputError."""
     if (folder := state or config.state_folder) is None:
         raise InputError("This needs a state. Give --state DIR.")
     return folder
@@ -24,16 +25,20 @@ def named_folder(state: Path | None, config: Config) -> Path:
 def opened(
     state: Path | None, config_file: Path | None, access: Access = "read"
 ) -> Iterator[tuple[Store, Config]]:
-    """With "write", it makes the state if there is none, and otherwise only edits it."""
+    """Open the state, and yield its store and the configuration.
+
+    "write" access creates the state if there is none. An existing state is opened with "edit"
+    access instead, which works while the daemon runs.
+    """
     config = load_config(config_file)
     folder = named_folder(state, config)
-    is_there = (folder / "state.db").exists()
-    with Store(folder, "edit" if access == "write" and is_there else access) as store:
+    exists = (folder / "state.db").exists()
+    with Store(folder, "edit" if access == "write" and exists else access) as store:
         yield store, config
 
 
 def as_stored(key: bytes, store: Store, config: Config) -> bytes:
-    """A client's key, under its pseudonym if the state uses those."""
+    """Return a key as the state stores it: a client's key is pseudonymised if pseudonyms are on."""
     from dnsguard.core.keys import CLIENT, client_key
     from dnsguard.features.pseudonyms import is_pseudonym, pseudonym
 
@@ -46,7 +51,7 @@ def as_stored(key: bytes, store: Store, config: Config) -> bytes:
 
 
 def relearn(store: Store, config: Config) -> None:
-    """After a change of what is excluded."""
+    """Retrain after the exclusions have changed, or leave that to the daemon if one is running."""
     from dnsguard.outputs.ecs import decision_message
 
     if store.has_writer():
@@ -60,7 +65,7 @@ def relearn(store: Store, config: Config) -> None:
 
 @contextmanager
 def up_to_date(state: Path | None, config_file: Path | None) -> Iterator[tuple[Store, Config]]:
-    """For reading, once a running daemon has stored what it holds."""
+    """Open the state for reading, after any running daemon has flushed its windows and evidence."""
     from dnsguard.triage.incident_io import flush_daemon
 
     with opened(state, config_file) as (store, config):

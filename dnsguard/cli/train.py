@@ -1,4 +1,4 @@
-"""`dnsguard train`."""
+"""The `dnsguard train` command, which learns a model from files."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Times, domains and clients as people type them."""
+"""Parses the times, domains and client addresses that are given on the command line."""
 
 import re
 from contextlib import suppress
@@ -9,12 +9,12 @@ import click
 
 
 class Time(click.ParamType):
-    """Epoch seconds, as they are or from ISO 8601. With no zone that is in UTC."""
+    """Parses epoch seconds or ISO 8601 into epoch seconds. A time with no zone is in UTC."""
 
     name = "time"
 
     def convert(self, value: Any, param: Any, ctx: Any) -> int:
-        if re.fullmatch(r"\d{9,10}(\.\d*)?", value.strip()):  # As `queries` prints them.
+        if re.fullmatch(r"\d{9,10}(\.\d*)?", value.strip()):  # The form that `queries` prints.
             return int(float(value))
         try:
             moment = datetime.fromisoformat(value.strip())
@@ -24,7 +24,10 @@ class Time(click.ParamType):
 
 
 class Key(click.ParamType):
-    """A client's key from its address, or the key of a name's registered domain."""
+    """Parses an address into a client key, or a name into the key of its registered domain.
+
+    With `keeps_whole_name`, the key holds the whole name instead of the registered domain.
+    """
 
     name = "domain|client"
 
