@@ -18,11 +18,11 @@ Bytes = Annotated[np.ndarray, np.uint8]
 Ints = Annotated[np.ndarray, np.int64]
 Floats = Annotated[np.ndarray, np.float64]
 
-# With numba's own switch, kernels run as plain Python, for debuggers, coverage and fuzzers.
+# With NUMBA_DISABLE_JIT set, kernels run as plain Python, for debuggers, coverage and fuzzers.
 INTERPRETED = os.environ.get("NUMBA_DISABLE_JIT", "0") != "0"
 
 KERNELS: list[Callable[..., int]] = []
-SUBROUTINES: dict[Callable[..., Any], bool] = {}  # For each, whether it is inlined.
+SUBROUTINES: dict[Callable[..., Any], bool] = {}  # Maps each function to whether it is inlined.
 
 _loading = threading.Lock()
 _dispatchers: dict[Callable[..., int], Callable[..., int]] = {}
@@ -31,7 +31,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def inline(function: _Function) -> _Function:
-    """Mark a function that kernels call, and that is copied into each caller."""
+    """Mark a function that kernels call, to be compiled and inlined into each caller."""
     SUBROUTINES[function] = True
     return function
 
@@ -62,6 +62,7 @@ def load_all() -> None:
 
 
 def _load(function: Callable[..., int]) -> Callable[..., int]:
+    """Return a kernel's numba dispatcher, loading or compiling the kernel on first use."""
     with _loading:
         if function not in _dispatchers:
             from dnsguard.jit.compiler import load_kernel

@@ -1,8 +1,8 @@
-"""The folders in which numba caches each kernel, and the checks that numba leaves out.
+"""Manages the folders in which numba caches kernels, and adds the checks that numba lacks.
 
 numba notices a change only to a kernel's own file, though helpers and constants from other files
-are compiled into it. So a folder is named by every source that the kernel's module imports. numba
-also runs cached machine code unchecked, so each folder holds a checksum.
+are compiled into the kernel. So a folder's name holds a hash of every source that the kernel's
+module imports. numba also runs cached machine code unchecked, so each folder holds a checksum.
 """
 
 import atexit
@@ -35,12 +35,12 @@ KEPT_UNUSED_SECONDS = 30 * 86400
 
 @functools.cache
 def root() -> Path:
-    """Return the user's cache folder, or a temporary one if that cannot be written."""
+    """Return the user's cache folder, or a temporary one if that cannot be mtime."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dnsguard")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except (OSError, RuntimeError) as error:  # The second is for a user with no home.
+    except (OSError, RuntimeError) as error:  # RuntimeError means that the user has no home.
         log.warning("Cannot keep the compiled code (%s). Set XDG_CACHE_HOME.", error)
         folder = Path(tempfile.mkdtemp(prefix="dnsguard-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -48,10 +48,12 @@ def root() -> Path:
 
 
 def folder_of(kernel: Callable[..., int]) -> Path:
+    """Return a kernel's cache folder, whose name changes with the sources and the platform."""
     return root() / f"{kernel.__module__}.{kernel.__name__}-{_digest(kernel.__module__)}"
 
 
 def is_intact(folder: Path) -> bool:
+    """Return whether a cache folder has a checksum that matches its compiled files."""
     try:
         return (folder / "checksum").read_bytes() == _checksum(folder)
     except OSError:
@@ -63,6 +65,7 @@ def write_checksum(folder: Path) -> None:
 
 
 def mark_used(folder: Path) -> None:
+    """Update a cache folder's modification time, so that `delete_unused` keeps the folder."""
     with suppress(OSError):
         os.utime(folder)
 
@@ -81,7 +84,7 @@ def delete_unused() -> None:
 
 @contextmanager
 def compile_lock() -> Iterator[None]:
-    """Let one process compile at a time, so that the others find its results."""
+    """Let one process compile at a time, so that waiting processes can reuse the compiled code."""
     descriptor = os.open(root(), os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -97,10 +100,10 @@ def _checksum(folder: Path) -> bytes:
 
 @functools.cache
 def _digest(module: str) -> str:
-    """Hash all that shapes a module's machine code, and all that numba's own cache goes by."""
+    """Return a hash of all that affects a module's machine code or invalidates numba's cache."""
     processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    written = Path(sys.modules[module].__file__ or "").stat().st_mtime
-    setting = sys.version, numba.__version__, processor, _PACKAGE, written, os.geteuid()
+    mtime = Path(sys.modules[module].__file__ or "").stat().st_mtime
+    setting = sys.version, numba.__version__, processor, _PACKAGE, mtime, os.geteuid()
     digest, modules = hashlib.sha256(repr(setting).encode()), [module, _COMPILER]
     for name in modules:
         source_digest, imported = _read_module(name)

@@ -1,7 +1,7 @@
-"""Loading kernels from numba's cache, and compiling those that are not in it.
+"""Loads kernels from numba's cache, and compiles the kernels that are missing from it.
 
-Compiling happens in child processes: it is faster side by side, and it takes hundreds of
-megabytes that a daemon would never get back.
+Child processes do the compiling, because they run in parallel, and because compiling takes hundreds
+of megabytes that a daemon would never get back.
 """
 
 import gc
@@ -22,16 +22,12 @@ import numpy as np
 from numba import types
 from numba.extending import register_jitable
 
-from dnsguard.jit import (
-    KERNELS,
-    SUBROUTINES,
-    cache,
-)
-from dnsguard.jit import intrinsics as instructions  # noqa: F401
+# Importing `intrinsics` registers the compiled form of each primitive with numba.
+from dnsguard.jit import KERNELS, SUBROUTINES, cache, intrinsics  # noqa: F401
 
 log = logging.getLogger(__name__)
 
-_WORKERS = 2  # Each takes some 400 MB.
+_WORKERS = 2  # Each worker process takes about 400 MB.
 _CHILD = f"from {__name__} import compile_in_workers; compile_in_workers()"
 
 # Kernels allocate nothing, so they do without numba's reference counting, which is slow.
@@ -41,7 +37,7 @@ _attempted: set[Callable[..., int]] = set()  # The kernels that a child was aske
 
 
 def load_kernel(function: Callable[..., int]) -> Callable[..., int]:
-    """Return a kernel's dispatcher. If it must be compiled, so are all the others in use."""
+    """Return a kernel's dispatcher. On a cache miss, compile every imported, uncached kernel."""
     cache.mark_used(folder := cache.folder_of(function))
     if not cache.is_intact(folder) and function not in _attempted:
         with cache.compile_lock():
@@ -64,6 +60,7 @@ def _dispatcher(function: Callable[..., int], folder: Path | None) -> Callable[.
 
 
 def _parameter_types(function_or_tuple: Any) -> list[Any]:
+    """Return the numba types of a function's parameters or of a NamedTuple's fields."""
     hints = get_type_hints(function_or_tuple, include_extras=True)
     return [_numba_type(hint) for name, hint in hints.items() if name != "return"]
 
@@ -77,6 +74,7 @@ def _numba_type(hint: Any) -> Any:
 
 
 def _compile(kernels: list[Callable[..., int]]) -> None:
+    """Compile the kernels into their cache folders in a child process, and wait for it."""
     if not kernels:
         return
     log.info("Compiling for this machine. It happens once, and takes up to a minute.")
@@ -86,7 +84,7 @@ def _compile(kernels: list[Callable[..., int]]) -> None:
         [sys.executable, "-P", "-c", _CHILD, *map(str, tasks)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
-        # The child must import the same sources. The loops in them are too short to vectorize.
+        # The child must import the same sources. Kernels' loops are too short to vectorize.
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "NUMBA_LOOP_VECTORIZE": "0"},
     ) as child:
         _show_progress(child.stdout or (), len(kernels))
@@ -107,8 +105,11 @@ def _show_progress(finished: Iterable[bytes], total: int) -> None:
 
 
 def compile_in_workers() -> None:
-    """Run as the child. Its arguments are a module, a name and a folder for each kernel."""
-    gc.disable()  # The process is short, and makes a great many objects.
+    """Compile kernels in parallel, as the child process's entry point, and print each one's name.
+
+    `sys.argv` holds a module, a function name and a cache folder for each kernel.
+    """
+    gc.disable()  # Collection would only slow this short-lived process, which makes many objects.
     tasks = list(zip(*(sys.argv[part::3] for part in (1, 2, 3)), strict=True))
     with ProcessPoolExecutor(_WORKERS, multiprocessing.get_context("fork")) as workers:
         for future in as_completed([workers.submit(_compile_one, *task) for task in tasks]):
@@ -119,6 +120,7 @@ def compile_in_workers() -> None:
 
 
 def _compile_one(module: str, name: str, folder: str) -> str:
+    """Compile one kernel into an emptied cache folder, and return the kernel's name."""
     shutil.rmtree(folder, ignore_errors=True)
     _dispatcher(getattr(importlib.import_module(module), name).__wrapped__, Path(folder))
     cache.write_checksum(Path(folder))

@@ -1,4 +1,4 @@
-"""A fixed map from keys' hashes to numbers, for kernels."""
+"""A read-only map from key hashes to integers, which kernels search by bisection."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from dnsguard.jit.primitives import pick
 
 
 class HashMap(NamedTuple):
-    hashes: Ints  # Ascending.
+    hashes: Ints  # Sorted in ascending order.
     numbers: Ints
 
     @staticmethod
@@ -20,7 +20,7 @@ class HashMap(NamedTuple):
 
 @inline
 def map_get(lookup: HashMap, key_hash: int) -> int:
-    """Its number, or -1."""
+    """Return the number that is stored for `key_hash`, or -1 if there is none."""
     low, count = 0, len(lookup.hashes)
     while count > 1:
         half = count // 2
