@@ -1,4 +1,4 @@
-"""The `dnsguard` program: logging, and errors to exit statuses."""
+"""The entry point of `dnsguard`: sets up logging, and turns errors into exit statuses."""
 
 import gc
 import logging
@@ -9,7 +9,7 @@ import sys
 def main() -> None:
     # The matrices here are small, and idle BLAS threads would spin on the pipeline's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(100_000)  # Imports make many objects, and no garbage worth looking for.
+    gc.set_threshold(100_000)  # Collect rarely: imports make many objects but little garbage.
     logging.getLogger("dnsguard").addHandler(logging.StreamHandler())
     logging.getLogger("dnsguard").setLevel(logging.INFO)
 
@@ -22,7 +22,7 @@ def main() -> None:
         print(f"dnsguard: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
     finally:
-        gc.freeze()  # Nor is there any to collect on the way out.
+        gc.freeze()  # Skip the garbage collection at exit, which would only cost time.
 
 
 if __name__ == "__main__":

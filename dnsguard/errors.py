@@ -1,4 +1,4 @@
-"""The one error that is the user's to fix."""
+"""The errors that the user can fix, which are reported as one line with no traceback."""
 
 
 class InputError(Exception):
@@ -6,4 +6,4 @@ class InputError(Exception):
 
 
 class DamagedStateError(InputError):
-    """A state cannot be read or written. The daemon goes on without it."""
+    """The state directory cannot be read or written. The daemon keeps running without it."""
