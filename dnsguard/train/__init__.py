@@ -1,1 +1,1 @@
-"""Stored windows to the next model: baselines, the game and calibration."""
+"""Train the next model from stored windows: learn baselines, solve the game and calibrate."""

@@ -1,4 +1,4 @@
-"""Baselines: each key's largest window in the blocks that may teach."""
+"""Learn baselines: each key's largest window in the training blocks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,10 +16,12 @@ from dnsguard.train.decay import Absences
 from dnsguard.train.screen import screened
 from dnsguard.train.verdict_baselines import finalized
 
-# A quiet site could afford less, but an incident over a few names would tell an analyst nothing.
+# The lowest value of a rule, in bytes. A quiet site's budget would allow less, but an incident over
+# a few names would tell an analyst nothing.
 MIN_VALUES: dict[KeyKind, float] = {"domain": 100.0, "client": 1000.0}
-MAX_BASELINES = 2**19  # The daemon holds them all, so a flood must not add to them without end.
-_REVIEWED, _RESTING_SHARE = 100, 0.9
+# The daemon holds every baseline in memory, so a flood must not add them without limit.
+MAX_BASELINES = 2**19
+_MAX_TO_REVIEW, _TOP_TWO_SHARE = 100, 0.9
 
 
 class Baselines:
@@ -69,8 +71,10 @@ class Baselines:
                 self._store.feedback.update_verdict_baseline(each)
 
     def _learned(self, view: View, blocks: list[int]) -> np.ndarray:
-        """Each key's largest of each feature, in the taught blocks of these numbers."""
-        name, done, largest = self._last  # Held-out days ask for ever more blocks.
+        """Return each key's maximum of each feature, in the training blocks at these indexes."""
+        # Each held-out day asks for more blocks than the one before, so the last result is
+        # extended.
+        name, done, largest = self._last
         if name != view.name or blocks[: len(done)] != done:
             done, largest = [], np.zeros((len(self._keys), len(FEATURES)), np.float32)
         for number in blocks[len(done) :]:
@@ -80,15 +84,20 @@ class Baselines:
         return largest
 
     def for_rows(self, rows: FeatureRows, view: View, blocks: list[int]) -> np.ndarray:
-        """The baselines of these rows' keys from only some of the taught blocks, and lessons."""
+        """Return the baselines of these rows' keys, from some training blocks and from verdicts."""
         own = self._learned(view, blocks)[rows.keys] * self._weights[rows.keys, None]
         for row in np.flatnonzero(np.isin(self._verdict_keys, rows.keys)):
-            is_its = rows.keys == self._verdict_keys[row]
-            own[is_its] = np.maximum(own[is_its], self.verdict_baselines[row].baseline(view))
+            is_same_key = rows.keys == self._verdict_keys[row]
+            own[is_same_key] = np.maximum(
+                own[is_same_key], self.verdict_baselines[row].baseline(view)
+            )
         return own
 
     def for_model(self, views: Sequence[View]) -> tuple[list[bytes], np.ndarray]:
-        """Without the lessons, which are laid over whichever model is active."""
+        """Return the keys and baselines for a model, keeping the widest if there are too many.
+
+        Baselines from verdicts are left out, because they are applied to whichever model is active.
+        """
         known, every = np.flatnonzero(self._weights), list(range(len(self._training_blocks)))
         baselines = np.stack([self._learned(view, every)[known] for view in views], axis=1)
         baselines *= self._weights[known, None, None]
@@ -98,7 +107,10 @@ class Baselines:
         return [self._keys[number] for number in known[kept].tolist()], baselines[kept]
 
     def to_review(self, views: Sequence[View]) -> dict[str, list[str]]:
-        """The widest domains whose bytes came almost wholly from one or two clients."""
+        """Return the widest domain baselines whose bytes came almost all from one or two clients.
+
+        The result maps each domain's key to those clients' keys, all in hex.
+        """
         longest = max(
             (v for v in views if v.key == "domain"), key=lambda v: v.seconds, default=None
         )
@@ -106,7 +118,7 @@ class Baselines:
             return {}
         every = list(range(len(self._training_blocks)))
         sizes = self._learned(longest, every)[:, BYTES] * self._weights
-        widest = np.argsort(-sizes, kind="stable")[: 50 * _REVIEWED]
+        widest = np.argsort(-sizes, kind="stable")[: 50 * _MAX_TO_REVIEW]
         widest = widest[sizes[widest] > MIN_VALUES["domain"]]
         totals = dict.fromkeys(widest.tolist(), 0.0)
         amounts: dict[int, dict[int, float]] = {key: {} for key in totals}
@@ -119,10 +131,10 @@ class Baselines:
                     if client != UNKNOWN_CLIENT:
                         amounts[key][client] = amounts[key].get(client, 0) + share
         clients, found = list(self._reader.clients), {}
-        for key, led in amounts.items():
-            two = sorted(led, key=led.__getitem__, reverse=True)[:2]
+        for key, by_client in amounts.items():
+            two = sorted(by_client, key=by_client.__getitem__, reverse=True)[:2]
             if self._keys[key][0] == DOMAIN and (
-                sum(led[client] for client in two) >= _RESTING_SHARE * totals[key]
+                sum(by_client[client] for client in two) >= _TOP_TWO_SHARE * totals[key]
             ):
                 found[self._keys[key].hex()] = [clients[client].hex() for client in two]
-        return dict(list(found.items())[:_REVIEWED])
+        return dict(list(found.items())[:_MAX_TO_REVIEW])

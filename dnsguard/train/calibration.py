@@ -1,8 +1,9 @@
-"""Solving the views of one kind of key together, within phi and the incident budget.
+"""Calibrate the rules for one kind of key together, within phi and the incident budget.
 
-The views share one value, since a key has one draw: a shorter view then costs little beyond the
-longest. CFS finds the value, EDA refines each view for an attacker under cover, and one last
-stretch of all the rules spends the budget exactly.
+The views share one value, since a key has one draw: a shorter view then adds few false incidents to
+those of the longest. The closed-form based search (CFS) finds the value, exploitability descent
+(EDA) refines each view against an attacker who hides in benign traffic, and a final scaling of all
+the rules spends the budget exactly.
 """
 
 import importlib.util
@@ -18,8 +19,11 @@ from dnsguard.model.classifier import Net, closed_form
 from dnsguard.model.model import CERTAIN_MULTIPLE, Rule
 from dnsguard.train.false_positives import CalibrationSet, FalsePositiveEstimator, HoldoutRows
 
-_BURST_SHARE = 0.8  # The most of the budget that the burst rule may take before its line rises.
-# With fewer flagged keys than this to expect, or fewer rows, there is no tail to learn from.
+# The burst threshold is raised if the burst rule alone would take more than this share of the
+# budget.
+_BURST_SHARE = 0.8
+# A net is trained only with at least this many expected false positives and this many rows. With
+# fewer, there is no tail to learn from.
 _MIN_NET_SPENDING, _MIN_NET_ROWS = 0.01, 16
 _EDA_STEPS = 500
 _LOWEST_VALUE, _HIGHEST_VALUE = 1e-3, 1e30
@@ -31,20 +35,26 @@ def calibrate(
     least: float | None,
     cover_ratio: float,
 ) -> list[Rule]:
-    """A rule for each view, within the budget in every spending. `least` is the value's floor."""
+    """Return a rule for each view, such that every estimator finds the rules within budget.
+
+    `least` is the lowest value allowed. With None there is no floor, and a net, if one is trained,
+    decides alone as in the paper.
+    """
     has_floor, least = least is not None, least or _LOWEST_VALUE
 
     def allows(rules: Sequence[Rule], share: float = 1.0) -> bool:
         return all(estimator.is_within_budget(rules, share) for estimator in estimators)
 
     def raised_bursts(factor: float) -> list[Rule]:
-        lines = [view.certain_burst and view.certain_burst * factor for view in benign.views]
-        return [Rule(replace(v, certain_burst=x)) for v, x in zip(benign.views, lines, strict=True)]
+        thresholds = [view.certain_burst and view.certain_burst * factor for view in benign.views]
+        return [
+            Rule(replace(v, certain_burst=x)) for v, x in zip(benign.views, thresholds, strict=True)
+        ]
 
-    bare = raised_bursts(_least(lambda f: allows(raised_bursts(f), _BURST_SHARE), 1.0))
+    burst_only = raised_bursts(_least(lambda f: allows(raised_bursts(f), _BURST_SHARE), 1.0))
 
     def closed_forms(value: float) -> list[Rule]:
-        return [replace(rule, value=value, cover_value=cover_ratio * value) for rule in bare]
+        return [replace(rule, value=value, cover_value=cover_ratio * value) for rule in burst_only]
 
     value = _least(lambda value: allows(closed_forms(value)), least)
     rules = [
@@ -59,11 +69,16 @@ def calibrate(
 
 
 def _least(is_within: Callable[[float], bool], low: float) -> float:
+    """Return the smallest number, from `low` up, at which `is_within` holds."""
     return least_within_budget(is_within, low, _HIGHEST_VALUE)
 
 
-def _with_net(rule: Rule, estimator: HoldoutRows, traffic: CalibrationSet, has_floor: bool) -> Rule:
-    """The rule with an EDA net that spends what CFS spent, unless CFS alone does better."""
+def _with_net(rule: Rule, holdout: HoldoutRows, traffic: CalibrationSet, has_floor: bool) -> Rule:
+    """Return the rule with an EDA net, trained at the false-positive rate of the CFS rule.
+
+    No net is added if there is too little traffic to learn from. With `has_floor`, the net is
+    dropped unless it leaves the attacker less than CFS does. Without, the net replaces the value.
+    """
     assert rule.value is not None and rule.cover_value is not None
     view, ceiling = rule.view, CERTAIN_MULTIPLE * rule.cover_value
     factors = [view.features.index(feature) for feature in view.reward]
@@ -71,13 +86,14 @@ def _with_net(rule: Rule, estimator: HoldoutRows, traffic: CalibrationSet, has_f
     def reward(rows: np.ndarray) -> np.ndarray:
         return rows[:, factors].prod(axis=1)
 
-    if has_floor:  # The net decides only for familiar keys, past the value and short of certainty.
-        is_open = (view.reward_of(estimator.excess) > rule.value) & (
-            estimator.probability(rule) < 1
+    # The net decides only for keys with a baseline, above the value and below a probability of 1.
+    if has_floor:
+        is_undecided = (view.reward_of(holdout.excess) > rule.value) & (
+            holdout.probability(rule) < 1
         )
-        estimator = estimator[estimator.has_baseline & is_open]
-    benign = Sample(estimator.excess[:, view.columns], estimator.weights)
-    chances = estimator.probability(rule)
+        holdout = holdout[holdout.has_baseline & is_undecided]
+    benign = Sample(holdout.excess[:, view.columns], holdout.weights)
+    chances = holdout.probability(rule)
     if chances @ benign.weights < _MIN_NET_SPENDING or len(benign) < _MIN_NET_ROWS:
         return rule
     if not len(cover := traffic.cover(view)):
@@ -92,14 +108,16 @@ def _with_net(rule: Rule, estimator: HoldoutRows, traffic: CalibrationSet, has_f
         lower, upper, reward, benign, phi, "additive", cover=cover, certain_from=certain_from
     )
 
-    def left_by(classifier: Classifier) -> float:
+    def attacker_utility(classifier: Classifier) -> float:
         return best_response(game, classifier, 500, covers=128, climbers=12, steps=12).utility
 
     if not importlib.util.find_spec("torch"):
         raise InputError("Solving the game needs torch. Run scripts/setup, or pip install torch.")
     net = solve(game, "eda", is_monotone=has_floor, steps=_EDA_STEPS).classifier
     assert isinstance(net, Net)
-    gain = 1 - left_by(net) / left_by(lambda x: closed_form(reward(x), rule.cover_value or 0))
+    gain = 1 - attacker_utility(net) / attacker_utility(
+        lambda x: closed_form(reward(x), rule.cover_value or 0)
+    )
     if not has_floor:
         return Rule(view, net=net, net_gain=gain)
     return replace(rule, net=net if gain > 0 else None, net_gain=gain)

@@ -1,4 +1,4 @@
-"""The stored windows, cut into blocks of time and reduced to what learning needs."""
+"""Read the stored windows in blocks of time, and reduce each block to what training needs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,15 +17,16 @@ from dnsguard.store.store import Store
 from dnsguard.store.timeline import clients_usable_from
 from dnsguard.train.repeated_windows import StoredWindows, deduplicated, run_starts
 
-# A client is party to a key's block if it led more than a fifth of the bytes. To push a familiar
-# domain past three times its baseline, one of three hostile clients has to.
+# A client is a major client of a key in a block if the windows in which it was the top client hold
+# over a fifth of the key's bytes. If three hostile clients push a known domain past three times its
+# baseline, at least one of them must be a major client.
 MAX_MAJOR_CLIENTS = 4
 _SAMPLED_WINDOWS = 2**16
 
 
 @dataclass(frozen=True)
 class FeatureRows:
-    keys: np.ndarray  # Numbers in `HistoryReader.keys`.
+    keys: np.ndarray  # Each row's key, as its number in `HistoryReader.keys`.
     features: np.ndarray
     weights: np.ndarray
 
@@ -35,10 +36,15 @@ class FeatureRows:
 
 @dataclass(frozen=True)
 class MajorClients:
-    keys: np.ndarray  # In order.
+    """For each key in a block, the clients that account for over a fifth of its bytes."""
+
+    keys: np.ndarray  # Key numbers, sorted.
     totals: np.ndarray  # Each key's bytes.
-    clients: np.ndarray  # For each key, numbers in `HistoryReader.clients`, filled up with UNKNOWN.
-    amounts: np.ndarray  # The bytes that each of those led.
+    # For each key, its major clients' numbers in `HistoryReader.clients`, padded with
+    # UNKNOWN_CLIENT.
+    clients: np.ndarray
+    # The key's bytes in the windows where each major client was the top client.
+    amounts: np.ndarray
 
     def for_keys(self, keys: np.ndarray) -> np.ndarray:
         return self.clients[np.searchsorted(self.keys, keys)]
@@ -46,15 +52,21 @@ class MajorClients:
 
 @dataclass(frozen=True)
 class Block:
+    """A summary of the history between two times."""
+
     start: int
     end: int
-    peaks: dict[str, FeatureRows]  # By view: for each key, in order, the largest of each feature.
-    samples: dict[str, FeatureRows]  # By view: windows, thinned.
+    # By view name: each key's maximum of each feature, sorted by key.
+    peaks: dict[str, FeatureRows]
+    samples: dict[str, FeatureRows]  # By view name: a weighted sample of the windows.
     major_clients: MajorClients
-    queries: np.ndarray  # By client.
+    # The queries of domain windows, summed by the number of each window's top client.
+    queries: np.ndarray
 
 
 class _Numbers(dict[bytes, int]):
+    """Gives each new key the next number."""
+
     def __missing__(self, key: bytes) -> int:
         self[key] = number = len(self)
         return number
@@ -64,7 +76,10 @@ class _Numbers(dict[bytes, int]):
 
 
 class HistoryReader:
-    """It leaves out what is excluded, and remembers blocks: the past must not change under it."""
+    """Reads blocks of history, leaving out the analyst's exclusions.
+
+    Blocks are cached, so the stored history of a block must not change once it has been read.
+    """
 
     def __init__(self, store: Store, views: Sequence[View]) -> None:
         self._history, self._views = store.history, views
@@ -75,22 +90,29 @@ class HistoryReader:
     def block(
         self, start: int, end: int, lost: Sequence[Span] = (), last_new_meter: int = 0
     ) -> Block:
-        """Without the times in `lost`, which are in order. See `Timeline.last_new_meter`."""
+        """Return the block between two times, without the windows in the sorted spans of `lost`.
+
+        Client windows from a meter's first hours are left out, if the meter started by
+        `last_new_meter`. See `Timeline.last_new_meter`.
+        """
         place = start, end, last_new_meter, tuple(s for s in lost if start <= s[0] < end)
         if place not in self._blocks:
             self._blocks[place] = self._read(*place)
         return self._blocks[place]
 
     def keep_only(self, blocks: Sequence[Block]) -> None:
+        """Drop every cached block whose span is not that of one of these blocks."""
         spans = {(block.start, block.end) for block in blocks}
         self._blocks = {place: b for place, b in self._blocks.items() if place[:2] in spans}
 
     def _read(self, start: int, end: int, last_new_meter: int, lost: Sequence[Span]) -> Block:
         stored = self._windows(start, end)
-        # Before losses are cut out, or the day after a flood would look like a rise in traffic.
-        is_led = (stored.kinds == DOMAIN) & (stored.top_clients != UNKNOWN_CLIENT)
+        # Queries are counted before the lost spans are cut out, or the day after a flood would look
+        # like a rise in traffic.
+        has_top_client = (stored.kinds == DOMAIN) & (stored.top_clients != UNKNOWN_CLIENT)
         queries = np.bincount(
-            stored.top_clients[is_led], stored.windows["features"][:, QUERIES][is_led]
+            stored.top_clients[has_top_client],
+            stored.windows["features"][:, QUERIES][has_top_client],
         )
         if lost:
             edges_passed = np.searchsorted(np.ravel(lost), stored.windows["seconds"], "right")
@@ -122,6 +144,7 @@ class HistoryReader:
         return deduplicated(StoredWindows(*map(np.concatenate, zip(*parts, strict=True))))
 
     def _numbered(self, chunk: Chunk) -> StoredWindows:
+        """Return a chunk's non-excluded windows, with this reader's key and client numbers."""
         rows = np.flatnonzero(~self._is_excluded(chunk))
         windows = rows_at(chunk.windows, rows)
         kinds = np.array([key[0] for key in chunk.keys], np.uint8)[windows["key"]]
@@ -131,7 +154,11 @@ class HistoryReader:
         return StoredWindows(windows, top_clients[chunk.top_clients[rows]], kinds, meter_starts)
 
     def _is_excluded(self, chunk: Chunk) -> np.ndarray:
-        """A client takes along the windows that it led, and a domain its leaders' own."""
+        """Return which of a chunk's windows an exclusion covers.
+
+        Excluding a client also excludes the windows in which it was the top client. Excluding a
+        domain also excludes its top clients' own windows at the same times.
+        """
         seconds, excluded = chunk.windows["seconds"], np.zeros(len(chunk.windows), bool)
         seconds = seconds - seconds % WINDOW_SECONDS
         present = {*chunk.keys, *chunk.clients} if self.exclusions else set()
@@ -141,8 +168,8 @@ class HistoryReader:
             chosen = (exclusion.first - WINDOW_SECONDS < seconds) & (seconds < exclusion.last)
             if key is not None:
                 is_own = np.array([other == key for other in chunk.keys])[chunk.windows["key"]]
-                is_led = np.array([*(other == key for other in chunk.clients), False])
-                chosen &= is_own | is_led[chunk.top_clients]
+                is_top_client = np.array([*(other == key for other in chunk.clients), False])
+                chosen &= is_own | is_top_client[chunk.top_clients]
                 moments = chunk.top_clients.astype(np.int64) << 32 | seconds
                 is_client = np.array([k[0] == CLIENT for k in chunk.keys])[chunk.windows["key"]]
                 chosen |= is_client & np.isin(
@@ -155,7 +182,10 @@ class HistoryReader:
 def roll_up(
     keys: np.ndarray, periods: np.ndarray, features: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Add up ordered windows by key and period. `features` has a column for each window."""
+    """Sum sorted windows by key and period, and return the keys and the totals.
+
+    `features` has a column for each window. The burst takes its maximum instead of its sum.
+    """
     firsts = run_starts((keys.astype(np.int64) << 32) + periods)
     if len(firsts) == len(keys):
         return keys, features
@@ -167,15 +197,15 @@ def roll_up(
 def _major_clients(windows: np.ndarray, top_clients: np.ndarray) -> MajorClients:
     firsts, amounts = run_starts(windows["key"]), windows["features"][:, BYTES].astype(float)
     shape = len(firsts), top_clients.max(initial=0) + 2
-    led = sparse.csr_array(
+    by_client = sparse.csr_array(
         (amounts, top_clients - UNKNOWN_CLIENT, np.append(firsts, len(windows))), shape
     )
-    led.sum_duplicates()
-    pairs, totals = led.tocoo(), led.sum(axis=1)
-    is_party = pairs.data > totals[pairs.row] * 1.000001 / (MAX_MAJOR_CLIENTS + 1)
-    rows = pairs.row[is_party]
+    by_client.sum_duplicates()
+    pairs, totals = by_client.tocoo(), by_client.sum(axis=1)
+    is_major = pairs.data > totals[pairs.row] * 1.000001 / (MAX_MAJOR_CLIENTS + 1)
+    rows = pairs.row[is_major]
     places = rows, np.arange(len(rows)) - np.searchsorted(rows, rows)
     clients = np.full((len(firsts), MAX_MAJOR_CLIENTS), UNKNOWN_CLIENT, np.int32)
     shares = np.zeros(clients.shape, np.float32)
-    clients[places], shares[places] = pairs.col[is_party] + UNKNOWN_CLIENT, pairs.data[is_party]
+    clients[places], shares[places] = pairs.col[is_major] + UNKNOWN_CLIENT, pairs.data[is_major]
     return MajorClients(windows["key"][firsts], totals, clients, shares)

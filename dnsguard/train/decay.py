@@ -1,6 +1,7 @@
-"""Baselines outlast a holiday, and fade for good once a key has gone away.
+"""Decay the baselines of keys that have been absent for longer than a holiday.
 
-For good, or whoever registers a lapsed domain would get its baseline back with one query.
+The decay is permanent. Otherwise whoever registered a lapsed domain would get its baseline back
+with one query.
 """
 
 from collections.abc import Sequence
@@ -15,13 +16,14 @@ from dnsguard.store.store import Store
 
 GRACE_DAYS, HALVING_DAYS, GONE_DAYS = 21, 7, 49
 _VERDICT_ID = "lesson"  # The name that released files give to this field.
-# Hours are counted only while there was traffic. A verdict's baseline has an entry of its own.
+# The current and the longest absence, in hours during which the site had traffic. A baseline from a
+# verdict has an entry of its own.
 _ABSENCE = np.dtype([(_VERDICT_ID, "<i8"), ("hours", "<i4"), ("longest", "<i4")])
 _FILE = "absences"
 
 
 class Absences:
-    """How long each key has been away, up to some time. Only `save` writes to the state."""
+    """How long each key has been absent, up to some time. Only `save` writes to the state."""
 
     def __init__(self, store: Store, keys: Sequence[bytes], verdicts: np.ndarray, end: int) -> None:
         """`verdicts` holds the id of each baseline that comes from a verdict, and otherwise 0."""
@@ -30,10 +32,10 @@ class Absences:
             saved = store.arrays(_FILE)
         except InputError:
             saved, self._is_damaged = None, True
-        self._rows, self._end = _counted(store, saved, keys, verdicts, end)
+        self._rows, self._end = _updated_absences(store, saved, keys, verdicts, end)
 
     def weights(self) -> np.ndarray:
-        """Return the share of each baseline that is left."""
+        """Return the share of each baseline that is left after decay."""
         days = np.maximum(self._rows["longest"], self._rows["hours"]) / 24
         return 0.5 ** (np.maximum(days - GRACE_DAYS, 0) / HALVING_DAYS) * (days < GONE_DAYS)
 
@@ -45,10 +47,10 @@ class Absences:
         self._store.save_arrays(_FILE, arrays)
 
 
-def _counted(
+def _updated_absences(
     store: Store, saved: dict | None, keys: Sequence[bytes], verdicts: np.ndarray, end: int
 ) -> tuple[np.ndarray, int]:
-    """Add the history since the saved counts to them. Return them, and the time that they reach."""
+    """Return the saved absences updated with the later history, and the time that they reach."""
     absences, start = np.zeros(len(keys), _ABSENCE), 0
     absences[_VERDICT_ID] = verdicts
     is_counted = np.ones(len(keys), bool)

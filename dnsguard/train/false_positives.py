@@ -1,4 +1,4 @@
-"""What rules would cost on held-out traffic, in false incidents and in flagged windows."""
+"""Estimate the false incidents and flagged windows that rules would give on held-out traffic."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,25 +12,29 @@ from dnsguard.game import Sample
 from dnsguard.model.model import Rule
 from dnsguard.model.views import View
 
-# A few keys decide the value, and tomorrow's will differ in size: so each also counts at half
-# and at twice its excess. This plays the part of the paper's kernel density estimate.
+# Pairs of a factor on the excess and a weight. A few keys decide the value, and tomorrow's keys
+# will differ in size, so each key also counts at half and at twice its excess. This plays the part
+# of the paper's kernel density estimate.
 SMOOTHED = ((0.5, 0.25), (1.0, 0.5), (2.0, 0.25))
 AS_SEEN = ((1.0, 1.0),)
-# By chance alone a few clients pass their caps, so the value may go this far past what caps give.
+# A few clients pass their caps by chance alone, so the value may be up to this many times the value
+# that the capped count would give.
 _LEEWAY = 1.3
 _ROUNDING = 1e-6
-_MIN_CAP_DAYS = 3  # With less history, one incident would be more than a client's share.
+# With fewer days of history than this the caps are widened, because one incident would be more than
+# a client's share.
+_MIN_CAP_DAYS = 3
 
 
 def may_be_flagged(view: View, excess: np.ndarray, least: float) -> np.ndarray:
-    """Whether any rule could flag these rows."""
+    """Return which rows a rule with a value of at least `least` could flag, after smoothing."""
     excess = SMOOTHED[-1][0] * excess
     return (view.reward_of(excess) > least) | (excess[:, BURST] >= (view.certain_burst or np.inf))
 
 
 @dataclass(frozen=True)
 class HoldoutRows:
-    """Windows, beside baselines that never saw them."""
+    """Held-out windows, each with the limits from baselines that were learned without it."""
 
     features: np.ndarray
     baseline_limits: np.ndarray
@@ -59,15 +63,18 @@ class HoldoutRows:
 
 @dataclass(frozen=True)
 class CalibrationSet:
-    """Held-out traffic for the views of one kind of key, less the rows that no rule can flag."""
+    """Held-out traffic for the views of one kind of key, without rows that no rule can flag."""
 
     views: Sequence[View]
-    peaks: Sequence[HoldoutRows]  # By view, with the same key and block in the same row of each.
-    windows: Sequence[HoldoutRows]  # By view.
-    window_counts: np.ndarray  # By view and block.
-    seconds: np.ndarray  # By block.
-    follows: np.ndarray  # By block: whether it is the day after the one before it.
-    caps: np.ndarray  # The share of a budget that each client may use; the last is for UNKNOWN.
+    # Each key's peaks in each block, by view. A row is the same key and block in every view.
+    peaks: Sequence[HoldoutRows]
+    windows: Sequence[HoldoutRows]  # A weighted sample of the windows, by view.
+    window_counts: np.ndarray  # The number of all windows, by view and block.
+    seconds: np.ndarray  # How long each block was observed.
+    follows: np.ndarray  # Whether each block starts one day after the previous block.
+    # The share of a budget that each client may use. The last entry is for UNKNOWN_CLIENT.
+    caps: np.ndarray
+    # Returns the windows of a view that the attacker could hide among.
     cover: Callable[[View], Sample]
 
 
@@ -80,7 +87,7 @@ class FalsePositiveEstimator:
         per_day: float | None,
         smoothing: Sequence[tuple[float, float]],
     ) -> None:
-        """`blocks` says of each whether it counts."""
+        """`blocks` is a mask of the blocks to count, and `per_day` is the daily incident budget."""
         self._phi, self._per_day = config.phi, per_day
         self._is_per_key, self._sizes = config.draw == "day", len(smoothing)
         self.days = max(benign.seconds[blocks].sum(), 1) / DAY_SECONDS
@@ -102,74 +109,92 @@ class FalsePositiveEstimator:
             for rows in benign.peaks
         ]
         rows = benign.peaks[0]
-        places = rows.blocks.astype(np.int64) << 32 | rows.keys  # They are in this order.
+        # The rows are already sorted by block and then by key.
+        places = rows.blocks.astype(np.int64) << 32 | rows.keys
         self._yesterdays = np.searchsorted(places, places - 2**32)
-        self._goes_on = benign.follows[rows.blocks] & (places[self._yesterdays] == places - 2**32)
+        self._has_yesterday = benign.follows[rows.blocks] & (
+            places[self._yesterdays] == places - 2**32
+        )
 
     def _openings(self, rules: Sequence[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Expected incidents by row, with the rows' parties."""
+        """Return pairs of arrays: each row's expected new incidents, and its major clients."""
         if not self._is_per_key:
             return self._flagged(rules)
         chances = np.max(list(map(HoldoutRows.probability, self.peaks, rules)), axis=0)
         chances = chances.reshape(self._sizes, -1)
-        # A key that was flagged yesterday has its incident already.
-        chances = chances * (1 - self._goes_on * chances[:, self._yesterdays])
+        # A key that was flagged yesterday already has an open incident.
+        chances = chances * (1 - self._has_yesterday * chances[:, self._yesterdays])
         return [(chances.ravel() * self.peaks[0].weights, self.peaks[0].major_clients)]
 
     def _flagged(self, rules: Sequence[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return for each view each row's expected flagged windows, and its major clients."""
         pairs = zip(self.windows, rules, strict=True)
         return [(rows.probability(rule) * rows.weights, rows.major_clients) for rows, rule in pairs]
 
     def _by_client(self, costs: np.ndarray, major_clients: np.ndarray) -> np.ndarray:
+        """Return each client's sum of the costs of the rows in which it is a major client."""
         weights = np.repeat(costs, major_clients.shape[1])
         return np.bincount(major_clients.ravel() % len(self._caps), weights, len(self._caps))
 
-    def _total(self, costs: np.ndarray, major_clients: np.ndarray, budget: float) -> float:
-        """Each row is scaled down as far as the greediest of its parties needs, for this budget."""
+    def _capped_total(self, costs: np.ndarray, major_clients: np.ndarray, budget: float) -> float:
+        """Return the sum of the costs, with no client counted past its cap's share of `budget`.
+
+        Each row is scaled down by the factor of its major client that is furthest over its cap.
+        """
         major_clients, costs = major_clients[costs > 0], costs[costs > 0]
         scales = self._caps * budget / np.maximum(self._by_client(costs, major_clients), 1e-300)
         return float(costs @ np.minimum(scales[major_clients].min(axis=1), 1))
 
     def incidents(self, rules: Sequence[Rule]) -> float:
-        """A day, with no client counted past its cap."""
+        """Return the expected false incidents a day, with no client counted past its cap."""
         budget = (self._per_day or np.inf) * self.days
-        return sum(self._total(*part, budget) for part in self._openings(rules)) / self.days
+        return sum(self._capped_total(*part, budget) for part in self._openings(rules)) / self.days
 
     def expected_false_positives(self, rules: Sequence[Rule]) -> float:
-        """The same, but all of them if the budget holds even so."""
+        """Return the expected false incidents a day, capping clients only if over budget."""
         total = float(sum(costs.sum() for costs, _ in self._openings(rules)) / self.days)
         return (
             total if total <= (self._per_day or np.inf) * (1 + _ROUNDING) else self.incidents(rules)
         )
 
     def beyond_caps(self, rules: Sequence[Rule]) -> np.ndarray:
-        """The incidents a day that each client has past its cap, if that broke the budget."""
+        """Return each client's false incidents a day beyond its cap.
+
+        All are 0 if the budget holds with no caps.
+        """
         spent = sum(self._by_client(*part) for part in self._openings(rules)) / self.days
         beyond = np.maximum(spent - self._caps * (self._per_day or np.inf), 0)[:-1]
         return beyond * (self.expected_false_positives(rules) == self.incidents(rules))
 
     def is_within_budget(self, rules: Sequence[Rule], share: float = 1.0) -> bool:
+        """Return whether the rules keep within `share` of the incident budget and of phi.
+
+        Rules pass if they do so with no client capped, or if rules that are `_LEEWAY` times tighter
+        do so with the caps.
+        """
         if self._is_within(rules, share, np.inf):
             return True
         tighter = [rule.scaled(1 / _LEEWAY) for rule in rules]
         return bool(np.isfinite(self._caps).any()) and self._is_within(tighter, share, 1)
 
     def _is_within(self, rules: Sequence[Rule], share: float, cap_scale: float) -> bool:
+        """Return whether the rules keep both budgets. An infinite `cap_scale` lifts the caps."""
         if self._per_day is not None:
             budget = share * self._per_day * self.days
             if (
-                sum(self._total(*part, cap_scale * budget) for part in self._openings(rules))
+                sum(self._capped_total(*part, cap_scale * budget) for part in self._openings(rules))
                 > budget
             ):
                 return False
         budgets = share * self._phi * self._window_counts
         return all(
-            self._total(*part, cap_scale * budget) <= budget
+            self._capped_total(*part, cap_scale * budget) <= budget
             for part, budget in zip(self._flagged(rules), budgets, strict=True)
             if budget
         )
 
     def binding_rows(self, view: int) -> HoldoutRows:
+        """Return a view's rows that the budget counts: peaks if by key and day, else windows."""
         is_by_keys = self._per_day is not None and self._is_per_key
         rows = (self.peaks if is_by_keys else self.windows)[view]
         return rows[rows.weights > 0]

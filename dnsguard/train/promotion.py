@@ -1,4 +1,4 @@
-"""A retrain: learn a candidate, try it on traffic that came later, and promote or refuse it."""
+"""Retrain: learn a candidate model, test it on later traffic, and promote or refuse it."""
 
 import math
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ from dnsguard.store.timeline import MIN_BLOCKS
 from dnsguard.train.dataset import HistoryReader
 from dnsguard.train.trainer import Trainer
 
-_DEVIATIONS = 2  # Of a Poisson count.
-_NOTABLY = 1.001
+_DEVIATIONS = 2  # The tolerance, in standard deviations of a Poisson count.
+_LOOSER_RATIO = 1.001
 
 
 @dataclass(frozen=True)
 class PromotionTest:
-    """False incidents a day, of a candidate and of the active model."""
+    """Compares the false incidents a day of a candidate (`new`) and the active model (`old`)."""
 
     new: float
     old: float
@@ -35,7 +35,11 @@ class PromotionTest:
 
     @property
     def is_won(self) -> bool:
-        """Being nearer is enough, so that no change of traffic can deadlock it."""
+        """Return whether the candidate is within tolerance of the budget, or is the nearer to it.
+
+        Being nearer than the active model is enough, so that no change in traffic can block
+        promotion for good.
+        """
         miss = abs(self.new - self.budget)
         return miss <= self.tolerance or miss < abs(self.old - self.budget)
 
@@ -55,14 +59,15 @@ def retrain(
     is_asked: bool = False,
     until: int = FOREVER,
 ) -> Decision:
-    """Learn a candidate and decide on it. A refused one leaves only its decision and its file.
+    """Learn a candidate model, promote or refuse it, and return the decision.
 
-    A person who asks for a retrain gets the best of the whole history, with no day held back.
+    A refused candidate leaves only its decision and its file in the state. With `is_asked`, a
+    person asked for the retrain, so the whole history is used and no day is held back for a test.
     """
     with lock.learning(store.folder):
         try:
             active = store.models.load(store.models.active_decision().generation)
-        except InputError:  # A new one is the cure for a damaged one.
+        except InputError:  # A damaged active model must not stop the training that replaces it.
             active = Model.load(STARTER_PATH)
         trainer = Trainer(store, config, reader, until)
         decision = store.models.add(*_candidate(trainer, active, config, is_asked), seconds)
@@ -77,13 +82,13 @@ def _candidate(
     """Return the candidate, whether to promote or refuse it, and the reason."""
     if why := _why_unfit(trainer, active):
         return trainer.model(), "refused", why
-    if why := "It was trained by command." if is_asked else _why_untried(trainer, active, config):
+    if why := "It was trained by command." if is_asked else _why_untested(trainer, active, config):
         return trainer.model(), "promoted", why
-    return _tried(trainer, active, config)
+    return _test_candidate(trainer, active, config)
 
 
 def _why_unfit(trainer: Trainer, active: Model) -> str | None:
-    """Why the history cannot replace a learned model, if it cannot."""
+    """Return why the history is not enough to replace the active model, or None if it is."""
     if active.learning.is_starter:
         return None
     if any(trainer.timeline.has_lost_too_much(rule.view) for rule in active.rules):
@@ -93,32 +98,38 @@ def _why_unfit(trainer: Trainer, active: Model) -> str | None:
     return None
 
 
-def _tried(trainer: Trainer, active: Model, config: Config) -> tuple[Model, Action, str]:
+def _test_candidate(trainer: Trainer, active: Model, config: Config) -> tuple[Model, Action, str]:
+    """Calibrate a candidate without the last day, and test it on that day.
+
+    Return the candidate, whether to promote or refuse it, and the reason.
+    """
     later = np.arange(len(trainer.holdout)) == len(trainer.holdout) - 1
     candidate = trainer.model(trainer.counted & ~later)
     budget = config.incidents_per_day or 0
 
-    def tried_on(blocks: np.ndarray) -> PromotionTest:
+    def test_on(blocks: np.ndarray) -> PromotionTest:
         (new, days), (old, _) = (trainer.expected(model, blocks) for model in (candidate, active))
         return PromotionTest(new, old, budget, days)
 
-    # Traffic just under the line opens no incident, yet calibration gives way to it. One day's
-    # count is too loose to show that, so a looser model must also have been needed on recent days.
+    # Traffic just under the threshold opens no incident, yet makes calibration raise the threshold.
+    # One day's count is too noisy to show that, so a looser candidate must also win on the recent
+    # days.
     may_ratchet = _is_looser(candidate, active) and not active.learning.is_learning
-    if may_ratchet and not (recent := tried_on(trainer.since_step_up(trainer.counted))).is_won:
+    if may_ratchet and not (recent := test_on(trainer.since_step_up(trainer.counted))).is_won:
         return candidate, "refused", f"It is looser for no need. On recent days {recent}."
-    trial = tried_on(later)
-    is_promoted = trial.is_won or trial.new == trial.old
-    return candidate, "promoted" if is_promoted else "refused", f"On a later day {trial}."
+    later_test = test_on(later)
+    is_promoted = later_test.is_won or later_test.new == later_test.old
+    return candidate, "promoted" if is_promoted else "refused", f"On a later day {later_test}."
 
 
 def _is_looser(candidate: Model, active: Model) -> bool:
+    """Return whether any rule of the candidate has a higher value than the active model's."""
     pairs = zip(candidate.rules, active.rules, strict=True)
-    return any((new.value or 0) > _NOTABLY * (old.value or math.inf) for new, old in pairs)
+    return any((new.value or 0) > _LOOSER_RATIO * (old.value or math.inf) for new, old in pairs)
 
 
-def _why_untried(trainer: Trainer, active: Model, config: Config) -> str | None:
-    """Why later traffic cannot decide between the two, if it cannot."""
+def _why_untested(trainer: Trainer, active: Model, config: Config) -> str | None:
+    """Return why the candidate is promoted with no test on a later day, or None to test it."""
     if active.learning.is_starter:
         return "Only the starter was active."
     if [rule.view.name for rule in active.rules] != [view.name for view in trainer.views]:

@@ -1,4 +1,4 @@
-"""Adding the windows of files to a history that may hold the same hours, or later ones."""
+"""Add the windows of input files to a history that may already hold the same or later hours."""
 
 import itertools
 import logging
@@ -26,7 +26,11 @@ log = logging.getLogger(__name__)
 
 
 class Recording:
-    """One reading of files. What a query is charged depends on all that its meter saw before."""
+    """One pass over input files, which stores their windows in the history.
+
+    What a query is charged depends on all that its meter saw before, so the choice of meter
+    matters.
+    """
 
     def __init__(self, store: Store, config: Config) -> None:
         self._store, self._config = store, replace(config, pseudonyms=store.has_pseudonyms(config))
@@ -40,7 +44,11 @@ class Recording:
         return Pipeline(self._config, starter, secret, self._recorder.add)
 
     def read(self, batches: Iterable[Batch]) -> None:
-        """The state's meter takes over where its own traffic ended, unless it started later."""
+        """Meter the batches and store their windows. Save a checkpoint unless the state's is later.
+
+        The state's saved meter takes over where the input passes the end of that meter's traffic.
+        If the input starts before the saved meter started, a new meter charges all of the input.
+        """
         rest = filter(len, batches)
         if not (first := next(rest, None)):
             return
@@ -100,31 +108,38 @@ class Recording:
 
 
 def _known_hashes(store: Store) -> np.ndarray:
+    """Return the hashes of the keys that have a baseline in the active model."""
     keys = []
-    with suppress(InputError):  # Training is the cure for a damaged model.
+    with suppress(InputError):  # A damaged model must not stop the training that replaces it.
         keys = store.model().keys
     return hash_keys(HashKey.from_secret(store.secret), keys)
 
 
 def _split(batches: Iterator[Batch], time: int) -> tuple[Iterator[Batch], Iterator[Batch]]:
-    """The rows before the first that is later than `time`, and the rest. Read them in turn."""
-    held: list[Batch] = []
+    """Split the batches before the first row that is later than `time`.
+
+    Read the first iterator to its end before the second.
+    """
+    remainder: list[Batch] = []
 
     def earlier() -> Iterator[Batch]:
         for batch in batches:
             if len(later := np.flatnonzero(batch.rows["time"] > time)):
-                held.append(batch[later[0] :])
+                remainder.append(batch[later[0] :])
                 yield batch[: later[0]]
                 return
             yield batch
 
-    return earlier(), itertools.chain(held, batches)
+    return earlier(), itertools.chain(remainder, batches)
 
 
 def record_history(
     batches: Iterable[Batch], store: Store, config: Config
 ) -> tuple[Pipeline, list[bytes]]:
-    """Store what the daemon would have. Return the pipeline, and the keys that opened incidents."""
+    """Store the windows of the batches in the history, as the daemon would have.
+
+    Return the pipeline, and the keys that opened incidents.
+    """
     record_learning_end(store, config)
     recording = Recording(store, config)
     recording.read(batches)

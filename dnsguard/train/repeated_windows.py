@@ -1,4 +1,4 @@
-"""Windows that are in the history more than once, as after a crash or a second `train`."""
+"""Deduplicate windows that were stored more than once, as after a crash or a second `train`."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from dnsguard.core.windows import LENGTH, QUERIES
 
 
 class StoredWindows(NamedTuple):
-    """Windows, with a row for each in every array."""
+    """Parallel arrays, with one row in each for every stored window."""
 
     windows: np.ndarray
     top_clients: np.ndarray
@@ -21,16 +21,24 @@ class StoredWindows(NamedTuple):
         return StoredWindows(rows_at(self.windows, rows), *(column[rows] for column in self[1:]))
 
     def places(self) -> np.ndarray:
-        """A number for each key and second. A late part of a window has a second of its own."""
+        """Return a sort key for each window, made of its key and its second.
+
+        A part of a window that arrived late has a second of its own.
+        """
         return self.windows["key"].astype(np.int64) << 32 | self.windows["seconds"]
 
 
 def run_starts(ordered: np.ndarray) -> np.ndarray:
+    """Return the index at which each run of equal values starts."""
     return np.flatnonzero(np.diff(ordered, prepend=ordered[:1] - 1))
 
 
 def deduplicated(stored: StoredWindows) -> StoredWindows:
-    """In order of key and time. Of the windows that still share both, the largest counts."""
+    """Return the windows without repeats, sorted by key and time.
+
+    Copies from a meter that started later are dropped. Windows that still share a key and a time
+    are merged by taking the maximum of each feature.
+    """
     if np.any(stored.meter_starts != stored.meter_starts[:1]):
         stored = stored.at(np.lexsort((stored.meter_starts, stored.places())))
         stored = stored.at(np.flatnonzero(~_is_metered_again(stored)))
@@ -44,11 +52,12 @@ def deduplicated(stored: StoredWindows) -> StoredWindows:
 
 
 def _is_metered_again(stored: StoredWindows) -> np.ndarray:
-    """Which windows hold queries that a meter with an earlier start has charged too.
+    """Return which windows hold queries that a meter with an earlier start has also charged.
 
-    The later meter knew fewer names, so charged too much. A domain's window is a copy if it has
-    the same number and length of names. A client has windows only for what it is charged, so its
-    own cannot be compared: they are copies when most of their meter's domains are at that moment.
+    The later meter knew fewer names, so it charged too much. A domain's window is a copy if it has
+    the same number and total length of names as the earliest meter's window. A client has windows
+    only for what it is charged, so client windows cannot be compared. They count as copies when
+    most of their meter's domain windows at that time are copies.
     """
     firsts, starts = run_starts(stored.places()), stored.meter_starts
     originals = np.repeat(firsts, np.diff(firsts, append=len(starts)))

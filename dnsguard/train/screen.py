@@ -1,6 +1,7 @@
-"""The one-class SVM that screens which windows may feed a baseline.
+"""Screen out anomalous windows with a one-class SVM, so that they do not feed a baseline.
 
-Its projection follows from the site's secret, so an attacker cannot aim at its boundary.
+The SVM's random projection is derived from the site's secret, so the attacker cannot aim at its
+boundary.
 """
 
 import hashlib
@@ -19,7 +20,10 @@ _SPREAD = 3  # The kernel's width, in standard deviations.
 
 
 def screened(peaks: Sequence[FeatureRows], secret: bytes, least_bytes: float) -> list[FeatureRows]:
-    """Without the anomalies. A window under `least_bytes` gives no cover, and always passes."""
+    """Return the peaks without the anomalous rows, or all of them if too few are large to fit.
+
+    A row of up to `least_bytes` always passes, because it gives the attacker no cover.
+    """
     if not importlib.util.find_spec("sklearn"):
         raise InputError("defences.screen needs scikit-learn. Install it, or turn that off.")
     from dnsguard.game.ocsvm import KitchenSinks, OneClass
@@ -33,8 +37,8 @@ def screened(peaks: Sequence[FeatureRows], secret: bytes, least_bytes: float) ->
     seed = hashlib.blake2b(key=secret, person=b"screen").digest()
     random = np.random.default_rng(int.from_bytes(seed))
     sinks = KitchenSinks.draw(points.shape[1], _SINKS, random)
-    machine = OneClass.fit(random.permutation(points)[:_FITTED_ROWS], sinks, _NU)
+    svm = OneClass.fit(random.permutation(points)[:_FITTED_ROWS], sinks, _NU)
     passes = np.ones(len(features), bool)
-    passes[large] = ~machine.is_anomaly(points)
+    passes[large] = ~svm.is_anomaly(points)
     parts = np.split(passes, np.cumsum([len(rows.keys) for rows in peaks]))
     return [rows[part] for rows, part in zip(peaks, parts, strict=False)]

@@ -1,4 +1,4 @@
-"""The best model that a history supports."""
+"""Train a model from the stored history: learn its baselines and calibrate its rules."""
 
 import functools
 import hashlib
@@ -30,9 +30,10 @@ from dnsguard.train.false_positives import (
     may_be_flagged,
 )
 
-CLIENT_VIEWS_SHARE = 0.1  # Of the incident budget.
+CLIENT_VIEWS_SHARE = 0.1  # The client views' share of the incident budget.
 _DAYS_FOR_DAY_BLOCKS = 2.85
-_NOTED_EXCESS = 0.02  # As a share of the budget.
+# A client is named in the model if it is past its cap by more than this share of the budget.
+_MIN_REPORTED_EXCESS = 0.02
 
 
 def learn(store: Store, config: Config) -> Model:
@@ -40,7 +41,10 @@ def learn(store: Store, config: Config) -> Model:
 
 
 class Trainer:
-    """A history, read once. Each recent block is held out from the baselines that it meets."""
+    """Reads a history once, and calibrates models on its recent blocks.
+
+    Each recent block is held out: it is scored against baselines learned from other blocks.
+    """
 
     def __init__(
         self,
@@ -85,15 +89,17 @@ class Trainer:
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _read_blocks(self) -> None:
+        """Read the training blocks, which give the baselines, and the recent held-out blocks."""
         timeline, config = self.timeline, self._config
         length = DAY_SECONDS if self.has_days else SHORT_BLOCK
         read = functools.partial(self._reader.block, last_new_meter=timeline.last_new_meter)
         starts = timeline.block_starts(length)
-        # One more day than counts, to know which incidents were open already.
-        # What a flood left of its time would make false incidents seem rarer than they are.
+        # One extra day is read, to know which incidents were already open. Spans in which a flood
+        # lost windows are cut out, or false incidents would seem rarer than they are.
         lost, first = sorted(timeline.losses.values()), timeline.recent_start - DAY_SECONDS
         recent = [read(s, s + length, lost) for s in starts if s >= first]
-        # No later traffic may feed a baseline, since an attacker would groom it.
+        # Traffic after the learning period must not feed a baseline, or the attacker could raise
+        # the baseline step by step.
         end = timeline.learning_end
         self._training_blocks = [read(s, min(s + length, end)) for s in starts if s < end]
         if not config.defences.fixed_baselines:
@@ -101,15 +107,18 @@ class Trainer:
         self._reader.keep_only([*recent, *self._training_blocks])
         if not config.baseline_multiple:
             self._training_blocks = []
-        if (
-            self._training_blocks and self.has_days
-        ):  # With less behind it, a day meets too few baselines.
+        if self._training_blocks and self.has_days:
+            # A day with less history before it would be scored against too few baselines.
             recent = [b for b in recent if timeline.seconds(0, b.start) >= 20 * HOUR_SECONDS]
         self.holdout = [b for b in recent if timeline.seconds(b.start, b.end)] or recent
         self.counted = np.array([block.start >= timeline.recent_start for block in self.holdout])
 
     def _traffic_shares(self) -> np.ndarray:
-        """From the learning period, or from recent days for a client with a benign verdict."""
+        """Return each client's share of the traffic in the training blocks.
+
+        A client with a benign verdict gets its share of the recent days if that is larger. With no
+        training traffic, every client gets its recent share.
+        """
         clients = self._reader.clients
         training_blocks, recent = (
             client_caps.traffic_shares(blocks, len(clients), MIN_VALUES["domain"])
@@ -117,20 +126,24 @@ class Trainer:
         )
         if not training_blocks.any():
             return recent
-        vouched = [
+        judged_benign = [
             clients[k]
             for verdict_baseline in self._baselines.verdict_baselines
             if (k := verdict_baseline.key) in clients
         ]
-        training_blocks[vouched] = np.maximum(training_blocks, recent)[vouched]
+        training_blocks[judged_benign] = np.maximum(training_blocks, recent)[judged_benign]
         return training_blocks
 
     def _training_blocks_for(self, block: Block) -> list[int]:
-        """The days before it; with few days, all the other blocks."""
+        """Return the indexes of the training blocks whose baselines a held-out block meets.
+
+        These are the earlier days or, when blocks are shorter than a day, all the other blocks.
+        """
         starts = enumerate(other.start for other in self._training_blocks)
         return [n for n, s in starts if (s < block.start if self.has_days else s != block.start)]
 
-    def _beside_baselines(self, view: View, number: int, rows: FeatureRows) -> HoldoutRows:
+    def _with_baselines(self, view: View, number: int, rows: FeatureRows) -> HoldoutRows:
+        """Return rows of the held-out block at index `number`, with their baseline limits."""
         block = self.holdout[number]
         own = self._baselines.for_rows(rows, view, self._training_blocks_for(block)).astype(float)
         return HoldoutRows(
@@ -140,6 +153,7 @@ class Trainer:
         )
 
     def _hold_out(self, views: Sequence[View]) -> CalibrationSet:
+        """Build the calibration set for the views of one kind of key."""
         config, holdout, kind = self._config, self.holdout, views[0].key
         least = MIN_VALUES[kind] if config.baseline_multiple else -1
         is_large = [
@@ -151,7 +165,7 @@ class Trainer:
         peaks, windows = [], []
         for view in views:
             parts = [
-                self._beside_baselines(view, number, rows)
+                self._with_baselines(view, number, rows)
                 for number, block in enumerate(holdout)
                 for sample in [block.samples[view.name]]
                 for rows in (
@@ -180,7 +194,7 @@ class Trainer:
         )
 
     def _cover(self, view: View) -> Sample:
-        """The windows that an attacker could hide among."""
+        """Return the held-out windows that the attacker could hide among."""
         parts = []
         for block in self.holdout:
             rows = block.samples[view.name]
@@ -191,16 +205,23 @@ class Trainer:
         return Sample(*map(np.concatenate, zip(*parts, strict=True)))
 
     def _budget(self, kind: KeyKind, spent: float) -> float | None:
+        """Return a kind of key's daily incident budget. The last kind gets all that is unspent."""
         if (budget := self._config.incidents_per_day) is None:
             return None
         return budget - spent if kind == list(self._benign)[-1] else CLIENT_VIEWS_SHARE * budget
 
     def since_step_up(self, blocks: np.ndarray) -> np.ndarray:
-        """When traffic has grown, the quieter days before must not water the new ones down."""
+        """Return a mask of blocks without those from before the last sharp rise in traffic.
+
+        The quieter days before the rise must not dilute the false incidents of the days since.
+        """
         return blocks & (np.arange(len(blocks)) >= (self.step_up or 0))
 
     def model(self, blocks: np.ndarray | None = None) -> Model:
-        """Calibrated on some of the held-out blocks; by default, on all that count."""
+        """Return a model calibrated on a mask of the held-out blocks, by default `counted`.
+
+        Return the starter if the history is too short for every view.
+        """
         if not self.views:
             return replace(Model.load(STARTER_PATH), learning=self.learning)
         config, spent, beyond = self._config, 0.0, np.zeros(len(self._shares))
@@ -221,14 +242,17 @@ class Trainer:
             rules |= {rule.view.name: rule for rule in solved}
             spent += max(estimator.expected_false_positives(solved) for estimator in estimators)
             beyond += estimators[-1].beyond_caps(solved)
-        clients, noted = list(self._reader.clients), _NOTED_EXCESS * (config.incidents_per_day or 0)
+        clients, min_reported = (
+            list(self._reader.clients),
+            _MIN_REPORTED_EXCESS * (config.incidents_per_day or 0),
+        )
         learning = replace(
             self.learning,
             expected_incidents_per_day=spent,
             capped_clients={
                 clients[number].hex(): float(beyond[number])
                 for number in np.argsort(-beyond)[:10]
-                if beyond[number] > noted
+                if beyond[number] > min_reported
             },
             to_review=self._baselines.to_review(self.views),
         )
@@ -241,7 +265,7 @@ class Trainer:
         )
 
     def expected(self, model: Model, blocks: np.ndarray) -> tuple[float, float]:
-        """The false incidents a day of a model's rules on some blocks, and those blocks' days."""
+        """Return a model's expected false incidents a day on some blocks, and the blocks' days."""
         rules, total = {rule.view.name: rule for rule in model.rules}, 0.0
         for kind, benign in self._benign.items():
             estimator = FalsePositiveEstimator(

@@ -1,4 +1,4 @@
-"""What a benign verdict teaches: one key's baseline, from the traffic that was judged."""
+"""Learn one key's baseline from the traffic that an analyst's verdict called benign."""
 
 from dataclasses import replace
 
@@ -10,11 +10,16 @@ from dnsguard.store.feedback import VERDICT_BASELINE_SPANS, VerdictBaseline
 from dnsguard.store.store import Store
 
 _MIN_WATCHED_SECONDS = 600
-_SETTLING_SECONDS = 3 * DAY_SECONDS  # Longer than a weekend.
+# A verdict's baseline becomes final after this long, which is longer than a weekend.
+_SETTLING_SECONDS = 3 * DAY_SECONDS
 
 
 def _peaks(windows: np.ndarray) -> np.ndarray:
-    """Over every start of a span, since tomorrow's traffic will not fall as today's did."""
+    """Return the largest total of each feature over each of `VERDICT_BASELINE_SPANS`.
+
+    The spans slide over every start, because tomorrow's traffic will not line up with window
+    boundaries as today's did.
+    """
     peaks, seconds = (
         np.zeros((len(VERDICT_BASELINE_SPANS), len(FEATURES))),
         windows["seconds"].astype(int),
@@ -28,9 +33,10 @@ def _peaks(windows: np.ndarray) -> np.ndarray:
 
 
 def learn_from_verdict(store: Store, key: bytes, first: int, last: int) -> int | None:
-    """Take the key's traffic between two times as normal. None if the history has none of it.
+    """Store a baseline from a key's traffic between two times, and return the baseline's id.
 
-    A day's worth is estimated from the rate so far, or a verdict at noon would last only hours.
+    Return None if the history has none of that traffic. Spans longer than the judged traffic are
+    extrapolated from its rate, or a verdict given at noon would hold for only a few hours.
     """
     if not len(windows := store.history.windows_of(key, first, last)):
         return None
@@ -41,9 +47,10 @@ def learn_from_verdict(store: Store, key: bytes, first: int, last: int) -> int |
 
 
 def finalized(store: Store, estimate: VerdictBaseline, end: int) -> VerdictBaseline:
-    """Lower a verdict's baseline to what the next days bore out. They cannot raise it.
+    """Return a verdict's baseline, lowered to the traffic of the next days once they have passed.
 
-    If no model was promoted before those days were deleted, the oldest days that remain serve.
+    Those days cannot raise the baseline. If they were deleted before any model was promoted, the
+    oldest days that remain are used instead.
     """
     if estimate.is_final:
         return estimate

@@ -1,4 +1,4 @@
-"""`python -m dnsguard.train.worker STATE CONFIG_JSON SECONDS` is one retrain."""
+"""Run one retrain as a process: `python -m dnsguard.train.worker STATE CONFIG_JSON SECONDS`."""
 
 import os
 import sys
@@ -15,6 +15,7 @@ if __name__ == "__main__":
     try:
         with Store(Path(sys.argv[1]), access="edit") as store:
             config, now = parse_config(sys.argv[2], "the worker"), int(sys.argv[3])
-            retrain(store, config, now, until=now + DAY_SECONDS)  # Later hours had a wrong clock.
+            # History dated more than a day ahead came from a wrong clock, and is ignored.
+            retrain(store, config, now, until=now + DAY_SECONDS)
     except InputError as error:
         sys.exit(str(error))
