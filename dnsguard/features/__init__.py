@@ -1,1 +1,1 @@
-"""Query batches to windows: domains, the paper's features, the meter and the views' totals."""
+"""Feature extraction: turns batches of queries into windows and totals by domain and client."""

@@ -1,4 +1,4 @@
-"""Windows for current traffic and for backlogs, each of which keeps its own time."""
+"""Routes current traffic and backlogs to separate windowers, each with its own clock."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,7 +14,7 @@ from dnsguard.jit.hashmap import HashMap
 class BacklogAwareWindower:
     def __init__(self, key_slots: int) -> None:
         self._current, self._late = Windower(key_slots), Windower(key_slots, is_late=True)
-        self._late_added_at = 0  # By the time of current traffic.
+        self._late_added_at = 0  # Current traffic's time when a backlog last added queries.
 
     @property
     def now(self) -> int:
@@ -22,7 +22,7 @@ class BacklogAwareWindower:
 
     @property
     def late_queries(self) -> int:
-        """How many queries were out of order, and so were counted in a later window."""
+        """Return how many queries were out of order, and so were counted in a later window."""
         return self._current.late_queries
 
     def checkpoint(self) -> Checkpoint:
@@ -33,6 +33,7 @@ class BacklogAwareWindower:
         self._late.resume(checkpoint)
 
     def rewind(self) -> None:
+        """Reset the clock, so that the next query may have any time. Close the windows first."""
         self._current.rewind()
         self._late_added_at = 0
 
@@ -58,7 +59,7 @@ class BacklogAwareWindower:
     def _add_late(self, charged: ChargedBatch, rows: np.ndarray) -> Iterator[WindowResults]:
         if len(rows):
             times = charged.batch.rows["time"][rows]
-            if times.min() < self._late.window_start:  # This is another source's backlog.
+            if times.min() < self._late.window_start:  # Another source's backlog has begun.
                 yield from self._close_late()
             yield from self._late.add(charged.at(rows[np.argsort(times, kind="stable")]))
             self._late_added_at = self.now

@@ -1,4 +1,7 @@
-"""Clients under keyed pseudonyms, which are addresses in fd6e::/16 so that they fit every field."""
+"""Replaces client addresses with keyed pseudonyms.
+
+A pseudonym is an address in fd6e::/16, so that it fits every field that holds an address.
+"""
 
 import hashlib
 from dataclasses import replace
@@ -9,7 +12,7 @@ from dnsguard.core.batch import Batch
 from dnsguard.core.distinct_addresses import distinct_addresses
 
 _PREFIX = b"\xfd\x6e" + bytes(6)
-_REMEMBERED = 2**16
+_CACHE_SIZE = 2**16
 
 
 def is_pseudonym(address: bytes) -> bool:
@@ -23,20 +26,24 @@ def pseudonym(secret: bytes, address: bytes) -> bytes:
 class Pseudonyms:
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
-        self._given: dict[bytes, bytes] = {}  # In memory only, by the real address.
+        self._cache: dict[bytes, bytes] = {}  # Pseudonyms by real address. This is never saved.
 
     def pseudonym_of(self, address: bytes) -> bytes:
-        if (found := self._given.get(address)) is None:
-            if len(self._given) >= _REMEMBERED:
-                self._given = {}
-            found = self._given[address] = pseudonym(self._secret, address)
+        if (found := self._cache.get(address)) is None:
+            if len(self._cache) >= _CACHE_SIZE:
+                self._cache = {}
+            found = self._cache[address] = pseudonym(self._secret, address)
         return found
 
     def real_address(self, name: bytes) -> bytes:
-        """Of a recent client, for its role."""
-        return next((real for real, given in list(self._given.items()) if given == name), name)
+        """Return the real address behind a recent pseudonym, or `name` itself if it is unknown.
+
+        The real address is needed to look up the client's role.
+        """
+        return next((real for real, given in list(self._cache.items()) if given == name), name)
 
     def applied_to(self, batch: Batch) -> Batch:
+        """Return a copy of a batch with each client address replaced by its pseudonym."""
         batch = replace(batch, rows=batch[np.arange(len(batch))].rows)
         addresses, places = distinct_addresses(batch, "client")
         words = np.frombuffer(b"".join(map(self.pseudonym_of, addresses)), "<i8").reshape(-1, 2)

@@ -16,7 +16,7 @@ from dnsguard.jit import Bytes, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, avalanche, hash_bytes
 from dnsguard.jit.primitives import byte
 
-# What a name in the table is.
+# The flags of a name in the table. HAS_LONGER means that a longer rule ends with the name.
 IS_SUFFIX, HAS_WILDCARD, IS_EXCEPTION, IS_IPV4_REVERSE, IS_IPV6_REVERSE, HAS_LONGER = (
     1 << bit for bit in range(6)
 )
@@ -30,7 +30,7 @@ _NEWLINE, _DOT, _STAR, _BANG = b"\n.*!"
 
 @inline
 def suffix_slot(suffixes: np.ndarray, path: int) -> int:
-    """The slot that holds this name, or the empty one that it would take."""
+    """Return the slot that holds the name hashed as `path`, or the empty slot it would take."""
     slot = avalanche(path) & len(suffixes) - 1
     while suffixes[slot]["hash"] != path and suffixes[slot]["hash"] != 0:
         slot = slot + 1 & len(suffixes) - 1
@@ -39,7 +39,10 @@ def suffix_slot(suffixes: np.ndarray, path: int) -> int:
 
 @kernel
 def _add_rules(rules: Bytes, key: HashKey, plain_flag: int, suffixes: Suffixes) -> int:
-    """Each rule follows a newline. They are read backwards, as names are hashed."""
+    """Add suffix rules, each preceded by a newline, to the table.
+
+    The text is read backwards, because a name is hashed from its last label to its first.
+    """
     end, path, slot, flag = len(rules), NAME_SEED, 0, plain_flag
     for at in range(len(rules) - 1, -1, -1):
         value = byte(rules, at)
@@ -61,19 +64,21 @@ def _add_rules(rules: Bytes, key: HashKey, plain_flag: int, suffixes: Suffixes) 
 
 
 def _in_ascii(rule: str) -> str:
+    """Return a rule with its non-ASCII labels in Punycode."""
     labels = re.split("([.!])", rule)
     return "".join(x if x.isascii() else "xn--" + x.encode("punycode").decode() for x in labels)
 
 
 @functools.cache
 def _icann_rules() -> bytes:
+    """Return the ICANN rules in ASCII, each preceded by a newline."""
     icann = Path(PSLFILE).read_text("utf-8").partition("===END ICANN DOMAINS===")[0]
     rules = re.findall(r"\n([^/\s]\S*)", icann)
     return "\n".join(["", *(x if x.isascii() else _in_ascii(x) for x in rules)]).encode()
 
 
 def is_public_suffix(name: bytes) -> bool:
-    """Say whether anyone can register a domain directly below a lower-cased name.
+    """Return whether anyone can register a domain directly below a lower-cased name.
 
     A bare host name is not a public suffix, and neither is a reverse zone.
     """
@@ -89,6 +94,7 @@ def is_public_suffix(name: bytes) -> bool:
 
 
 def suffix_table(key: HashKey) -> np.ndarray:
+    """Return the hash table of the public suffixes and the reverse zones."""
     rules = _icann_rules()
     suffixes = np.zeros(2 ** (2 * (rules.count(b"\n") + rules.count(b"."))).bit_length(), SUFFIX)
     reverse_zones = ((b"\n" + zone, flag) for zone, flag in REVERSE_ZONES.items())

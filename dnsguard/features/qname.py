@@ -1,6 +1,7 @@
-"""All that a query's name says by itself: its key, its hashes and the paper's three features.
+"""Parses each query's name into its domain key, its hashes and the paper's three features.
 
-No charge depends on the order in which names come here, so it can run ahead in its own thread.
+The features are length, entropy and special characters. No charge depends on the order in which
+names are parsed, so parsing can run ahead in its own thread.
 """
 
 import functools
@@ -32,19 +33,22 @@ from dnsguard.jit.primitives import append_bytes, byte, lower_case, prefetch, st
 NAME = np.dtype(
     [
         ("key_hash", "i8"),
-        ("hash", "i8"),  # Of the whole lower-cased name.
-        ("case_sensitive_hash", "i8"),  # A hash that keeps case.
+        ("hash", "i8"),  # The hash of the whole lower-cased name.
+        ("case_sensitive_hash", "i8"),
         ("entropy", "f8"),
-        ("first_path", "i4"),  # In `paths`: the hash of each longer suffix below the key.
-        ("depth", "u1"),  # Labels below the key.
+        # The index in `paths` at which the hashes of the suffixes longer than the key start.
+        ("first_path", "i4"),
+        ("depth", "u1"),  # The number of labels below the key.
         ("key_length", "u1"),
-        ("special", "u1"),
+        ("special", "u1"),  # The number of characters other than letters, digits and dots.
         ("letters", "u1"),
         ("capitals", "u1"),
-        ("key_letters", "u1"),  # Counted only if the name has capitals.
+        ("key_letters", "u1"),  # The key's letters are counted only if the name has capitals.
         ("key_capitals", "u1"),
-        ("has_suffix", "?"),
-        ("is_rare", "?"),  # Not seen of late. It depends on earlier queries, so is only a hint.
+        ("has_suffix", "?"),  # Whether the name ends in a listed public suffix or reverse zone.
+        # Whether the name missed the cache. That depends on earlier queries, so this field is only
+        # a hint for prefetching.
+        ("is_rare", "?"),
     ],
     align=True,
 )
@@ -52,41 +56,44 @@ NameRows = Annotated[np.ndarray, NAME]
 
 LOWER = np.frombuffer(bytes(range(256)).lower(), np.uint8)
 _DOT, _ZERO = b".0"
-_IPV4_KEY_LABELS, _IPV6_KEY_LABELS = 3, 12  # /24 and /48.
+_IPV4_KEY_LABELS, _IPV6_KEY_LABELS = 3, 12  # Reverse lookups are keyed by /24 and by /48.
 
-# One addition counts a byte's special symbols, letters and capitals, 8 bits each.
+# Each byte's entry packs three 8-bit counts (special, letter, capital), so one addition sums all.
 _CLASSES = np.array(
     [
         (not c.isalnum() and c != b".") | c.isalpha() << 8 | c.isupper() << 16
         for c in (bytes([value]) for value in range(256))
     ]
 )
-# The entropy of n symbols is (n log n - sum of c log c) / n. In fixed point the sum is exact.
+# The entropy of n symbols is (n log n - sum of c log c) / n, where c is each symbol's count.
+# Fixed point keeps the sum exact.
 _FIXED_POINT = 2**40
 _C_LOG_C = np.array([round(c * math.log2(max(c, 1)) * _FIXED_POINT) for c in range(257)])
 _C_LOG_C_STEP = np.diff(_C_LOG_C)
 
 
 class ParsedNames(NamedTuple):
+    """A row for each query's name, and the hashes of each name's suffixes below its domain key."""
+
     rows: NameRows
     paths: Ints
 
 
-class _Memo(NamedTuple):
-    """Recent results by spelling, since nine queries in ten repeat a recent name."""
+class _NameCache(NamedTuple):
+    """Recently parsed names by case-sensitive hash. Nine queries in ten repeat a recent name."""
 
     names: NameRows
     paths: Ints
 
 
-_MEMO_SIZE, _MEMO_DEPTH, _AHEAD = 2**16, 4, 16
-_NAME_REACH = NAME.itemsize + 64  # A row may start late in a cache line.
+_CACHE_SIZE, _CACHE_DEPTH, _PREFETCH_DISTANCE = 2**16, 4, 16
+_NAME_PREFETCH_BYTES = NAME.itemsize + 64  # A row may start late in a cache line.
 
 
 class _Scratch(NamedTuple):
     lowered: Bytes
     counts: Bytes
-    starts: Bytes  # Of each label, and then the name's length.
+    starts: Bytes  # The offset of each label, followed by the name's length.
 
     @staticmethod
     def empty() -> "_Scratch":
@@ -95,7 +102,7 @@ class _Scratch(NamedTuple):
 
 @inline
 def _split(text: np.ndarray, start: int, length: int, starts: np.ndarray) -> int:
-    """Fill `starts`, and return the number of labels."""
+    """Write the offset of each label of a name to `starts`, and return the number of labels."""
     labels = at = 0
     while at < length:
         store(starts, labels, 1, at)
@@ -106,12 +113,14 @@ def _split(text: np.ndarray, start: int, length: int, starts: np.ndarray) -> int
 
 @inline
 def _hash_label(key: HashKey, parent: int, scratch: _Scratch, label: int) -> int:
+    """Return the hash of the suffix made of one label and the parent whose hash is `parent`."""
     at = byte(scratch.starts, label) + 1
     return hash_bytes(key, parent, scratch.lowered, at, byte(scratch.starts, label + 1) - at)
 
 
 @inline
 def _is_address_part(scratch: _Scratch, label: int, flags: int) -> bool:
+    """Return whether a label is a canonical IPv4 octet, or a hex digit if under ip6.arpa."""
     at, end = byte(scratch.starts, label) + 1, byte(scratch.starts, label + 1)
     first = byte(scratch.lowered, at)
     if flags & IS_IPV6_REVERSE:
@@ -129,7 +138,10 @@ def _is_address_part(scratch: _Scratch, label: int, flags: int) -> bool:
 def _key_labels(
     suffixes: np.ndarray, scratch: _Scratch, paths: np.ndarray, first: int, labels: int
 ) -> tuple[int, bool]:
-    """How many labels the key has, and whether its suffix is listed."""
+    """Return the number of labels in a name's domain key, and whether its suffix is listed.
+
+    The key is the registered domain, or the /24 or /48 network in a reverse zone.
+    """
     suffix, is_listed, flags = 1, False, 0  # An unlisted name's last label serves as its suffix.
     for depth in range(1, labels + 1):
         if flags & HAS_WILDCARD:
@@ -143,7 +155,7 @@ def _key_labels(
         if flags & IS_EXCEPTION:
             return depth, True
         if flags & (IS_IPV4_REVERSE | IS_IPV6_REVERSE):
-            # Only address parts join the key: any other label could carry data, so is metered.
+            # Only address parts join the key: any other label could carry data and is metered.
             most = depth + (_IPV4_KEY_LABELS if flags & IS_IPV4_REVERSE else _IPV6_KEY_LABELS)
             count = depth
             while count < min(labels, most) and _is_address_part(
@@ -160,7 +172,7 @@ def _key_labels(
 def _measure(
     text: np.ndarray, start: int, length: int, labels: int, scratch: _Scratch, name: np.void
 ) -> None:
-    """Lower-case the name into `scratch` and count its symbols."""
+    """Lower-case a name into `scratch`, and write its entropy and character counts to `name`."""
     lowered, counts = scratch.lowered, scratch.counts
     append_bytes(text, start, length, lowered, 0)
     for label in range(labels):
@@ -182,7 +194,7 @@ def _measure(
 
 
 @inline
-def _work_out(
+def _parse_name(
     text: np.ndarray,
     query: np.void,
     key: HashKey,
@@ -192,6 +204,7 @@ def _work_out(
     paths: np.ndarray,
     first: int,
 ) -> None:
+    """Parse one query's name into the row `name`, and its suffix hashes into `paths[first:]`."""
     start, length = query["start"], to_i64(query["name_length"])
     labels, path = _split(text, start, length, scratch.starts), NAME_SEED
     _measure(text, start, length, labels, scratch, name)
@@ -212,8 +225,8 @@ def _work_out(
 
 
 @kernel
-def _hash_spellings(rows: Queries, text: Bytes, key: HashKey, names: NameRows) -> int:
-    """Return the names' length in all."""
+def _hash_case_sensitive(rows: Queries, text: Bytes, key: HashKey, names: NameRows) -> int:
+    """Write each name's case-sensitive hash to `names`, and return the names' total length."""
     total = 0
     for index in range(len(rows)):
         start, length = rows[index]["start"], to_i64(rows[index]["name_length"])
@@ -223,33 +236,36 @@ def _hash_spellings(rows: Queries, text: Bytes, key: HashKey, names: NameRows) -
 
 
 @kernel
-def _describe(
+def _parse_names(
     rows: Queries,
     text: Bytes,
     key: HashKey,
     suffixes: Suffixes,
     scratch: _Scratch,
-    memo: _Memo,
+    cache: _NameCache,
     names: ParsedNames,
 ) -> int:
-    paths, first, mask = names.paths, 0, len(memo.names) - 1
+    """Parse or copy from the cache each query's name, and return the number of suffix hashes."""
+    paths, first, mask = names.paths, 0, len(cache.names) - 1
     for index in range(len(rows)):
-        coming = names.rows[min(index + _AHEAD, len(rows) - 1)]["case_sensitive_hash"] & mask
-        prefetch(memo.names, coming, _NAME_REACH)
-        prefetch(memo.paths, coming * _MEMO_DEPTH, 8 * _MEMO_DEPTH)
+        upcoming = (
+            names.rows[min(index + _PREFETCH_DISTANCE, len(rows) - 1)]["case_sensitive_hash"] & mask
+        )
+        prefetch(cache.names, upcoming, _NAME_PREFETCH_BYTES)
+        prefetch(cache.paths, upcoming * _CACHE_DEPTH, 8 * _CACHE_DEPTH)
         name = names.rows[index]
         place = name["case_sensitive_hash"] & mask
-        if memo.names[place]["case_sensitive_hash"] == name["case_sensitive_hash"]:
-            names.rows[index] = memo.names[place]
-            for step in range(_MEMO_DEPTH):
-                paths[first + step] = memo.paths[place * _MEMO_DEPTH + step]
+        if cache.names[place]["case_sensitive_hash"] == name["case_sensitive_hash"]:
+            names.rows[index] = cache.names[place]
+            for step in range(_CACHE_DEPTH):
+                paths[first + step] = cache.paths[place * _CACHE_DEPTH + step]
         else:
-            _work_out(text, rows[index], key, suffixes, scratch, name, paths, first)
+            _parse_name(text, rows[index], key, suffixes, scratch, name, paths, first)
             name["is_rare"] = False
-            if name["depth"] <= _MEMO_DEPTH:
-                memo.names[place] = name
-                for step in range(_MEMO_DEPTH):
-                    memo.paths[place * _MEMO_DEPTH + step] = paths[first + step]
+            if name["depth"] <= _CACHE_DEPTH:
+                cache.names[place] = name
+                for step in range(_CACHE_DEPTH):
+                    cache.paths[place * _CACHE_DEPTH + step] = paths[first + step]
             name["is_rare"] = True
         name["first_path"] = first
         first += to_i64(name["depth"])
@@ -269,7 +285,7 @@ def _hash_names(text: Bytes, lengths: Ints, key: HashKey, scratch: _Scratch, has
 
 
 def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
-    """The hash of each lower-cased name: what `key_hash` is for a query under it."""
+    """Return the hash of each lower-cased name, which is the `key_hash` of a domain so named."""
     text = np.frombuffer(b"".join(names), np.uint8)
     lengths, hashes = np.fromiter(map(len, names), np.int64), np.empty(len(names), np.int64)
     _hash_names(text, lengths, key, _Scratch.empty(), hashes)
@@ -279,35 +295,39 @@ def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
 class NameParser:
     def __init__(self, key: HashKey) -> None:
         self._key, self._suffixes = key, suffix_table(key)
-        self._memo = _Memo(aligned(_MEMO_SIZE, NAME), aligned(_MEMO_SIZE * _MEMO_DEPTH, np.int64))
+        self._cache = _NameCache(
+            aligned(_CACHE_SIZE, NAME), aligned(_CACHE_SIZE * _CACHE_DEPTH, np.int64)
+        )
 
     def parse_names(self, batch: Batch) -> ParsedNames:
         rows = aligned(len(batch), NAME, np.empty)
-        most_labels = _hash_spellings(batch.rows, batch.text, self._key, rows) // 2
-        names = ParsedNames(rows, np.empty(most_labels + _MEMO_DEPTH, np.int64))
-        _describe(
-            batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), self._memo, names
+        most_labels = _hash_case_sensitive(batch.rows, batch.text, self._key, rows) // 2
+        names = ParsedNames(rows, np.empty(most_labels + _CACHE_DEPTH, np.int64))
+        _parse_names(
+            batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), self._cache, names
         )
         return names
 
 
-_KEYS_AT_ONCE = 2**14  # Joining them takes 150 bytes a key.
+_KEYS_AT_ONCE = 2**14  # Keys are hashed in chunks, as joining their names takes 150 bytes a key.
 
 
 @functools.cache
-def _reader() -> NameParser:
-    """One serves every call, since it builds the table of public suffixes."""
+def _shared_parser() -> NameParser:
+    """Return a parser that all calls share, as building the table of public suffixes is slow."""
     return NameParser(HashKey.from_secret(b""))
 
 
 def registered_domain(name: bytes) -> bytes:
+    """Return the suffix of a wire-format name that is its domain key."""
     rows = np.zeros(1, QUERY)
     rows["name_length"] = len(name)
-    names = _reader().parse_names(Batch(rows, np.frombuffer(name + bytes(8), np.uint8)))
+    names = _shared_parser().parse_names(Batch(rows, np.frombuffer(name + bytes(8), np.uint8)))
     return name[len(name) - int(names.rows["key_length"][0]) :]
 
 
 def hash_keys(hash_key: HashKey, keys: list[bytes]) -> np.ndarray:
+    """Return the hash under which the tables hold each domain key or client key."""
     hashes = np.empty(len(keys), np.int64)
     for start in range(0, len(keys), _KEYS_AT_ONCE):
         part = slice(start, start + _KEYS_AT_ONCE)

@@ -1,4 +1,4 @@
-"""All that the features remember between queries, and its form as a checkpoint."""
+"""The state that feature extraction keeps between queries, and its checkpoints."""
 
 import secrets
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ class FeatureTables:
         *,
         is_live: bool = False,
     ) -> None:
-        """Only live traffic can have a backlog, for which earlier totals must be kept."""
+        """`is_live` keeps the totals of earlier spans, as only live traffic can have a backlog."""
         self._is_live = is_live
         char_models = aligned(key_slots + 1, CHAR_MODEL)
         self.meter = Meter(
@@ -52,9 +52,11 @@ class FeatureTables:
         )
         self.clock = np.zeros(1, CLOCK)
         self._totals: dict[str, Totals] = {}
-        self._whole_at = self._whole_id = 0  # Of the last whole checkpoint; 0 if one is due.
+        # The time and id of the last full checkpoint. A time of 0 means that one is due.
+        self._full_checkpoint_time = self._full_checkpoint_id = 0
 
     def totals(self, key: KeyKind, seconds: int) -> Totals:
+        """Return the running totals for a kind of key and a span, creating them on first use."""
         if (name := f"totals-{key}-{seconds}") not in self._totals:
             kind, slots = KEY_KINDS.index(key), len(self.meter.keys.rows)
             self._totals[name] = Totals(kind, seconds, slots, keeps_earlier=self._is_live)
@@ -77,7 +79,7 @@ class FeatureTables:
         return int(self.meter.keys.counters[EVICTIONS])
 
     def health(self, lost_packets: int = 0, *, resets: bool = False) -> Health:
-        """Return the health since the last call that reset it."""
+        """Return the capture's health since the last call with `resets`."""
         keys = self.meter.keys
         largest_evicted = float(keys.counters[LARGEST_EVICTED])
         if resets:
@@ -86,28 +88,30 @@ class FeatureTables:
         return Health(lost_packets, largest_evicted, randomisers)
 
     def checkpoint(self, *, only_changes: bool = False) -> Checkpoint:
-        """Views of the parts in use, by name. The changes leave out the meter's tree.
+        """Return the used parts of the tables by name. A full checkpoint holds views, not copies.
 
-        Losing part of the tree only makes some names cost again what they cost when new.
+        With `only_changes`, if few keys changed since the last full checkpoint, return only those
+        keys and leave out the label tree. Losing part of the tree only makes some names cost again
+        what they cost when new.
         """
         arrays, keys = self._arrays(self.key_count + 1), self.meter.keys
-        is_changed = arrays["keys"]["last_time"] >= self._whole_at
-        if only_changes and self._whole_at and is_changed.mean() < 0.25:
+        is_changed = arrays["keys"]["last_time"] >= self._full_checkpoint_time
+        if only_changes and self._full_checkpoint_time and is_changed.mean() < 0.25:
             slots, ways = np.flatnonzero(is_changed), np.flatnonzero(is_changed[keys.ways["slot"]])
             arrays = {name: array[slots] for name, array in arrays.items() if is_by_slot(name)}
             arrays |= {CHANGED_SLOTS: slots, "changed_ways": ways, "ways": keys.ways[ways]}
             arrays |= {"clock": self.clock, "counters": keys.counters}
         else:  # The totals of a window that is open now will change when it closes.
-            self._whole_at = max(self.now - self.now % (WINDOW_SECONDS * SECOND), 1)
-            self._whole_id = secrets.randbits(63)
+            self._full_checkpoint_time = max(self.now - self.now % (WINDOW_SECONDS * SECOND), 1)
+            self._full_checkpoint_id = secrets.randbits(63)
         return arrays | {
             "meter_version": np.array([METER_VERSION]),
-            CHECKPOINT_ID: np.array(self._whole_id),
+            CHECKPOINT_ID: np.array(self._full_checkpoint_id),
         }
 
     def reset_key(self, key_hash: int) -> None:
-        """The key's totals and its burst go back to nothing."""
-        keys, self._whole_at = self.meter.keys.rows[: self.key_count + 1], 0
+        """Set a key's totals and its burst to zero."""
+        keys, self._full_checkpoint_time = self.meter.keys.rows[: self.key_count + 1], 0
         slots = np.flatnonzero(keys["hash"] == key_hash)
         keys["day_bytes"][slots] = keys["burst"][slots] = 0
         self.meter.keys.floors[:] = self.meter.keys.late_bursts["burst"][slots] = 0
@@ -115,7 +119,7 @@ class FeatureTables:
             totals.clear(slots)
 
     def forget(self, topmost_keys: Iterable[bytes], all_keys: Iterable[bytes]) -> None:
-        """Erase some clients, and some names with all below them. Only keyed hashes remain.
+        """Erase some clients, and some names with their subdomains. Only keyed hashes remain.
 
         The meter keeps each key's last labels, so `all_keys` must list the keys below the names.
         """
@@ -126,25 +130,28 @@ class FeatureTables:
         self.meter.char_models[slots] = np.zeros(1, CHAR_MODEL)
 
     def _forget_key(self, key: bytes) -> None:
-        """Erase a client, or a name, which may lie below its domain."""
+        """Erase one client or one name. The name may be a subdomain of a registered domain."""
         keys = self.meter.keys.rows[: self.key_count + 1]
-        own = key if key[0] == CLIENT else domain_key(registered_domain(key[1:]))
-        (key_hash,), self._whole_at = hash_keys(self.meter.hash_key, [own]), 0
-        # A character model holds its key's last labels. A client's are of names with no suffix.
+        table_key = key if key[0] == CLIENT else domain_key(registered_domain(key[1:]))
+        (key_hash,), self._full_checkpoint_time = hash_keys(self.meter.hash_key, [table_key]), 0
+        # A character model holds its key's last labels. A client's model holds labels of names with
+        # no public suffix, so every client's model is cleared too.
         is_stale = (
             (keys["hash"] == key_hash) | (keys["kind"] == CLIENT) | ~keys["is_char_model_ready"]
         )
         self.meter.char_models[np.flatnonzero(is_stale)] = np.zeros(1, CHAR_MODEL)
-        if own == key:
+        if table_key == key:
             self.reset_key(key_hash)
         for totals in self._long_totals() if key[0] == CLIENT else ():
             hi, lo = np.frombuffer(key[1:], "<i8")
-            led = np.flatnonzero((totals["client_hi"] == hi) & (totals["client_lo"] == lo))
-            totals["client_hi"][led] = totals["client_lo"][led] = 0
+            as_top_client = np.flatnonzero(
+                (totals["client_hi"] == hi) & (totals["client_lo"] == lo)
+            )
+            totals["client_hi"][as_top_client] = totals["client_lo"][as_top_client] = 0
 
     def rewind(self, time: int) -> None:
-        """For a clock that was set back. Every total carries on, as if it were from now."""
-        keys, self._whole_at = self.meter.keys.rows[: self.key_count + 1], 0
+        """Cap every stored time at `time` after the clock was set back. All totals are kept."""
+        keys, self._full_checkpoint_time = self.meter.keys.rows[: self.key_count + 1], 0
         columns = keys["last_time"], keys["burst_time"], self.clock["now"], self.clock["started"]
         for column in (*columns, *(totals["time"] for totals in self._long_totals())):
             np.minimum(column, time, out=column)
@@ -152,6 +159,7 @@ class FeatureTables:
         self.meter.keys.floors[:] = 0
 
     def _long_totals(self) -> list[np.ndarray]:
+        """Return the used rows of the totals whose span is longer than one window."""
         return [t.rows[: self.key_count + 1] for t in self._totals.values() if len(t.rows)]
 
     def _arrays(self, slots: int) -> Checkpoint:
@@ -167,9 +175,10 @@ class FeatureTables:
         } | {name: totals.rows[:slots] for name, totals in self._totals.items() if len(totals.rows)}
 
     def resume(self, checkpoint: Checkpoint, time: int) -> bool:
-        """Take up a checkpoint if traffic from `time` follows it.
+        """Load a checkpoint if traffic from `time` follows it, and return whether it was loaded.
 
-        Earlier traffic starts afresh: a meter that has seen a tunnel's names would let them by.
+        Earlier traffic starts afresh, as a meter that has seen a tunnel's names would charge little
+        for them. A checkpoint from another version of the meter is not loaded either.
         """
         is_earlier = time < checkpoint["clock"]["now"][0] - _OVERLAP
         if is_earlier or checkpoint["meter_version"][0] != METER_VERSION:

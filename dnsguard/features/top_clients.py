@@ -1,4 +1,7 @@
-"""The client charged most in a window, by Space-Saving: exact among up to four clients."""
+"""Tracks the client charged most in a window, with the Space-Saving algorithm.
+
+The result is exact for a window with up to four clients.
+"""
 
 import numpy as np
 
@@ -7,6 +10,7 @@ from dnsguard.jit import inline
 
 @inline
 def add_to_top_clients(window: np.void, tag: int, hi: int, lo: int, amount: float) -> None:
+    """Add bytes to a client's count in a window, and keep the top client and its address first."""
     tags, totals = window["client_tags"], window["client_bytes"]
     if tags[0] == tag:
         totals[0] += amount

@@ -1,4 +1,4 @@
-"""A view's running totals. Each 20-second window that closes is a look at its key's total."""
+"""Running totals by key over a view's span, updated each time that a 20-second window closes."""
 
 from typing import Annotated
 
@@ -12,9 +12,10 @@ from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import prefetch
 from dnsguard.model.thresholds import threshold_of
 
-_AHEAD, _ROW = 8, WINDOW.itemsize
+_PREFETCH_DISTANCE, _ROW_BYTES = 8, WINDOW.itemsize
 
-# A key's totals for its last few finished spans, so that a backlog adds to what came on time.
+# A key's totals for this many finished spans are kept, so that a backlog adds to the traffic that
+# arrived on time.
 EARLIER_SPANS = 4
 _EARLIER = np.dtype([("tag", "i4"), ("features", "f4", len(FEATURES))])
 _EarlierTotals = Annotated[np.ndarray, _EARLIER]
@@ -22,7 +23,7 @@ _EarlierTotals = Annotated[np.ndarray, _EARLIER]
 
 @inline
 def _earlier_entry(earlier: np.ndarray, window: np.void, span: int) -> np.void:
-    """Find the entry for a window's key and span. Whatever else held its place is dropped."""
+    """Return the entry for a window's key and span, clearing any other total that it held."""
     number = window["time"] // span
     entry = earlier[EARLIER_SPANS * window["slot"] + number % EARLIER_SPANS]
     tag = window["key_hash"] + number & 0x7FFFFFFF
@@ -35,6 +36,7 @@ def _earlier_entry(earlier: np.ndarray, window: np.void, span: int) -> np.void:
 
 @inline
 def _add_features(features: np.ndarray, added: np.ndarray) -> None:
+    """Add `added` to `features` in place. The burst is a peak, so it takes the maximum."""
     for feature in range(BURST):
         features[feature] += added[feature]
     features[BURST] = max(features[BURST], added[BURST])
@@ -58,9 +60,12 @@ def _add_to_totals(
     totals: WindowRows,
     earlier: _EarlierTotals,
     thresholds: Floats,
-    passed: WindowRows,
+    above_threshold: WindowRows,
 ) -> int:
-    """Add the windows to the totals, and copy each total that is past its threshold to `passed`."""
+    """Add windows to the totals, and return the number of totals then past their thresholds.
+
+    Those totals are copied to `above_threshold`.
+    """
     count = start = 0
     for index in range(len(windows)):
         window = windows[index]
@@ -68,37 +73,43 @@ def _add_to_totals(
             continue
         total = window
         if len(totals):
-            prefetch(totals, windows[min(index + _AHEAD, len(windows) - 1)]["slot"], _ROW)
+            prefetch(
+                totals,
+                windows[min(index + _PREFETCH_DISTANCE, len(windows) - 1)]["slot"],
+                _ROW_BYTES,
+            )
             if not start <= window["time"] < start + span:
                 start = window["time"] - window["time"] % span
             total = totals[window["slot"]]
-            is_own = total["key_hash"] == window["key_hash"]
-            if is_own and window["is_late"] and total["time"] >= start + span and len(earlier):
+            is_same_key = total["key_hash"] == window["key_hash"]
+            if is_same_key and window["is_late"] and total["time"] >= start + span and len(earlier):
                 entry = _earlier_entry(earlier, window, span)
                 _add_features(entry["features"], window["features"])
-                passed[count] = window
-                total = passed[count]
+                above_threshold[count] = window
+                total = above_threshold[count]
                 for feature in range(BURST + 1):
                     total["features"][feature] = entry["features"][feature]
-            elif is_own and total["time"] >= start:
+            elif is_same_key and total["time"] >= start:
                 _accumulate(total, window)
             else:
-                if is_own and len(earlier):
+                if is_same_key and len(earlier):
                     entry = _earlier_entry(earlier, total, span)
                     _add_features(entry["features"], total["features"])
                 totals[window["slot"]] = window
         if total["features"][BYTES] > threshold_of(thresholds, kind, window["baseline_row"]):
-            passed[count] = total
+            above_threshold[count] = total
             count += 1
     return count
 
 
 class Totals:
+    """The running total of each key of one kind, over fixed spans of `seconds`."""
+
     def __init__(self, kind: int, seconds: int, slots: int, *, keeps_earlier: bool = False) -> None:
         self.kind, self.seconds = kind, seconds
         self.rows = aligned(slots if seconds > WINDOW_SECONDS else 0, WINDOW)
         self._earlier = np.zeros(EARLIER_SPANS * len(self.rows) * keeps_earlier, _EARLIER)
-        self._passed = np.empty(0, WINDOW)
+        self._above_threshold = np.empty(0, WINDOW)
 
     def clear(self, slots: np.ndarray) -> None:
         for table in filter(len, (self.rows, self._earlier.reshape(-1, EARLIER_SPANS))):
@@ -106,10 +117,16 @@ class Totals:
 
     def add(self, windows: Windows, thresholds: np.ndarray) -> Windows:
         """Add closed windows to their keys' totals, and return each total past its threshold."""
-        if len(self._passed) < len(windows):
-            self._passed = np.empty(2 * len(windows), WINDOW)
+        if len(self._above_threshold) < len(windows):
+            self._above_threshold = np.empty(2 * len(windows), WINDOW)
         span = self.seconds * SECOND
         count = _add_to_totals(
-            windows.rows, self.kind, span, self.rows, self._earlier, thresholds, self._passed
+            windows.rows,
+            self.kind,
+            span,
+            self.rows,
+            self._earlier,
+            thresholds,
+            self._above_threshold,
         )
-        return Windows(self._passed[:count], windows.text)
+        return Windows(self._above_threshold[:count], windows.text)

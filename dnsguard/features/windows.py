@@ -1,4 +1,4 @@
-"""Charged queries to 20-second windows by key."""
+"""Aggregates charged queries into 20-second windows, one for each domain and each client."""
 
 from collections.abc import Iterator
 from typing import Annotated, NamedTuple
@@ -31,11 +31,12 @@ from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import BLOCK, append_bytes, copy_bytes, to_i64
 from dnsguard.jit.set_associative import tag_of
 
-MAX_OPEN_WINDOWS = 2**17  # Past this, the open ones close early, and their keys start new ones.
+# Past this many, the open windows close early, and their keys start new windows.
+MAX_OPEN_WINDOWS = 2**17
 _WINDOW = WINDOW_SECONDS * SECOND
 _OPEN_TEXT = MAX_OPEN_WINDOWS * 2**8
 
-_PLACE = np.dtype(
+_STATE = np.dtype(
     [
         ("now", "i8"),
         ("window_end", "i8"),
@@ -49,21 +50,24 @@ _PLACE = np.dtype(
 
 
 class _Buffers(NamedTuple):
-    windows: WindowRows  # First the closed ones that are not handed over yet, then the open ones.
-    costliest: Floats  # For each window, what its name cost.
-    bursts: WindowRows  # Copies of windows, taken as their bursts crossed the line.
+    windows: WindowRows  # The closed windows that are not yet yielded, then the open windows.
+    name_costs: Floats  # For each window, the bytes charged for the name that the window keeps.
+    bursts: WindowRows  # Copies of windows, taken as their bursts crossed the threshold.
     text: Bytes
-    rows_by_slot: Annotated[np.ndarray, np.int32]  # Stale, unless that window has the key's hash.
-    place: Annotated[np.ndarray, _PLACE]
+    # The window of each key slot. An entry is stale unless its window is open with the key's hash.
+    rows_by_slot: Annotated[np.ndarray, np.int32]
+    state: Annotated[np.ndarray, _STATE]
 
 
 class ChargedBatch(NamedTuple):
+    """A batch with its parsed names and two charges a query: the domain's, then the client's."""
+
     batch: Batch
     names: ParsedNames
     charges: np.ndarray
 
     def at(self, rows: np.ndarray) -> "ChargedBatch":
-        """Pick some of the queries by index."""
+        """Return the queries at the given indexes."""
         names = self.names._replace(rows=rows_at(self.names.rows, rows))
         return ChargedBatch(
             self.batch[rows], names, rows_at(self.charges.reshape(-1, 2), rows).ravel()
@@ -71,19 +75,23 @@ class ChargedBatch(NamedTuple):
 
 
 class WindowResults(NamedTuple):
-    """What some queries led to. It is valid only until the next step."""
+    """The windows that just closed, and copies of windows whose burst just crossed its threshold.
+
+    The arrays are valid only until the iterator that yielded them is advanced.
+    """
 
     closed: Windows
     bursts: Windows
 
 
 @inline
-def _tick(place: np.void, time: int) -> None:
-    if time >= place["window_end"]:
-        place["window_end"], place["first_open"] = time - time % _WINDOW + _WINDOW, place["windows"]
-    elif time < place["window_end"] - _WINDOW:  # It counts in the open window, so is not lost.
-        place["late_queries"] += 1
-    place["now"] = max(place["now"], time)
+def _advance_clock(state: np.void, time: int) -> None:
+    """Advance the clock to `time`, and close the open windows if their 20 seconds have ended."""
+    if time >= state["window_end"]:
+        state["window_end"], state["first_open"] = time - time % _WINDOW + _WINDOW, state["windows"]
+    elif time < state["window_end"] - _WINDOW:  # A late query counts in the open window.
+        state["late_queries"] += 1
+    state["now"] = max(state["now"], time)
 
 
 @inline
@@ -96,29 +104,30 @@ def _add(
     name: np.void,
     client_tag: int,
 ) -> None:
-    place, row = buffers.place[0], to_i64(buffers.rows_by_slot[charge["slot"]])
+    """Add one query's charge and features to its key's window, opening the window if needed."""
+    state, row = buffers.state[0], to_i64(buffers.rows_by_slot[charge["slot"]])
     is_opening = not (
-        place["first_open"] <= row < place["windows"]
+        state["first_open"] <= row < state["windows"]
         and buffers.windows[row]["key_hash"] == charge["key_hash"]
     )
     if is_opening:
-        row = buffers.rows_by_slot[charge["slot"]] = place["windows"]
-        place["windows"] += 1
-        buffers.windows[row] = buffers.bursts[len(buffers.bursts) - 1]  # That one stays blank.
+        row = buffers.rows_by_slot[charge["slot"]] = state["windows"]
+        state["windows"] += 1
+        buffers.windows[row] = buffers.bursts[len(buffers.bursts) - 1]  # The last row stays blank.
     window, amount = buffers.windows[row], charge["bytes"]
     if is_opening:
         window["key_hash"], window["kind"] = charge["key_hash"], kind
         window["slot"], window["baseline_row"] = charge["slot"], charge["baseline_row"]
         window["client_tags"][0] = client_tag
         window["client_hi"], window["client_lo"] = query["client_hi"], query["client_lo"]
-    if is_opening or (charge["burst"] and amount > buffers.costliest[row]):
-        buffers.costliest[row], window["start"] = amount, place["text"]
+    if is_opening or (charge["burst"] and amount > buffers.name_costs[row]):
+        buffers.name_costs[row], window["start"] = amount, state["text"]
         window["name_length"], window["key_length"] = query["name_length"], name["key_length"]
         append_bytes(
-            text, query["start"], to_i64(query["name_length"]), buffers.text, place["text"]
+            text, query["start"], to_i64(query["name_length"]), buffers.text, state["text"]
         )
-        place["text"] += query["name_length"]
-    window["time"], features = place["now"], window["features"]
+        state["text"] += query["name_length"]
+    window["time"], features = state["now"], window["features"]
     features[BYTES] += amount
     if kind == DOMAIN and is_redundant_forward(query, charge):
         return
@@ -130,28 +139,28 @@ def _add(
     before = features[BURST]
     features[BURST] = max(before, charge["burst"])
     if before < charge["burst_threshold"] <= charge["burst"]:
-        buffers.bursts[place["bursts"]] = window
-        place["bursts"] += 1
+        buffers.bursts[state["bursts"]] = window
+        state["bursts"] += 1
 
 
 @kernel
 def _add_all(
     rows: Queries, text: Bytes, names: NameRows, charges: Charges, buffers: _Buffers
 ) -> int:
-    """Add queries until the buffers are full, and return how many."""
-    place = buffers.place[0]
+    """Add queries to their windows until the buffers are full, and return the number added."""
+    state = buffers.state[0]
     for index in range(len(rows)):
         if (
-            place["windows"] + 2 > len(buffers.windows)
-            or place["bursts"] + 3 > len(buffers.bursts)
-            or place["text"] + 2 * MAX_NAME + BLOCK > len(buffers.text)
+            state["windows"] + 2 > len(buffers.windows)
+            or state["bursts"] + 3 > len(buffers.bursts)
+            or state["text"] + 2 * MAX_NAME + BLOCK > len(buffers.text)
         ):
             return index
         if rows[index]["content"] == ANSWER:
             continue
-        _tick(place, rows[index]["time"])
-        if place["windows"] - place["first_open"] >= MAX_OPEN_WINDOWS:
-            place["first_open"] = place["windows"]
+        _advance_clock(state, rows[index]["time"])
+        if state["windows"] - state["first_open"] >= MAX_OPEN_WINDOWS:
+            state["first_open"] = state["windows"]
         tag = tag_of(charges[2 * index + CLIENT]["key_hash"])
         for kind in range(DOMAIN, CLIENT + 1):
             if charges[2 * index + kind]["slot"]:
@@ -161,20 +170,20 @@ def _add_all(
 
 @kernel
 def _drop_closed(buffers: _Buffers, spare_text: Bytes) -> int:
-    """Move the open windows to the front."""
-    place, size = buffers.place[0], 0
-    closed = place["first_open"]
-    for row in range(place["windows"] - closed):
+    """Discard the closed windows and the bursts, and move the open windows to the front."""
+    state, size = buffers.state[0], 0
+    closed = state["first_open"]
+    for row in range(state["windows"] - closed):
         buffers.windows[row] = buffers.windows[closed + row]
-        buffers.costliest[row] = buffers.costliest[closed + row]
+        buffers.name_costs[row] = buffers.name_costs[closed + row]
         window = buffers.windows[row]
         buffers.rows_by_slot[window["slot"]] = row
         length = to_i64(window["name_length"])
         append_bytes(buffers.text, window["start"], length, spare_text, size)
         window["start"], size = size, size + length
     copy_bytes(spare_text, 0, size, buffers.text, 0)
-    place["windows"] -= closed
-    place["first_open"], place["bursts"], place["text"] = 0, 0, size
+    state["windows"] -= closed
+    state["first_open"], state["bursts"], state["text"] = 0, 0, size
     return 0
 
 
@@ -187,7 +196,7 @@ def _look_up_baselines(windows: WindowRows, baselines: HashMap) -> int:
 
 class Windower:
     def __init__(self, key_slots: int, *, is_late: bool = False) -> None:
-        """A pipeline has one for current traffic, and one that `is_late` for backlogs."""
+        """A pipeline has a windower for current traffic, and one with `is_late` for backlogs."""
         prefix = "open_late" if is_late else "open"
         self._saved_rows, self._saved_names = f"{prefix}_windows", f"{prefix}_names"
         rows, text = MAX_OPEN_WINDOWS + 2**14, _OPEN_TEXT + 2**20
@@ -198,26 +207,26 @@ class Windower:
             np.zeros(2**12, WINDOW),
             np.empty(text, np.uint8),
             np.zeros(key_slots, np.int32),
-            np.zeros(1, _PLACE),
+            np.zeros(1, _STATE),
         )
         self._buffers.bursts["is_late"][-1] = is_late  # Each new window starts as this row.
-        self._place = self._buffers.place[0]
+        self._state = self._buffers.state[0]
 
     @property
     def late_queries(self) -> int:
-        return int(self._place["late_queries"])
+        return int(self._state["late_queries"])
 
     @property
     def now(self) -> int:
-        return int(self._place["now"])
+        return int(self._state["now"])
 
     @property
     def window_start(self) -> int:
-        return int(self._place["window_end"]) - _WINDOW
+        return int(self._state["window_end"]) - _WINDOW
 
     def checkpoint(self) -> Checkpoint:
-        """The open windows, between two batches."""
-        buffers, count = self._buffers, self._place["windows"]
+        """Return the open windows as a checkpoint. Call this only between two batches."""
+        buffers, count = self._buffers, self._state["windows"]
         rows = buffers.windows[:count].copy()
         names = Windows(rows, buffers.text).names()
         rows["start"] = np.cumsum(rows["name_length"], dtype=int) - rows["name_length"]
@@ -226,38 +235,41 @@ class Windower:
     def resume(self, checkpoint: Checkpoint) -> None:
         if (rows := checkpoint.get(self._saved_rows)) is not None and len(rows):
             buffers, text = self._buffers, checkpoint[self._saved_names]
-            _tick(self._place, int(rows["time"].max()))
-            buffers.windows[: len(rows)], buffers.costliest[: len(rows)] = rows, 0
+            _advance_clock(self._state, int(rows["time"].max()))
+            buffers.windows[: len(rows)], buffers.name_costs[: len(rows)] = rows, 0
             buffers.rows_by_slot[rows["slot"]] = np.arange(len(rows))
             buffers.text[: len(text)] = text
-            self._place["windows"], self._place["text"] = len(rows), len(text)
+            self._state["windows"], self._state["text"] = len(rows), len(text)
 
     def rewind(self) -> None:
-        """Once all is closed, so that the next query may be of any time."""
-        self._place["now"] = self._place["window_end"] = 0
+        """Reset the clock, so that the next query may have any time. Close the windows first."""
+        self._state["now"] = self._state["window_end"] = 0
 
     def set_baselines(self, baselines: HashMap) -> None:
-        _look_up_baselines(self._buffers.windows[: self._place["windows"]], baselines)
+        """Point each open window at its key's row in a new model's baselines."""
+        _look_up_baselines(self._buffers.windows[: self._state["windows"]], baselines)
 
     def add(self, charged: ChargedBatch) -> Iterator[WindowResults]:
+        """Add a batch, and yield the windows that close or whose burst crosses its threshold."""
         (batch, names, charges), done = charged, 0
         while True:
             rest = batch.rows[done:], batch.text, names.rows[done:], charges[2 * done :]
             done += _add_all(*rest, self._buffers)
-            if done == len(batch) and batch.watermark >= self._place["window_end"]:
-                _tick(self._place, batch.watermark)
-            yield from self._hand_over()
+            if done == len(batch) and batch.watermark >= self._state["window_end"]:
+                _advance_clock(self._state, batch.watermark)
+            yield from self._drain()
             if done == len(batch):
                 return
 
     def close(self) -> Iterator[WindowResults]:
         """Close the open windows now, as at the end of the input."""
-        self._place["first_open"] = self._place["windows"]
-        yield from self._hand_over()
+        self._state["first_open"] = self._state["windows"]
+        yield from self._drain()
 
-    def _hand_over(self) -> Iterator[WindowResults]:
-        buffers, place = self._buffers, self._place
-        closed, bursts = buffers.windows[: place["first_open"]], buffers.bursts[: place["bursts"]]
-        if len(closed) or len(bursts) or place["text"] > _OPEN_TEXT:
+    def _drain(self) -> Iterator[WindowResults]:
+        """Yield the closed windows and the bursts, and then free their space in the buffers."""
+        buffers, state = self._buffers, self._state
+        closed, bursts = buffers.windows[: state["first_open"]], buffers.bursts[: state["bursts"]]
+        if len(closed) or len(bursts) or state["text"] > _OPEN_TEXT:
             yield WindowResults(Windows(closed, buffers.text), Windows(bursts, buffers.text))
             _drop_closed(buffers, self._spare_text)

@@ -1,4 +1,7 @@
-"""What each query costs its domain and its client, and the burst that each then stands at."""
+"""Charges each query to its domain and its client, and updates their bursts.
+
+A key's burst is the bytes charged for new content, decaying with the time constant BURST_SECONDS.
+"""
 
 import math
 from typing import Annotated, NamedTuple
@@ -51,19 +54,21 @@ from dnsguard.model.thresholds import threshold_of
 
 BURST_SECONDS = 120
 _ORDINARY_NON_QUESTION_BYTES = 48  # Flags, EDNS, a cookie and a client subnet fit in this many.
-_HANDED_TO_DOMAIN = 500  # Past this burst the domain's own rule takes over from the client's.
-_AHEAD, _DAY = 8, DAY_SECONDS * SECOND
+# Once a domain's burst has this many bytes, its queries stop adding to the client's burst, and the
+# domain's own rule takes over.
+_DOMAIN_TAKEOVER_BURST = 500
+_PREFETCH_DISTANCE, _DAY = 8, DAY_SECONDS * SECOND
 
-# Two for each query: its domain's, then its client's.
+# Each query has two charges: its domain's, then its client's.
 CHARGE = np.dtype(
     [
         ("key_hash", "i8"),
         ("bytes", "f8"),
-        ("burst", "f4"),  # 0 if this query added nothing to it.
+        ("burst", "f4"),  # The key's burst after the query, or 0 if the query added nothing to it.
         ("burst_threshold", "f4"),
-        ("slot", "i4"),  # 0 if there is nothing to add to this key's window.
+        ("slot", "i4"),  # The key's slot, or 0 if there is nothing to add to the key's window.
         ("baseline_row", "i4"),
-        # The rest is only for evidence.
+        # The remaining fields are used only for evidence.
         ("day_bytes", "f4"),
         ("first_seconds", "u4"),
         ("case_bits", "f4"),
@@ -78,18 +83,18 @@ CLOCK = np.dtype([("now", "i8"), ("started", "i8")])
 
 
 class ChargeConfig(NamedTuple):
-    """What the charges need of the configuration and the model."""
+    """The parts of the configuration and the model that charging needs."""
 
     resolvers: Annotated[np.ndarray, NETWORK]
-    baselines: HashMap  # From the hash of a key to its row in the model.
+    baselines: HashMap  # Maps the hash of a key to its row in the model.
     burst_thresholds: Floats
     learning_seconds: int
-    has_learned_baselines: int  # It is 0 if the model has none, or only those of verdicts.
+    has_learned_baselines: int  # 0 if the model has no baselines except those from verdicts.
     allowances: UsageRows
 
 
 class _Moment(NamedTuple):
-    """When a query is charged."""
+    """The times that apply when one query is charged."""
 
     now: int  # The meter's clock, which never goes back.
     time: int  # The time of the query's window, which is earlier than `now` only in a backlog.
@@ -104,16 +109,20 @@ class _Cost(NamedTuple):
 
 @inline
 def _is_resolver(config: ChargeConfig, query: np.void) -> bool:
+    """Return whether a query was sent to one of the site's resolvers."""
     for index in range(len(config.resolvers)):
         if is_within(config.resolvers[index], query["server_hi"], query["server_lo"]):
             return True
-    # A log may not name the server.
+    # A log may not name the server, which is then taken to be a resolver.
     return bool(query["flags"] & TO_RESOLVER or not query["server_hi"] | query["server_lo"])
 
 
 @inline
 def _is_uncharged(config: ChargeConfig, query: np.void) -> bool:
-    """Responses are free, and so is one sent to a resolver, which never passes it on."""
+    """Return whether a row is free: a response, or a claimed response sent to a resolver.
+
+    A resolver never passes on a message that has the response bit set.
+    """
     if query["content"] == ANSWER:
         return True
     return bool(query["flags"] & CLAIMS_RESPONSE and _is_resolver(config, query))
@@ -121,6 +130,7 @@ def _is_uncharged(config: ChargeConfig, query: np.void) -> bool:
 
 @inline
 def _look_up_baseline(config: ChargeConfig, key: np.void) -> None:
+    """Set a key's baseline row and burst threshold from the model."""
     row = key["baseline_row"] = map_get(config.baselines, key["hash"])
     key["burst_threshold"] = threshold_of(config.burst_thresholds, key["kind"], row)
 
@@ -129,7 +139,7 @@ def _look_up_baseline(config: ChargeConfig, key: np.void) -> None:
 def _slot_of(
     meter: Meter, config: ChargeConfig, key_hash: int, kind: int, now: int, spared: int
 ) -> int:
-    """Find a key's slot, or give it one, though never by evicting the slot `spared`."""
+    """Return a key's slot, adding the key if it is new. The slot `spared` is never evicted."""
     slot = find_key(meter.keys, key_hash)
     if not slot:
         slot = add_key(meter.keys, key_hash, now, spared)
@@ -148,8 +158,8 @@ def _prefetch_ahead(
     is_evicting: bool,
 ) -> None:
     """Start to fetch from memory what the queries a few rows after `index` will need."""
-    coming = min(index + _AHEAD, len(rows) - 1)
-    query, name = rows[coming], names.rows[coming]
+    upcoming = min(index + _PREFETCH_DISTANCE, len(rows) - 1)
+    query, name = rows[upcoming], names.rows[upcoming]
     slot = prefetch_key(meter.keys, name["key_hash"])
     prefetch_node(meter.tree, name["key_hash"])
     prefetch_node(meter.tree, name["hash"])
@@ -158,14 +168,17 @@ def _prefetch_ahead(
         prefetch_new_key(meter.keys, name["key_hash"])
         prefetch_domain_choice(meter, client, name)
         prefetch_new_name(meter, slot, text, query["start"], name, names.paths)
-    sooner = names.rows[min(index + _AHEAD // 2, len(rows) - 1)]
+    sooner = names.rows[min(index + _PREFETCH_DISTANCE // 2, len(rows) - 1)]
     if is_evicting and sooner["is_rare"]:
         prefetch_char_model(meter.char_models, prefetch_eviction(meter.keys, sooner["key_hash"]))
 
 
 @inline
 def _advance_clock(clock: np.void, query: np.void, midnight: int) -> _Moment:
-    """Move the clock on to a query. `midnight` is the last one known, which spares a division."""
+    """Advance the meter's clock to a query's time, and return the times for charging the query.
+
+    `midnight` is the start of the last known day, which usually saves a division.
+    """
     now = clock["now"] = max(clock["now"], query["time"])
     if not clock["started"]:
         clock["started"] = now
@@ -176,10 +189,10 @@ def _advance_clock(clock: np.void, query: np.void, midnight: int) -> _Moment:
 
 @inline
 def _is_known_domain(config: ChargeConfig, key: np.void, moment: _Moment) -> bool:
-    """A domain is known if it has a baseline.
+    """Return whether a domain is known, which normally means that it has a baseline.
 
-    Until baselines are learned, it is also known if it was first seen in the learning period, and
-    at least a day ago or in the first half of the time watched.
+    Until baselines are learned, a domain is also known if it was first seen in the learning period,
+    and either at least a day ago or in the first half of the time that the meter has run.
     """
     if config.has_learned_baselines or key["baseline_row"] >= 0:
         return bool(key["baseline_row"] >= 0)
@@ -190,7 +203,10 @@ def _is_known_domain(config: ChargeConfig, key: np.void, moment: _Moment) -> boo
 
 @inline
 def is_redundant_forward(query: np.void, domain_charge: np.void) -> bool:
-    """Whether a row only repeats a client's query, so that its bytes count but the row does not."""
+    """Return whether a row is a resolver's forwarded copy of a query, with nothing new in it.
+
+    Such a row adds its bytes to the domain's window, but does not count as a query.
+    """
     return bool(query["content"] == FORWARDED and not domain_charge["burst"])
 
 
@@ -213,7 +229,7 @@ def _record_charge(charge: np.void, meter: Meter, slot: int, moment: _Moment, co
     charge["burst"] = 0
     if cost.new_bits and moment.time >= key["burst_time"]:
         charge["burst"] = _add_to_burst(key, moment.time, cost.new_bits)
-    elif cost.new_bits:  # The key has newer traffic, whose burst must stay apart from a backlog's.
+    elif cost.new_bits:  # A backlog's burst is kept apart from that of the key's newer traffic.
         late = meter.keys.late_bursts[slot]
         if late["hash"] != key["hash"]:
             late["hash"], late["burst"] = key["hash"], 0
@@ -224,9 +240,12 @@ def _record_charge(charge: np.void, meter: Meter, slot: int, moment: _Moment, co
 def _non_question_cost(
     meter: Meter, client_slot: int, query: np.void, text: np.ndarray, is_direct: bool
 ) -> _Cost:
-    """Return what the header and EDNS cost the client. A direct query bypasses the resolvers."""
+    """Return what a query's header and EDNS cost its client.
+
+    `is_direct` means that the query bypasses the site's resolvers.
+    """
     bits, is_new = charge_non_question(meter, client_slot, query, text)
-    if is_direct:  # A cookie ends at the server, so it can leak only if that is outside.
+    if is_direct:  # A cookie ends at the server, so it leaks only to an outside server.
         bits += 8 * query["cookie_bytes"]
     unusual_bytes = max(query["non_question_length"] - _ORDINARY_NON_QUESTION_BYTES, 0)
     return _Cost(bits, 8.0 * unusual_bytes if is_new else 0.0)
@@ -243,9 +262,10 @@ def _question_cost(
     counts_case: bool,
     to_domain: np.void,
 ) -> _Cost:
-    """Return what a question costs the domain in a slot."""
+    """Return what a question costs the domain whose key is in `slot`."""
     bits, is_new = charge_domain(meter, slot, query, text, name, paths, counts_case, to_domain)
-    unknown_bits = 8.0 * query["unknown_bytes"]  # They may be new even in a repeat.
+    # Bytes that the log did not show may be new even when the rest of the name is a repeat.
+    unknown_bits = 8.0 * query["unknown_bytes"]
     return _Cost(bits + unknown_bits, bits + unknown_bits if is_new else unknown_bits)
 
 
@@ -261,7 +281,7 @@ def _clients_share(
 ) -> _Cost:
     """Return what a question costs a client that could be spreading a leak over many domains."""
     choice_bits, is_new_key = charge_domain_choice(meter, client_slot, query, text, name)
-    adds_to_burst = not name["has_suffix"] and domain_burst < _HANDED_TO_DOMAIN
+    adds_to_burst = not name["has_suffix"] and domain_burst < _DOMAIN_TAKEOVER_BURST
     new_bits = question.new_bits + is_new_key * choice_bits if adds_to_burst else 0.0
     return _Cost(question.bits + choice_bits, new_bits)
 
@@ -282,8 +302,8 @@ def _charge_question(
 ) -> _Cost:
     """Charge a question to its domain, and return what the whole message costs its client.
 
-    A forwarded copy is metered too, as its number and order could carry data. It repeats the
-    original, so it usually costs a bit or two.
+    A resolver's forwarded copies are metered too, as their number and order could carry data. A
+    copy repeats the original query, so it usually costs a bit or two.
     """
     client, is_direct = meter.keys.rows[client_slot], not _is_resolver(config, query)
     observe_case(client, name)
@@ -311,7 +331,7 @@ def _charge_question(
 
 @inline
 def _unparsed_cost(query: np.void, to_client: np.void) -> _Cost:
-    """Return what bytes that gave no question cost their client."""
+    """Return what a client is charged for bytes that could not be parsed as a question."""
     to_client["non_question_bits"] = to_client["case_bits"] = 0
     bits = 8.0 * query["unread_bytes"]
     return _Cost(bits, bits if query["content"] == GARBAGE else 0.0)
@@ -381,7 +401,10 @@ def charge(
     config: ChargeConfig,
     clock: np.ndarray,
 ) -> np.ndarray:
-    """Return two charges for each row. `matches` has each row's allowance, or is empty."""
+    """Charge a batch, and return two charges for each row: the domain's, then the client's.
+
+    `matches` holds the allowance of each row, or is empty if there are no allowances.
+    """
     charges = aligned(2 * len(batch), CHARGE, np.empty)
     _charge(batch.rows, batch.text, names, matches, meter, config, clock, charges)
     return charges

@@ -32,7 +32,8 @@ from dnsguard.jit.hashing import (
 )
 from dnsguard.jit.primitives import byte, load_part, to_i64
 
-END_PROBABILITY = 1 / 256  # Kept back for "no more queries": a window carries 1 byte uncharged.
+# This probability is reserved for "no more queries", so a window can carry 1 byte uncharged.
+END_PROBABILITY = 1 / 256
 MIN_BITS = 1.0
 NEW_DOMAIN_BITS = 16
 _A, _AAAA, _HTTPS = 1, 28, 65
@@ -46,12 +47,15 @@ class Meter(NamedTuple):
     hash_key: HashKey
     keys: KeyTable
     tree: LabelTree
-    char_models: CharModels  # By slot.
+    char_models: CharModels  # One for each slot of the key table.
 
 
 @inline
-def _flag(counts: np.ndarray, at: int, is_set: bool) -> float:
-    """The probability of a yes or a no, from counts[at] noes and counts[at + 1] yeses."""
+def _boolean_probability(counts: np.ndarray, at: int, is_set: bool) -> float:
+    """Return the probability of a boolean outcome, and count the outcome.
+
+    `counts[at]` is the count of False so far, and `counts[at + 1]` is the count of True.
+    """
     total = counts[at] + counts[at + 1]
     probability = (counts[at + is_set] + 0.5) / (total + 1)
     counts[at + is_set] += 1
@@ -62,8 +66,9 @@ def _flag(counts: np.ndarray, at: int, is_set: bool) -> float:
 
 @inline
 def _char_model(meter: Meter, slot: int) -> np.void:
+    """Return the character model of the key in a slot, clearing the model on first use."""
     key = meter.keys.rows[slot]
-    if not key["is_char_model_ready"]:  # The slot's last owner may have left its counts.
+    if not key["is_char_model_ready"]:  # An evicted key may have left its counts in the slot.
         meter.char_models[slot], key["is_char_model_ready"] = meter.char_models[0], True
     return meter.char_models[slot]
 
@@ -77,7 +82,10 @@ def _label_start(text: np.ndarray, start: int, label: int) -> int:
 
 @inline
 def _hash_in_pool(key: HashKey, pool: int, text: np.ndarray, at: int) -> int:
-    """Of the label's lower-cased bytes, six at a time and big-endian."""
+    """Return the hash of the label at `text[at]` as a member of a key's pool of seen labels.
+
+    The label's lower-cased bytes are mixed in six at a time, big-endian.
+    """
     label, lead = pool, byte(text, at)
     end = at + 1 + lead
     for start in range(at + 1, end, 6):
@@ -95,7 +103,7 @@ def _hash_in_pool(key: HashKey, pool: int, text: np.ndarray, at: int) -> int:
 def prefetch_new_name(
     meter: Meter, slot: int, text: np.ndarray, start: int, name: np.void, paths: np.ndarray
 ) -> None:
-    """It is the first label that is most often new."""
+    """Prefetch what charging a new name needs, assuming that its leftmost label is the new one."""
     pool = name["key_hash"] ^ POOL_SEED
     for level in range(to_i64(name["depth"]) - 1):
         prefetch_node(meter.tree, paths[name["first_path"] + level])
@@ -114,10 +122,15 @@ def prefetch_domain_choice(meter: Meter, client: int, name: np.void) -> None:
 def _new_labels_bits(
     meter: Meter, slot: int, text: np.ndarray, start: int, first_new: int, depth: int
 ) -> float:
-    """Labels that are new at their place in the tree, but may be in the key's pool."""
+    """Return the bits for a name's labels from level `first_new` on, which are new to the tree.
+
+    A label is cheap if it is in the key's pool, the set of labels seen anywhere under the key.
+    Any other label is coded character by character.
+    """
     bits, pool = 0.0, meter.keys.rows[slot]["hash"] ^ POOL_SEED
     at = member = 0
-    for level in range(first_new - 1, depth):  # Each is fetched while the one before is spelled.
+    # Each label's node is prefetched while the label before it is coded.
+    for level in range(first_new - 1, depth):
         next_at = next_member = 0
         if level + 1 < depth:
             next_at = _label_start(text, start, depth - 2 - level)
@@ -136,7 +149,7 @@ def _new_labels_bits(
 def _name_cost(
     meter: Meter, slot: int, text: np.ndarray, start: int, name: np.void, paths: np.ndarray
 ) -> tuple[float, float, bool]:
-    """The name's cost, as a probability and further bits, and whether the name is new."""
+    """Return a name's cost, as a probability and additional bits, and whether the name is new."""
     node, depth = find_root(meter.tree, name["key_hash"]), to_i64(name["depth"])
     probability, bits, first_new = 1.0, 0.0, depth
     for level in range(depth):
@@ -158,7 +171,7 @@ def _name_cost(
 
 @inline
 def _type_cost(meter: Meter, key: np.void, query_type: int, is_repeat: bool) -> tuple[float, bool]:
-    """The type's probability, and whether it is a rare one that is new to the key."""
+    """Return a query type's probability, and whether the type is both rare and new to the key."""
     chosen = 3 - 3 * (query_type == _A) - 2 * (query_type == _AAAA) - (query_type == _HTTPS)
     counts, first = key["types"], (2 * key["last_type_class"] + is_repeat) * TYPE_CLASSES
     total = 0
@@ -174,7 +187,7 @@ def _type_cost(meter: Meter, key: np.void, query_type: int, is_repeat: bool) -> 
         return probability, False
     family = key["hash"] ^ TYPE_SEED
     chance, is_new = visit_member(meter.tree, family, mix(meter.hash_key, family, query_type))
-    if is_new:  # Half of the code goes to the 64 types where nearly all in use lie.
+    if is_new:  # Half of the probability goes to types below 64, as nearly all real ones are.
         chance *= 2.0**-7 if query_type < 64 else 2.0**-17
     return probability * chance, is_new
 
@@ -190,13 +203,13 @@ def charge_domain(
     counts_case: bool,
     parts: np.void,
 ) -> tuple[float, bool]:
-    """The bits that a question costs its domain, and whether it holds something new.
+    """Return the bits that a question costs its domain, and whether it holds anything new.
 
-    `parts` gets the chance of its type, and the bits for its case if it has capitals.
+    The probability of the query type and the bits for letter case are written to `parts`.
     """
     key = meter.keys.rows[slot]
     is_repeat = name["hash"] == key["last_name"]
-    probability = (1 - END_PROBABILITY) * _flag(
+    probability = (1 - END_PROBABILITY) * _boolean_probability(
         key["repeats"], 2 * key["last_type_class"], is_repeat
     )
     bits, is_new = 0.0, False
@@ -208,12 +221,12 @@ def charge_domain(
     probability *= chance
     parts["type_probability"], parts["case_bits"] = chance, 0
     if counts_case:
-        probability *= _flag(key["capitals"], 0, name["capitals"] > 0)
+        probability *= _boolean_probability(key["capitals"], 0, name["capitals"] > 0)
         if name["capitals"]:
             family = name["hash"] ^ CASE_SEED
             size = to_i64(query["name_length"])
-            spelling = hash_bytes(meter.hash_key, CASE_SEED, text, query["start"], size)
-            chance, is_new_case = visit_member(meter.tree, family, spelling)
+            case_sensitive_hash = hash_bytes(meter.hash_key, CASE_SEED, text, query["start"], size)
+            chance, is_new_case = visit_member(meter.tree, family, case_sensitive_hash)
             probability *= chance
             parts["case_bits"] = is_new_case * name["letters"] - math.log2(chance)
             if is_new_case:
@@ -225,13 +238,13 @@ def charge_domain(
 def charge_domain_choice(
     meter: Meter, slot: int, query: np.void, text: np.ndarray, name: np.void
 ) -> tuple[float, bool]:
-    """The bits that a client pays for picking this key, and whether the key is new to it."""
+    """Return the bits that a client pays for choosing a domain, and whether the choice is new."""
     client = meter.keys.rows[slot]["hash"]
     chance, is_new = visit_member(meter.tree, client, mix(meter.hash_key, client, name["key_hash"]))
     bits = -math.log2(chance)
     if is_new and name["has_suffix"]:
         bits += NEW_DOMAIN_BITS
-    elif is_new:  # Nobody had to register this key, so its spelling is free to carry data.
+    elif is_new:  # Nobody had to register this key, so its characters can carry data.
         end, depth = query["start"] + query["name_length"], 0
         at = end - name["key_length"]
         while at < end:
@@ -244,12 +257,14 @@ def charge_domain_choice(
 def charge_non_question(
     meter: Meter, slot: int, query: np.void, text: np.ndarray
 ) -> tuple[float, bool]:
-    """The bits that a client pays for all that is around a question, and whether it is new."""
+    """Return a client's bits for a query's header and EDNS, and whether those bytes are new."""
     key, size = meter.keys.rows[slot], to_i64(query["non_question_length"])
     if not size and not key["has_sent_non_question"]:
         return 0.0, False
     key["has_sent_non_question"], family = True, key["hash"] ^ NON_QUESTION_SEED
-    envelope = hash_bytes(meter.hash_key, family, text, query["start"] + query["name_length"], size)
-    chance, is_new = visit_member(meter.tree, family, envelope)
-    # A new one is spelled as its length, in Elias's gamma code, and its bytes.
+    non_question_hash = hash_bytes(
+        meter.hash_key, family, text, query["start"] + query["name_length"], size
+    )
+    chance, is_new = visit_member(meter.tree, family, non_question_hash)
+    # New non-question bytes are coded as their length, in Elias gamma code, and then literally.
     return (2 * math.log2(size + 1) + 1 + 8 * size if is_new else 0.0) - math.log2(chance), is_new

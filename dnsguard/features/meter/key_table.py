@@ -1,4 +1,7 @@
-"""The table of keys, domains and clients alike. It has a fixed size, and evicts smallest totals."""
+"""The fixed-size, set-associative table of keys, which holds both domains and clients.
+
+When a set is full, the key that was charged the fewest bytes today is evicted.
+"""
 
 from typing import Annotated, NamedTuple
 
@@ -16,10 +19,10 @@ KEY = np.dtype(
     [
         ("hash", "i8"),
         ("last_name", "i8"),
-        ("last_time", "i8"),  # Of its last charge.
+        ("last_time", "i8"),  # The time of the key's last charge.
         ("burst_time", "i8"),
-        ("day_bytes", "f4"),  # Charged on the day of `last_time`.
-        ("burst", "f4"),  # As it was at `burst_time`.
+        ("day_bytes", "f4"),  # The bytes charged on the day of `last_time`.
+        ("burst", "f4"),  # The burst in bytes, as of `burst_time`.
         ("burst_threshold", "f4"),
         ("baseline_row", "i4"),
         ("first_seconds", "u4"),
@@ -46,16 +49,16 @@ USED_SLOTS, EVICTIONS, LARGEST_EVICTED = range(3)
 
 
 class KeyTable(NamedTuple):
-    """Slots fill from the front, so memory is touched only as keys arrive."""
+    """The arrays of the key table. Slots fill in order, so memory is touched only as needed."""
 
     rows: KeyRows
     ways: Annotated[np.ndarray, _INDEX]
     counters: Floats
-    # By way, at most its key's bytes today. With these, an eviction need not read every row.
+    # For each way, a lower bound on its key's bytes today, so an eviction need not read every row.
     floors: Annotated[np.ndarray, np.float32]
-    marks: Ints  # By _FLOORS_DAY and _LAST_ADDED.
+    marks: Ints  # The day that the floors are for, and the way that was filled last.
     hints: Annotated[np.ndarray, np.int32]  # By a hash's low bits, the slot last found for it.
-    late_bursts: Annotated[np.ndarray, _LATE_BURST]  # By slot, for the queries of a backlog.
+    late_bursts: Annotated[np.ndarray, _LATE_BURST]  # By slot, the burst of a key's backlog.
 
     @staticmethod
     def empty(size: int) -> "KeyTable":
@@ -80,6 +83,7 @@ def prefetch_key(keys: KeyTable, key_hash: int) -> int:
 
 @inline
 def prefetch_new_key(keys: KeyTable, key_hash: int) -> None:
+    """Prefetch the set in which a key would be looked up or added."""
     first = _first_way(keys, key_hash)
     prefetch(keys.ways, first, _SET_BYTES)
     prefetch(keys.floors, first, _SET_BYTES // 2)
@@ -98,7 +102,7 @@ def prefetch_eviction(keys: KeyTable, key_hash: int) -> int:
 
 @inline
 def find_key(keys: KeyTable, key_hash: int) -> int:
-    """The key's slot, or 0."""
+    """Return a key's slot, or 0 if the key is not in the table."""
     hint = key_hash & _HINTS - 1
     if keys.rows[keys.hints[hint]]["hash"] == key_hash:
         return int(keys.hints[hint])
@@ -118,6 +122,7 @@ def bytes_today(key: np.void, midnight: int) -> float:
 
 @inline
 def _lowest_floor(keys: KeyTable, first: int, spared: int) -> int:
+    """Return the way with the lowest floor in the set at `first`, skipping the slot `spared`."""
     chosen, lowest = first, np.float32(np.inf)
     for way in range(first, first + _WAYS):
         is_lower = (keys.floors[way] < lowest) & (keys.ways[way]["slot"] != spared)
@@ -128,7 +133,7 @@ def _lowest_floor(keys: KeyTable, first: int, spared: int) -> int:
 
 @inline
 def _raise_floor(keys: KeyTable, way: int, midnight: int) -> bool:
-    """To the key's bytes today. Say whether it was below them."""
+    """Set a way's floor to its key's bytes today, and return whether the floor rose."""
     floor = keys.floors[way]
     keys.floors[way] = bytes_today(keys.rows[keys.ways[way]["slot"]], midnight)
     return bool(floor < keys.floors[way])
@@ -136,7 +141,7 @@ def _raise_floor(keys: KeyTable, way: int, midnight: int) -> bool:
 
 @inline
 def _way_to_take(keys: KeyTable, first: int, midnight: int, spared: int) -> int:
-    """The first that is empty, or else the one with the smallest total."""
+    """Return the set's first empty way, or else the way whose key has the fewest bytes today."""
     if not keys.ways[first + _WAYS - 1]["slot"]:
         while keys.ways[first]["slot"]:
             first += 1
@@ -155,7 +160,7 @@ def _way_to_take(keys: KeyTable, first: int, midnight: int, spared: int) -> int:
 
 @inline
 def add_key(keys: KeyTable, key_hash: int, now: int, spared: int) -> int:
-    """Give a new key a blank slot, though never the slot `spared`, and return it."""
+    """Add a key with a blank row, and return its slot. The slot `spared` is never evicted."""
     way = _way_to_take(keys, _first_way(keys, key_hash), now - now % _DAY, spared)
     entry = keys.ways[way]
     if entry["slot"]:

@@ -1,9 +1,9 @@
-"""The meter's memory: trees of counts, all in one set-associative table.
+"""The trees that count the labels seen under each key, all in one set-associative table.
 
-With n earlier visits to a node, u distinct outcomes and m the count of one, that outcome has
-probability (m - 1/2) / (n + 1), and the escape to a new one has (1 + u/2) / (n + 1). An evicted
-child only takes its share away, so the sum never passes 1. A child belongs to its parent's serial
-number, and a new node gets a fresh one, so that no child outlives the counts it was part of.
+Suppose that a node has had n visits with u distinct outcomes. An outcome seen m times has the
+probability (m - 1/2) / (n + 1), and the escape to a new outcome has (1 + u/2) / (n + 1). Evicting
+a child only removes the child's share, so the sum never passes 1. A child refers to its parent by
+serial number, and a new node gets a fresh number, so no child outlives the counts that include it.
 """
 
 from typing import Annotated, NamedTuple
@@ -20,8 +20,8 @@ NODE = np.dtype(
     [
         ("tag", "i4"),
         ("parent", "i4"),
-        ("serial", "i4"),  # 0 in an empty entry.
-        ("visits", "i4"),  # Also its count as an outcome of its parent.
+        ("serial", "i4"),  # The serial number is 0 in an empty entry.
+        ("visits", "i4"),  # This is also the node's count as an outcome of its parent.
         ("outcomes", "i4"),
         ("ends", "i4"),  # Visits at which the name ended here.
     ]
@@ -34,7 +34,7 @@ _MAX_VISITS = 2**30
 
 class LabelTree(NamedTuple):
     nodes: Nodes
-    serial: Ints  # The last one given.
+    serial: Ints  # The last serial number that was assigned.
 
     @staticmethod
     def empty(size: int) -> "LabelTree":
@@ -53,6 +53,7 @@ def prefetch_node(tree: LabelTree, path: int) -> None:
 
 @inline
 def _find(tree: LabelTree, path: int, parent: int) -> int:
+    """Return the index of the node with the hash `path` and this parent serial number, or -1."""
     first, tag = _first_way(tree, path), tag_of(path)
     for way in range(first, first + WAYS):
         node = tree.nodes[way]
@@ -63,7 +64,10 @@ def _find(tree: LabelTree, path: int, parent: int) -> int:
 
 @inline
 def _to_front(tree: LabelTree, path: int, parent: int, found: int) -> int:
-    """The new place of what `_find` found, or of a new node that evicts the least recently used."""
+    """Move the node at index `found` to the front of its set, and return its new index.
+
+    If `found` is -1, create the node, and evict the set's least recently used node.
+    """
     nodes, first = tree.nodes, _first_way(tree, path)
     node = nodes[first]
     if found == first:
@@ -82,7 +86,10 @@ def _to_front(tree: LabelTree, path: int, parent: int, found: int) -> int:
 
 @inline
 def find_root(tree: LabelTree, path: int) -> int:
-    """The place of a node with no parent. Like any place, it holds only until the next look-up."""
+    """Return the index of a root node, creating it if needed.
+
+    Like any node index, the result is valid only until the next lookup.
+    """
     found = _find(tree, path, 0)
     if found >= 0 and tree.nodes[found]["visits"] >= _MAX_VISITS:
         tree.nodes[found]["serial"], found = 0, -1  # Start afresh before a count can overflow.
@@ -90,8 +97,11 @@ def find_root(tree: LabelTree, path: int) -> int:
 
 
 @inline
-def _choice(node: np.void, count: int) -> float:
-    """Count a visit, and return the probability of an outcome seen `count` times, or of escape."""
+def _count_outcome(node: np.void, count: int) -> float:
+    """Count a visit to a node, and return the probability of an outcome seen `count` times.
+
+    For a count of 0, the result is the probability of the escape to a new outcome.
+    """
     visits, outcomes = node["visits"], node["outcomes"]
     node["visits"], node["outcomes"] = visits + 1, outcomes + (count == 0)
     return float((count - 0.5 if count else 1 + outcomes / 2) / (visits + 1))
@@ -99,26 +109,30 @@ def _choice(node: np.void, count: int) -> float:
 
 @inline
 def visit_child(tree: LabelTree, place: int, path: int) -> tuple[int, float, bool]:
-    """The child at `path`, its probability, and whether that is an escape. Visit the child next."""
+    """Visit a node, and return its child's index, the child's probability and whether it is new.
+
+    `path` is the child's hash. The caller must visit the child next, which updates its count.
+    """
     node = tree.nodes[place]
     parent = node["serial"]
     found = _find(tree, path, parent)
     count = tree.nodes[found]["visits"] if found >= 0 else 0
-    probability = _choice(node, count)
+    probability = _count_outcome(node, count)
     return _to_front(tree, path, parent, found), probability, count == 0
 
 
 @inline
 def visit_end(tree: LabelTree, place: int) -> tuple[float, bool]:
+    """Count a name that ends at a node, and return that end's probability and whether it is new."""
     node = tree.nodes[place]
     ends = node["ends"]
     node["ends"] = ends + 1
-    return _choice(node, ends), ends == 0
+    return _count_outcome(node, ends), ends == 0
 
 
 @inline
 def visit_member(tree: LabelTree, family: int, member: int) -> tuple[float, bool]:
-    """The probability of a member of a flat family, and whether that is an escape."""
+    """Count a member of a one-level tree, and return its probability and whether it is new."""
     leaf, probability, is_new = visit_child(tree, find_root(tree, family), member)
     tree.nodes[leaf]["visits"] += 1
     return probability, is_new
