@@ -1,1 +1,1 @@
-"""The model: what it is made of, the thresholds that follow from it, and what it lets leak."""
+"""The detection model: its rules and baselines, and the thresholds and leak bounds they give."""

@@ -1,7 +1,7 @@
-"""The two randomized classifiers, in numpy: the closed form, and the only forward pass of a net.
+"""The two randomized classifiers, in numpy: the closed form, and a neural net's forward pass.
 
-Equations are those of Petrova et al., Discovering Imperfectly Observable Adversarial Actions using
-Anomaly Detection.
+This is the only forward pass used for scoring. Equation numbers are those of Petrova et al.,
+Discovering Imperfectly Observable Adversarial Actions using Anomaly Detection.
 """
 
 from dataclasses import dataclass
@@ -10,21 +10,27 @@ import numpy as np
 
 
 def closed_form(reward: np.ndarray, value: float | np.ndarray) -> np.ndarray:
-    """Eq. 6, with the trial value where the paper prints V*, and 0 where the reward is 0."""
+    """Return the probability of inspection, max(0, 1 - value / reward), or 0 for no reward.
+
+    This is Eq. 6, with the candidate value where the paper prints V*.
+    """
     return 1 - np.divide(value, reward, out=np.ones(reward.shape), where=reward > value)
 
 
 @dataclass(frozen=True)
 class Net:
-    """Reads asinh(x / scale). Half of each hidden layer is convex, and half concave."""
+    """A neural net whose inputs are asinh(x / scale).
+
+    Half of each hidden layer has a convex activation, and half has a concave one.
+    """
 
     scale: np.ndarray
-    weights: tuple[np.ndarray, ...]  # Each is inputs by outputs.
+    weights: tuple[np.ndarray, ...]  # Each matrix has the shape (inputs, outputs).
     biases: tuple[np.ndarray, ...]
-    skip: np.ndarray  # From the inputs straight to the logit.
+    skip: np.ndarray  # The weights of a skip connection from the inputs to the logit.
 
     def __call__(self, observations: np.ndarray) -> np.ndarray:
-        """The probability of inspecting each row."""
+        """Return the probability of inspecting each row."""
         hidden = inputs = np.arcsinh(observations / self.scale)
         for weight, bias in zip(self.weights[:-1], self.biases, strict=False):
             hidden = hidden @ weight + bias

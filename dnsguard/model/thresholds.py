@@ -1,7 +1,7 @@
 """Every threshold that follows from a model's rules and baselines.
 
-Kernels get them as tables. A table has an entry for each kind of key with no baseline, and then one
-for each row of the model's baselines. `threshold_of` finds a key's entry.
+Kernels get the thresholds as tables. A table has an entry for each kind of key with no baseline,
+and then one for each row of the model's baselines. `threshold_of` finds a key's entry.
 """
 
 import numpy as np
@@ -12,13 +12,14 @@ from dnsguard.jit import inline
 from dnsguard.jit.primitives import pick
 from dnsguard.model.model import Model
 
-# A key is near its threshold once it passes so many baselines plus so many of the rule's values.
+# A key is near its threshold once its bytes pass the sum of these multiples of its baseline and of
+# the rule's value.
 _NEAR_BASELINES, _NEAR_VALUES = 1.5, 0.25
 
 
 @inline
 def threshold_of(table: np.ndarray, kind: int, baseline_row: int) -> float:
-    """Return a key's entry in a table. A key with no baseline has the row -1."""
+    """Return a key's entry in a threshold table. A key with no baseline has the row -1."""
     return table[pick(baseline_row >= 0, len(KEY_KINDS) + baseline_row, kind)]
 
 
@@ -30,6 +31,7 @@ def _entries_for(model: Model, rule: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def constant_thresholds(model: Model, threshold: float) -> np.ndarray:
+    """Return a threshold table that has one value for every key."""
     return np.full(len(KEY_KINDS) + len(model.keys), threshold, float)
 
 
@@ -72,7 +74,7 @@ def escalation_burst(model: Model) -> float:
 
 
 def thresholds_of_key(model: Model, index: int, row: int) -> tuple[float | None, float | None]:
-    """Return the bytes past which a rule may flag a key, and the burst at which it must."""
+    """Return the bytes past which rule `index` may flag a key, and the burst at which it must."""
     rule, limits = model.rules[index], model.baseline_limits(index, np.array([row]))
     value = rule.cover_value if row >= 0 and not rule.net else rule.value
     burst = rule.view.certain_burst and float(rule.burst_threshold(limits[:, BURST])[0])

@@ -11,12 +11,15 @@ from dnsguard.core.windows import FEATURES, Feature
 
 @dataclass(frozen=True)
 class View:
+    """One way to aggregate traffic: by a kind of key, over windows of a fixed length."""
+
     name: str
     key: KeyKind
     seconds: int
     features: tuple[Feature, ...] = ("bytes",)
-    reward: tuple[Feature, ...] = ("bytes",)  # The attacker gains the product of these.
-    certain_burst: float | None = None  # Bytes of burst, beyond the baseline.
+    reward: tuple[Feature, ...] = ("bytes",)  # The attacker gains the product of these features.
+    # An incident is certain when a burst is this many bytes beyond the key's baseline limit.
+    certain_burst: float | None = None
 
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
 
@@ -32,9 +35,11 @@ class View:
 
     @property
     def columns(self) -> list[int]:
+        """Return the index in FEATURES of each of the view's features."""
         return [FEATURES.index(feature) for feature in self.features]
 
     def reward_of(self, features: np.ndarray) -> np.ndarray:
+        """Return the attacker's gain from each row: the product of the reward features."""
         return features[:, [FEATURES.index(feature) for feature in self.reward]].prod(axis=1)
 
 
