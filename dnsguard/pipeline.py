@@ -36,14 +36,14 @@ class PipelineStats(NamedTuple):
     """A snapshot of a pipeline's clocks and counters."""
 
     meter_started: int  # The time of the first query that the meter saw, or 0.
-    meter_time: int  # The time of the latest query that it charged.
-    window_time: int  # The time that the windows have reached, which moves on with no traffic too.
+    meter_time: int  # The time of the latest query that the meter charged.
+    window_time: int  # The windows' clock, which advances even when there is no traffic.
     domain_windows: int  # The 20-second windows of domains that have closed.
     late_queries: int  # The queries that were out of order, and so counted in a later window.
     keys: int
     evictions: int
     open_incidents: int
-    expected_alerts: float  # The number of draws that were expected to be lost.
+    expected_alerts: float  # The expected number of random draws that flagged their key.
 
 
 class Erasable(Protocol):
@@ -61,7 +61,7 @@ class Erasable(Protocol):
 
 
 class Pipeline:
-    """Cutting the same queries into other batches changes nothing.
+    """Meters, aggregates and scores queries. Results do not depend on batch boundaries.
 
     Call every method between two batches and from one thread, except `parse_names` and `stats`.
     """
@@ -79,11 +79,11 @@ class Pipeline:
         keeps_all_totals: bool = True,
         detector: Detector | None = None,
     ) -> None:
-        """`on_closed` gets every 20-second window, in arrays that it must not keep.
+        """`on_closed` gets every closed 20-second window, in arrays that it must not keep.
 
-        The draws follow from `seed`, or with none from the secret. `incidents` are those still
-        open. `keeps_all_totals` also keeps what only a later model or a backlog would need. An
-        evaluation gives a `detector` of its own.
+        The random draws derive from `seed`, or from `secret` if there is no seed. `incidents` are
+        the incidents that are still open. `keeps_all_totals` also keeps the totals that only a
+        later model or a backlog would need. An evaluation passes its own `detector`.
         """
         self.on_closed, self._keeps_all_totals = on_closed, keeps_all_totals
         self._tables = FeatureTables(secret, is_live=keeps_all_totals)
@@ -98,11 +98,11 @@ class Pipeline:
         self.reconfigure(config, model)
 
     def reconfigure(self, config: Config, model: Model) -> None:
-        """Swap the configuration and the model. Every total carries on."""
+        """Replace the configuration and the model, and keep all running totals."""
         self.config, self.model = config, model
         self._thresholds = [scoring_thresholds(model, rule) for rule in range(len(model.rules))]
         self._no_thresholds = constant_thresholds(model, np.inf)
-        # A view that is not active yet keeps its totals, so that they are complete when it is.
+        # A view that is not active yet keeps totals, so that they are complete on activation.
         scored = {(rule.view.key, rule.view.seconds) for rule in model.rules}
         unscored = {(v.key, v.seconds) for v in config.views if v.seconds > WINDOW_SECONDS} - scored
         self._unscored = sorted(unscored) if self._keeps_all_totals else []
@@ -123,17 +123,17 @@ class Pipeline:
         self._detector.reconfigure(model, self._hash_key, self._role_of)
 
     def parse_names(self, batch: Batch) -> tuple[Batch, ParsedNames]:
-        """Do the part of the work that keeps no state, and so may run ahead in another thread."""
+        """Return a batch with its parsed names. This step may run ahead in another thread."""
         return batch, self._name_parser.parse_names(batch)
 
     def feed(self, batch: Batch, names: ParsedNames) -> list[Alert]:
-        """Take one batch, as `parse_names` returned it."""
+        """Process one batch, as `parse_names` returned it, and return the alerts that it causes."""
         return self._detect(self._charge(batch, names))
 
     def run(
         self, batches: Iterable[Batch], checkpoint: Checkpoint | None = None
     ) -> Iterator[Alert]:
-        """Take a whole input under one model, with each stage in a thread of its own."""
+        """Process a whole input under one model and yield its alerts, with a thread per stage."""
 
         def charged() -> Iterator[ChargedBatch]:
             unused = checkpoint
@@ -148,15 +148,18 @@ class Pipeline:
         yield from self.close_windows()
 
     def close_windows(self) -> list[Alert]:
-        """Close the open windows now, and judge them."""
-        return [alert for results in self._windower.close() for alert in self._judge(results)]
+        """Close and score the open windows now, and return the alerts that they cause."""
+        return [alert for results in self._windower.close() for alert in self._score(results)]
 
     def close_incidents(self) -> list[Alert]:
         """Close every open incident, because the input has ended."""
         return self._detector.tracker.close_all(self._windower.now)
 
     def rewind(self, time: int) -> list[Alert]:
-        """The clock has been set back to `time`, and windows must not wait for it to catch up."""
+        """Follow a clock that was set back to `time`, so that windows do not wait for it.
+
+        The open windows are closed first, and their alerts are returned.
+        """
         alerts = self.close_windows()
         self._windower.rewind()
         self._tables.rewind(time)
@@ -164,9 +167,9 @@ class Pipeline:
         return alerts
 
     def apply_verdict(self, key: bytes, incident_id: str) -> None:
-        """Drop a judged incident, and count only the key's later traffic. Close the windows first.
+        """Drop an incident that an analyst has judged, and reset its key's totals.
 
-        If a later incident of the key is open, that one goes on and nothing changes.
+        Close the windows first. If a later incident of the key is open, nothing changes.
         """
         if self._detector.tracker.id_of(key) in (None, incident_id):
             self._reset_key(key)
@@ -197,7 +200,7 @@ class Pipeline:
         )
 
     def resume(self, checkpoint: Checkpoint | None, time: int) -> None:
-        """Before the first batch, take up a checkpoint if traffic from `time` follows it."""
+        """Before the first batch, load a checkpoint if traffic from `time` follows it."""
         if checkpoint and self._tables.resume(checkpoint, time):
             self._allowances.restore_usage(checkpoint.get("allowances", ()))
             self._detector.resume(checkpoint)
@@ -222,7 +225,7 @@ class Pipeline:
         )
 
     def health(self, lost_packets: int = 0, *, resets: bool = False) -> Health:
-        """Return what has weakened the leak bound since the last call that reset it."""
+        """Return what has weakened the leak bound since the last call with `resets`."""
         return self._tables.health(lost_packets, resets=resets)
 
     def probabilities(self, rule: int, windows: Windows) -> np.ndarray:
@@ -230,7 +233,7 @@ class Pipeline:
         return self.model.probability(rule, windows.rows["features"], windows.rows["baseline_row"])
 
     def is_flagged(self, key: bytes, window_seconds: int, start: int, probability: float) -> bool:
-        """Say whether a probability beats the key's draw for the window that starts then."""
+        """Return whether a probability exceeds a key's random draw for the window at `start`."""
         period = period_of(self.model, window_seconds, start)
         return self._detector.draws.draw(key, period) < probability
 
@@ -243,11 +246,11 @@ class Pipeline:
 
     def _detect(self, charged: ChargedBatch) -> list[Alert]:
         self._detector.observe(charged)
-        alerts = [a for results in self._windower.add(charged) for a in self._judge(results)]
+        alerts = [a for results in self._windower.add(charged) for a in self._score(results)]
         return alerts + self._detector.advance(self._windower.now // SECOND)
 
-    def _judge(self, results: WindowResults) -> list[Alert]:
-        """Add closed windows to each view's totals, score those and the bursts, and draw."""
+    def _score(self, results: WindowResults) -> list[Alert]:
+        """Add closed windows to each view's totals, score totals and bursts, and return alerts."""
         closed, bursts = results
         self._domain_windows += int(np.count_nonzero(closed.rows["kind"] != CLIENT))
         if self.on_closed and len(closed):
