@@ -1,6 +1,7 @@
-"""Addresses and networks.
+"""Conversions and matching for IP addresses and networks.
 
-An address is 16 bytes, with IPv4 mapped into IPv6. A row holds it as two little-endian words.
+An address is 16 bytes, with IPv4 mapped into IPv6. A row holds an address as two little-endian
+64-bit words, `hi` and `lo`.
 """
 
 import ipaddress
@@ -11,7 +12,7 @@ import numpy as np
 
 from dnsguard.jit import inline
 
-IPV4_MAPPED = 0xFFFF0000  # The second word of an address, below its IPv4 part.
+IPV4_MAPPED = 0xFFFF0000  # The low 32 bits of the word `lo` in every IPv4-mapped address.
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
@@ -20,6 +21,7 @@ def address_from_words(hi: int, lo: int) -> bytes:
 
 
 def address_words(text: str) -> tuple[int, int]:
+    """Return the words `hi` and `lo` of an address that is given as text."""
     address = ipaddress.ip_address(text)
     return struct.unpack("<qq", (bytes(10) + b"\xff\xff" + address.packed)[-16:])
 
@@ -33,6 +35,7 @@ NETWORK = np.dtype([("hi", "i8"), ("lo", "i8"), ("hi_mask", "i8"), ("lo_mask", "
 
 
 def network_rows(networks: Sequence[Network]) -> np.ndarray:
+    """Return networks as NETWORK rows, which kernels can match addresses against."""
     rows = []
     for network in networks:
         hi_mask, lo_mask = address_words(str(network.netmask))

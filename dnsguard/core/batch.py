@@ -14,12 +14,16 @@ from dnsguard.core.rows import rows_at, text_slices
 from dnsguard.jit import Bytes, inline, kernel
 from dnsguard.jit.primitives import BLOCK, append_bytes, to_i64
 
-# What a row of a batch holds: a question; bytes for a DNS port that gave none; a resolver's copy
-# of a client's question; or a response, which is never charged, and whose client is who asked.
+# The values of a row's `content`:
+# QUESTION is a client's question.
+# UNREAD and GARBAGE are bytes sent to a DNS port that gave no question. Both are charged to the
+# client, but only GARBAGE, which is malformed, adds to the client's burst.
+# FORWARDED is a resolver's copy of a client's question.
+# ANSWER is a response. It is never charged, and its client is the host that asked.
 QUESTION, UNREAD, GARBAGE, FORWARDED, ANSWER = range(5)
 
 # A row's flags.
-HAS_ID, HAS_RCODE = 1, 2  # The field of that name is known.
+HAS_ID, HAS_RCODE = 1, 2  # The row's `id` or `rcode` is known.
 TO_RESOLVER = 4  # The server is known to be one of the site's resolvers.
 CLAIMS_RESPONSE = 8  # The bytes went from one DNS port to another, with the response bit set.
 SEQUENCED = 16  # TCP sequence numbers show that the row is not a mirrored copy.
@@ -32,20 +36,25 @@ QUERY = np.dtype(
         ("client_lo", "i8"),
         ("server_hi", "i8"),
         ("server_lo", "i8"),
-        ("start", "i8"),  # In the batch's text: the name, the envelope, then the cookie.
-        ("non_question_length", "i4"),  # The rest of the message; 0 if it is the plainest possible.
-        ("unread_bytes", "i4"),  # Sent, but not captured or not understood.
+        # The offset in the batch's text of the name, which the non-question bytes and then the
+        # cookie follow.
+        ("start", "i8"),
+        # The size of the message outside the question (header and EDNS), or 0 if that part is the
+        # plainest possible.
+        ("non_question_length", "i4"),
+        ("unread_bytes", "i4"),  # Bytes that were sent, but not captured or not understood.
         ("port", "u2"),
         ("type", "u2"),
         ("id", "u2"),
         ("rcode", "u2"),
-        ("answer_bytes", "u2"),  # The response's size; from Zeek and EVE, that of its data as text.
+        # The size of the response. For Zeek and EVE logs, it is the size of the answers as text.
+        ("answer_bytes", "u2"),
         ("name_length", "u1"),
         ("cookie_bytes", "u1"),
-        ("unknown_bytes", "u1"),  # Of the question: the log shows that they were there, no more.
+        ("unknown_bytes", "u1"),  # Bytes of the question whose values the log does not show.
         ("content", "u1"),
         ("flags", "u1"),
-        ("sensor", "u1"),  # Which one of a fleet saw it; 0 without a fleet.
+        ("sensor", "u1"),  # The fleet's sensor that saw the query, or 0 without a fleet.
     ],
     align=True,
 )
@@ -54,6 +63,7 @@ Queries = Annotated[np.ndarray, QUERY]
 
 @inline
 def text_size(row: np.void) -> int:
+    """Return the bytes that a row uses in its batch's text."""
     return (
         to_i64(row["name_length"])
         + to_i64(row["non_question_length"])
@@ -62,7 +72,7 @@ def text_size(row: np.void) -> int:
 
 
 @kernel
-def _add_text_sizes(rows: Queries) -> int:
+def _total_text_size(rows: Queries) -> int:
     total = 0
     for index in range(len(rows)):
         total += text_size(rows[index])
@@ -71,6 +81,7 @@ def _add_text_sizes(rows: Queries) -> int:
 
 @kernel
 def _pack_text(rows: Queries, text: Bytes, packed: Bytes) -> int:
+    """Copy the rows' text to `packed` with no gaps, repoint the rows, and return the size used."""
     at = 0
     for index in range(len(rows)):
         row = rows[index]
@@ -87,20 +98,21 @@ class Batch:
 
     rows: np.ndarray
     text: np.ndarray
-    watermark: int = 0  # A live source's promise that nothing earlier is still to come.
-    positions: Checkpoint | None = None  # Where live sources resume, if stopped just after this.
-    replayed_from: int = 0  # For a fleet's files or its first backlog: time may go back to this.
+    watermark: int = 0  # A live source will deliver no more queries from before this time.
+    positions: Checkpoint | None = None  # Where live sources resume, if stopped after this batch.
+    # When a fleet replays files or sends its first backlog, the clock may go back to this time.
+    replayed_from: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, which: slice | np.ndarray) -> "Batch":
-        """Some rows, by slice, mask or index, that share this batch's text."""
+        """Return the rows chosen by a slice, mask or index array. They share this batch's text."""
         return Batch(np.ascontiguousarray(rows_at(self.rows, which)), self.text)
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
-        """The batches end to end, with only the text that their rows use."""
+        """Return the batches concatenated, with only the text that their rows use."""
         rows = np.empty(sum(map(len, batches)), QUERY)
         text = np.empty(sum(batch.text_bytes() for batch in batches) + BLOCK, np.uint8)
         row = at = 0
@@ -113,8 +125,8 @@ class Batch:
         return Batch(rows, text[:at])
 
     def text_bytes(self) -> int:
-        """How much text the rows use."""
-        return _add_text_sizes(self.rows)
+        """Return the number of bytes of text that the rows use."""
+        return _total_text_size(self.rows)
 
     def slices(self, size: int) -> Iterator["Batch"]:
         return (self[start : start + size] for start in range(0, len(self), size))
@@ -126,8 +138,9 @@ class Batch:
         return text_slices(self.text, self.rows["start"], self.rows["name_length"])
 
     def is_late(self) -> np.ndarray:
+        """Return a mask of the rows that are part of a backlog."""
         return self.rows["flags"] & LATE != 0
 
     def has_response(self) -> np.ndarray:
-        """Which rows tell of a response: its own, or a query's that was logged with it."""
+        """Return a mask of the rows that are responses, or queries logged with their response."""
         return self.rows["flags"] & HAS_RCODE != 0

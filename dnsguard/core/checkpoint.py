@@ -3,13 +3,14 @@
 import numpy as np
 
 Checkpoint = dict[str, np.ndarray]
-# One that holds only changes has these slots' rows, and the id of the whole one that it follows.
+# An incremental checkpoint lists the slots that changed, and has the id of the full checkpoint that
+# it follows.
 CHANGED_SLOTS, CHECKPOINT_ID = "changed_slots", "checkpoint_id"
-STORED_CHAR_MODELS = "spellers"  # The name that released checkpoints give to this array.
+STORED_CHAR_MODELS = "spellers"  # The name that released checkpoints give the character models.
 
 
 def is_by_slot(name: str) -> bool:
-    """Whether this array of a checkpoint has a row for each slot of the key table."""
+    """Return whether a checkpoint's array has a row for each slot of the key table."""
     return name in ("keys", STORED_CHAR_MODELS) or name.startswith("totals-")
 
 
@@ -18,6 +19,10 @@ def without_open_windows(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def with_changes(whole: Checkpoint | None, changes: Checkpoint | None) -> Checkpoint | None:
+    """Return a full checkpoint with an incremental one applied, if their ids match.
+
+    Otherwise `whole` is returned as it is. Applying the changes modifies its array `ways`.
+    """
     if not whole or not changes or changes[CHECKPOINT_ID] != whole.get(CHECKPOINT_ID):
         return whole
     slots, merged = changes[CHANGED_SLOTS], dict(whole)
@@ -29,7 +34,7 @@ def with_changes(whole: Checkpoint | None, changes: Checkpoint | None) -> Checkp
         if name in changes:
             merged[name][slots] = changes[name]
     merged["ways"][changes["changed_ways"]] = changes["ways"]
-    spent = "ways", "changed_ways", CHANGED_SLOTS
+    applied = "ways", "changed_ways", CHANGED_SLOTS
     return merged | {
-        n: array for n, array in changes.items() if not is_by_slot(n) and n not in spent
+        n: array for n, array in changes.items() if not is_by_slot(n) and n not in applied
     }

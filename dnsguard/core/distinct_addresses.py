@@ -1,4 +1,4 @@
-"""The distinct addresses of a batch."""
+"""Finds the distinct client or server addresses of a batch."""
 
 import secrets
 from typing import Literal
@@ -13,10 +13,14 @@ _KEY = HashKey.from_secret(secrets.token_bytes())
 
 
 @kernel
-def _number(
+def _number_addresses(
     rows: Queries, is_server: int, key: HashKey, table: Ints, words: Ints, out: Ints
 ) -> int:
-    """`table` holds each number plus 1, by open addressing. Return how many there are."""
+    """Number the distinct addresses, and return how many there are.
+
+    The addresses go to `words`, and each row's address number goes to `out`. `table` is an
+    open-addressing hash table that holds each number plus 1.
+    """
     count = 0
     for index in range(len(rows)):
         row = rows[index]
@@ -37,8 +41,8 @@ def _number(
 def distinct_addresses(
     batch: Batch, end: Literal["client", "server"]
 ) -> tuple[list[bytes], np.ndarray]:
-    """In the order that they come, with each row's place among them."""
+    """Return the distinct addresses in order of appearance, and each row's index among them."""
     table = np.zeros(2 << len(batch).bit_length(), np.int64)
     words, places = np.empty(2 * len(batch), np.int64), np.empty(len(batch), np.int64)
-    count = _number(batch.rows, end == "server", _KEY, table, words, places)
+    count = _number_addresses(batch.rows, end == "server", _KEY, table, words, places)
     return words[: 2 * count].view("V16").tolist(), places

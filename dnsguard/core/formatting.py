@@ -1,4 +1,4 @@
-"""Times, sizes and durations as text."""
+"""Formats times, sizes and durations as text."""
 
 from datetime import UTC, datetime, timedelta
 

@@ -9,6 +9,6 @@ class Health:
 
     lost_packets: int = 0
     largest_evicted_bytes: float = 0.0
-    case_randomisers: int = 0
-    queries: int = 0  # Only the daemon counts these two.
+    case_randomisers: int = 0  # The number of clients that randomise letter case (0x20).
+    queries: int = 0  # Only the daemon counts `queries` and `unparsed`.
     unparsed: int = 0

@@ -17,7 +17,7 @@ DOMAIN, CLIENT = range(2)
 
 
 def domain_key(name: bytes) -> bytes:
-    return b"\0" + name.lower()  # No length byte is a letter.
+    return b"\0" + name.lower()  # No length byte is a letter, so `lower` changes only labels.
 
 
 def client_key(address: bytes) -> bytes:
@@ -25,7 +25,7 @@ def client_key(address: bytes) -> bytes:
 
 
 def pack_keys(keys: Sequence[bytes]) -> bytes:
-    """Keys as a file holds them: a count, each length, then each key."""
+    """Return keys as a file holds them: their count, then each length, then each key."""
     return struct.pack("<I", len(keys)) + bytes(map(len, keys)) + b"".join(keys)
 
 

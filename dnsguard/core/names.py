@@ -1,8 +1,9 @@
-"""Domain names as text, and back. The attacker writes the names, so the text is plain ASCII.
+"""Converts domain names between wire format and text.
 
-As in a zone file, a byte that could mean something is written `\\DDD`, in decimal: spaces, control
-and high bytes, quotes, a backslash, a dot inside a label, and a first character that would start
-a formula in a spreadsheet.
+The attacker writes the names, so the text is plain ASCII. As in a zone file, a byte that could be
+misinterpreted is written `\\DDD`, in decimal: spaces, control and high bytes, quotes, any of
+`<>&;()`, a backslash, a dot inside a label, and a first character that would start a
+formula in a spreadsheet.
 """
 
 import re
@@ -11,9 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 
 _NAME = re.compile(r"(?:[^\\\s]|\\[01]\d\d|\\2[0-4]\d|\\25[0-5])+")
-_NO_NAME = re.compile(
-    r"://|^[\d.]+[/:]\d+$|^\[?[\da-fA-F]*:[\da-fA-F:./\]]*$"
-)  # A URL, or addresses.
+# This matches text that is not a name: a URL, a network, an address and port, or an IPv6 address.
+_URL_OR_ADDRESS = re.compile(r"://|^[\d.]+[/:]\d+$|^\[?[\da-fA-F]*:[\da-fA-F:./\]]*$")
 
 
 ESCAPED_ALWAYS, _ESCAPED_IF_FIRST = 2, 1
@@ -29,13 +29,16 @@ def name_text(name: bytes) -> str:
 
 
 def name_from_text(text: str) -> bytes:
-    """In lower case. `\\DDD` is a byte, and another script stands for its `xn--` form."""
+    """Return a name in lower-cased wire format, or raise ValueError if the text is no name.
+
+    `\\DDD` stands for a byte, and a non-ASCII label is converted to its `xn--` form.
+    """
     if (text := text.strip().removeprefix("*.")) == ".":
         return b""
     labels = [
         re.sub(rb"\\(\d{3})", lambda code: bytes([int(code[1])]), _ascii(label))
         for label in text.strip(".").split(".")
-        if _NAME.fullmatch(text) and not _NO_NAME.search(text)
+        if _NAME.fullmatch(text) and not _URL_OR_ADDRESS.search(text)
     ]
     if not labels or not all(0 < len(label) <= MAX_LABEL for label in labels):
         raise ValueError(f"{text!r} is no domain name and no single address")

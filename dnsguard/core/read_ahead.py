@@ -1,4 +1,4 @@
-"""Making items early, in other threads. Kernels and decompressors run without the GIL."""
+"""Runs iterators ahead in background threads. Kernels and decompressors release the GIL."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ _Item = TypeVar("_Item")
 
 
 def read_ahead(items: Iterable[_Item], depth: int = 2) -> Iterator[_Item]:
-    """The same items, made a few steps early."""
+    """Yield the items, while a background thread produces up to `depth` of them in advance."""
     iterator, thread = iter(items), ThreadPoolExecutor(1)
     try:
         coming = [thread.submit(next, iterator, None) for _ in range(depth)]
@@ -23,7 +23,11 @@ def read_ahead(items: Iterable[_Item], depth: int = 2) -> Iterator[_Item]:
 def read_ahead_many(
     iterators: Sequence[Iterator[_Item]], most: int, count: int
 ) -> list[Iterator[_Item]]:
-    """For iterators that are begun in turn. The next `most` each make `count` items early."""
+    """Return wrappers that read ahead for iterators which will be started one after another.
+
+    When one is started, up to `most` of the later ones each produce their first `count` items in
+    background threads.
+    """
     threads = ThreadPoolExecutor(most)
     waiting: dict[int, Future[list[_Item]]] = {}
     unstarted = dict(enumerate(iterators))

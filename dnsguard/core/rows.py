@@ -6,7 +6,7 @@ import numpy as np
 
 
 def rows_at(rows: np.ndarray, which: slice | np.ndarray) -> np.ndarray:
-    """`rows[which]`. numpy copies opaque rows several times faster than rows with fields."""
+    """Return `rows[which]`, copied as raw bytes, which is several times faster than by field."""
     if isinstance(which, slice):
         return rows[which]
     opaque = rows.view(f"V{rows.itemsize}")
@@ -15,7 +15,7 @@ def rows_at(rows: np.ndarray, which: slice | np.ndarray) -> np.ndarray:
 
 
 def joined_rows(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """`np.concatenate`, by way of opaque rows too."""
+    """Return `np.concatenate(parts)`, copied as raw bytes, which is faster than by field."""
     return np.concatenate([part.view(f"V{part.itemsize}") for part in parts]).view(parts[0].dtype)
 
 

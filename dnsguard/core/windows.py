@@ -9,29 +9,30 @@ from dnsguard.core.keys import CLIENT, client_key, domain_key
 from dnsguard.core.rows import rows_at, text_slices
 from dnsguard.core.times import SECOND, WINDOW_SECONDS
 
-# `burst` is a peak; the others add up.
+# The feature `burst` is a maximum over a window's queries, and the other features are sums.
 Feature = Literal["queries", "length", "entropy", "special", "bytes", "burst"]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
 QUERIES, LENGTH, ENTROPY, SPECIAL, BYTES, BURST = range(len(FEATURES))
 
-METER_VERSION = 1  # Raise it with any change to what a query is charged: that voids baselines.
+# Raise this version with any change to what a query is charged, as that invalidates baselines.
+METER_VERSION = 1
 
 WINDOW = np.dtype(
     [
         ("features", "f8", len(FEATURES)),
-        ("time", "i8"),  # Of its latest query.
+        ("time", "i8"),  # The time of the window's latest query.
         ("key_hash", "i8"),
-        ("client_hi", "i8"),  # The client charged most.
+        ("client_hi", "i8"),  # The address of the client charged most.
         ("client_lo", "i8"),
-        ("client_tags", "i4", 4),  # The four charged most, by hash, with that one first.
+        ("client_tags", "i4", 4),  # Hashes of the four clients charged most, the top client first.
         ("client_bytes", "f4", 4),
-        ("start", "i4"),  # In the text: the costliest name, which ends with a domain's key.
-        ("slot", "i4"),  # In the key table.
-        ("baseline_row", "i4"),  # In the model's baselines; -1 if the key has none.
+        ("start", "i4"),  # The text offset of the costliest name, which ends with a domain's key.
+        ("slot", "i4"),  # The key's slot in the key table.
+        ("baseline_row", "i4"),  # The key's row in the model's baselines, or -1 if it has none.
         ("name_length", "u1"),
         ("key_length", "u1"),
         ("kind", "u1"),
-        ("is_late", "u1"),  # Whether its queries came as a backlog.
+        ("is_late", "u1"),  # Whether the window's queries came as a backlog.
     ],
     align=True,
 )
@@ -40,7 +41,7 @@ WindowRows = Annotated[np.ndarray, WINDOW]
 
 @dataclass(frozen=True)
 class Windows:
-    """Windows, or looks at windows that are still growing, as rows that point into one text."""
+    """Closed windows, or snapshots of growing ones, as rows that point into one text."""
 
     rows: np.ndarray
     text: np.ndarray
@@ -52,14 +53,16 @@ class Windows:
         return Windows(rows_at(self.rows, which), self.text)
 
     def names(self) -> list[bytes]:
+        """Return the costliest name of each window."""
         return text_slices(self.text, self.rows["start"], self.rows["name_length"])
 
     def clients(self) -> list[bytes]:
+        """Return the address of the client charged most in each window."""
         words = np.column_stack([self.rows["client_hi"], self.rows["client_lo"]])
         return list(words.view("V16")[:, 0].tolist())
 
     def keys(self) -> list[bytes]:
-        """Each key: a byte for its kind, then a domain's lower-cased name or a client's address."""
+        """Return each window's key: a byte for its kind, then a lower-cased name or an address."""
         rows = self.rows
         starts = rows["start"] + rows["name_length"] - rows["key_length"]
         keys = [domain_key(name) for name in text_slices(self.text, starts, rows["key_length"])]
@@ -69,5 +72,5 @@ class Windows:
         return keys
 
     def seconds(self) -> np.ndarray:
-        """When each row's 20-second window began."""
+        """Return the start of each row's 20-second window, in epoch seconds."""
         return self.rows["time"] // (WINDOW_SECONDS * SECOND) * WINDOW_SECONDS
