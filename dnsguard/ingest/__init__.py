@@ -1,1 +1,1 @@
-"""Bytes to query batches: captures, logs and dnstap, from files and live."""
+"""Parse captures, logs and dnstap, from files or live sources, into batches of queries."""

@@ -1,4 +1,7 @@
-"""The reader for some content. Each is imported when it is needed, so only then compiled."""
+"""Detect an input's format from its content, and choose the reader for that format.
+
+Each reader is imported only when it is needed, so that unused parsers are not compiled.
+"""
 
 import codecs
 from datetime import tzinfo
@@ -8,11 +11,11 @@ from dnsguard.ingest.reader import FormatReader, UnsupportedLogError
 from dnsguard.ingest.stream import Stream
 
 HEAD_BYTES = 4096
-_MIN_HOLE = 16  # A dnstap file starts with fewer zeros than this.
+_MIN_HOLE = 16  # A hole has at least this many zero bytes. A dnstap file starts with fewer.
 
 
 def skip_hole(stream: Stream) -> None:
-    """Skip the zeros with which a log starts after it was emptied under its writer."""
+    """Skip the leading zero bytes of a log that was truncated while its writer kept it open."""
     if stream.need(_MIN_HOLE) == bytes(_MIN_HOLE):
         while stream.need(1) == b"\0":
             data = stream.data
@@ -22,10 +25,10 @@ def skip_hole(stream: Stream) -> None:
 def reader_for(
     stream: Stream, zone: tzinfo | None, written: float | None, earlier_header: bytes = b""
 ) -> FormatReader:
-    """Choose the reader for a stream.
+    """Return the reader for a stream's format, or raise UnsupportedLogError.
 
-    `written` is when the input was last written, in seconds, or None if it is being followed.
-    `earlier_header` is that of the followed log's previous file.
+    `written` is the input's modification time in epoch seconds, or None if the input is being
+    tailed. `earlier_header` is the header of the tailed log's previous file.
     """
     skip_hole(stream)
     head = stream.need(HEAD_BYTES)

@@ -1,7 +1,8 @@
-"""A DNS message (RFC 1035) to rows: its questions, and its envelope.
+"""Parse a DNS message (RFC 1035) into rows: its questions and its non-question bytes.
 
-The envelope is all else that the sender chose, bar the id: flags, counts, class, and whatever
-follows the first question. It leaves out a well-formed cookie's value, and standard padding.
+The non-question bytes are everything that the sender chose besides the id and the first question's
+name and type: the flags, the counts, the class, and whatever follows the first question. They
+exclude standard padding and the value of a well-formed cookie.
 """
 
 import numpy as np
@@ -14,10 +15,12 @@ from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import append_bytes, big_endian_16, byte, copy_bytes, load, to_i64
 
 HEADER_BYTES, _POINTER = 12, 0xC0
-_PLAIN_HEADER = 0x01000001  # Flags and three counts, as loaded: RD, and one question.
+# The flags and the first three counts of an ordinary query, loaded little-endian: only RD is set,
+# and there is one question.
+_PLAIN_HEADER = 0x01000001
 _CLASS_IN, _TYPE_OPT, _OPT_FIXED = 1, 41, 11
 _COOKIE, _PADDING = 10, 12
-_PADDING_BLOCK = 128  # RFC 8467.
+_PADDING_BLOCK = 128  # RFC 8467 pads queries to a multiple of this many bytes.
 
 
 @inline
@@ -53,7 +56,10 @@ def _read_question(
 def read_response(
     data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void, content: int
 ) -> int:
-    """Keep a response's question, code and size as a row of `content`, if it has them."""
+    """Keep a response's question, rcode and size as a row of `content`, and return the outcome.
+
+    No row is kept unless the message answers a standard query and has a readable question.
+    """
     if not is_response(data, start, end) or byte(data, start + 2) & 0x78:
         return RESPONSE
     if not big_endian_16(data, start + 4) or _read_question(data, start, size, end, sink, row):
@@ -66,13 +72,17 @@ def read_response(
 
 @inline
 def read_query(data: np.ndarray, start: int, size: int, end: int, sink: Sink, row: np.void) -> int:
-    """Read a message of `size` bytes, captured as far as `end`, and return its outcome."""
+    """Parse a query of `size` bytes, captured as far as `end`, and return its outcome.
+
+    A message that is not a valid query is still kept, as a row of unread bytes.
+    """
     if start + HEADER_BYTES <= end:
         flags = byte(data, start + 2)
         if flags & 0x80:
             return keep_unread(sink, row, size, GARBAGE, RESPONSE)
         if flags & 0x78 or big_endian_16(data, start + 4) == 0:
-            is_known = (flags >> 3) == 0 or 4 <= (flags >> 3) <= 5  # A probe, NOTIFY or UPDATE.
+            # The known opcodes are QUERY (here a probe with no question), NOTIFY and UPDATE.
+            is_known = (flags >> 3) == 0 or 4 <= (flags >> 3) <= 5
             return keep_unread(sink, row, size, UNREAD if is_known else GARBAGE, NOT_A_QUERY)
     outcome = _read_question(data, start, size, end, sink, row)
     if outcome != USED:
@@ -102,7 +112,11 @@ def read_query(data: np.ndarray, start: int, size: int, end: int, sink: Sink, ro
 def _read_more_questions(
     data: np.ndarray, start: int, at: int, end: int, sink: Sink, first: np.void
 ) -> None:
-    """They stay in the first one's envelope too, since class and compression can carry data."""
+    """Keep a row for each question after the first, up to the record's limit.
+
+    These questions also stay in the first row's non-question bytes, because their classes and their
+    name compression can carry data.
+    """
     for _ in range(min(big_endian_16(data, start + 4) - 1, sink.filled[SPARE_QUESTIONS])):
         row = row_like(sink, first)
         at = _expand_name(data, start, at, end, sink.text, row)
@@ -118,9 +132,9 @@ def _read_more_questions(
 def _expand_name(
     data: np.ndarray, start: int, at: int, end: int, text: np.ndarray, row: np.void
 ) -> int:
-    """Write a name that may hold pointers, and return where it ends in the message, or -1."""
+    """Decompress a name into the row's text. Return its end in the message, or -1 if invalid."""
     size, after = 0, 0
-    for _ in range(MAX_NAME):  # So that a loop of pointers ends.
+    for _ in range(MAX_NAME):  # The bound ends any loop of compression pointers.
         if at + 2 > end:
             break
         length = byte(data, at)
@@ -141,7 +155,7 @@ def _expand_name(
 def _copy_records(
     data: np.ndarray, at: int, end: int, size: int, text: np.ndarray, out: int, row: np.void
 ) -> None:
-    """End the envelope with what follows the question, and put the cookie after it."""
+    """Append what follows the first question to the row's non-question bytes, then the cookie."""
     cookie = 0
     is_one_opt = (
         at + _OPT_FIXED <= end
@@ -150,7 +164,8 @@ def _copy_records(
         and at + _OPT_FIXED + big_endian_16(data, at + 9) == end
     )
     if is_one_opt:
-        copy_bytes(data, at, _OPT_FIXED - 2, text, out)  # Its length follows from the rest.
+        # RDLENGTH is left out, because the options determine it.
+        copy_bytes(data, at, _OPT_FIXED - 2, text, out)
         at, out = at + _OPT_FIXED, out + _OPT_FIXED - 2
         while at + 4 <= end:
             code, length = big_endian_16(data, at), big_endian_16(data, at + 2)

@@ -1,4 +1,4 @@
-"""dnstap: protobuf messages (dnstap.proto) in Frame Streams (fstrm/control.h)."""
+"""Parse dnstap: protobuf messages (dnstap.proto) carried in Frame Streams (fstrm/control.h)."""
 
 import struct
 
@@ -26,22 +26,23 @@ from dnsguard.ingest.stream import CorruptInputError, Stream
 from dnsguard.jit import Bytes, Ints, inline, kernel, noinline
 from dnsguard.jit.primitives import big_endian_32, byte, load
 
-MAX_FRAME = 2**18  # A query and a response of 64 KiB each fit twice.
+MAX_FRAME = 2**18  # Twice the size of a 64 KiB query plus a 64 KiB response.
 MAX_CONTROL_FRAME = 512
 _CONTENT_TYPE = b"protobuf:dnstap.Dnstap"
 _ACCEPT, _START, _STOP, _READY, _FINISH = range(1, 6)
 _CONTENT_TYPE_FIELD = 1
 
-_VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
+# Protobuf wire types, followed by field numbers and message types from dnstap.proto.
+_VARINT, _FIXED_64, _LENGTH_DELIMITED, _FIXED_32 = 0, 1, 2, 5
 _FIELDS, _MESSAGE = 16, 14
 _TYPE, _QUERY_ADDRESS, _RESPONSE_ADDRESS, _QUERY_PORT = 1, 4, 5, 6
 _QUERY_SECONDS, _QUERY_MESSAGE, _RESPONSE_SECONDS, _RESPONSE_MESSAGE = 8, 10, 12, 14
-_AUTH_QUERY, _CLIENT_QUERY, _UPDATE_QUERY = 1, 5, 13  # Each one's response is the next number.
+_AUTH_QUERY, _CLIENT_QUERY, _UPDATE_QUERY = 1, 5, 13  # Each response type is its query type plus 1.
 
 
 @inline
 def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
-    """Its low 56 bits, and where it ends: past `end` if it is cut."""
+    """Return a varint's low 56 bits and its end offset, which is past `end` if it is truncated."""
     value = shift = 0
     while at < end:
         part, at = byte(data, at), at + 1
@@ -53,15 +54,19 @@ def _varint(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 
 @noinline
 def _read_fields(data: np.ndarray, at: int, end: int, fields: np.ndarray) -> bool:
-    """Note each field f in fields[2 * f :] as its number, or its size and place. Absent is -1."""
+    """Index a protobuf message's fields, and return whether the message is well formed.
+
+    For field number f, fields[2 * f] gets the integer value or the length in bytes, and
+    fields[2 * f + 1] gets the offset of those bytes. Whatever is absent is -1.
+    """
     for place in range(2 * _FIELDS):
         fields[place] = -1
     while at < end:
         key, at = _varint(data, at, end)
         wire, value, start = key & 7, 0, -1
-        if wire in (_VARINT, _SIZED):
+        if wire in (_VARINT, _LENGTH_DELIMITED):
             value, at = _varint(data, at, end)
-            if wire == _SIZED:
+            if wire == _LENGTH_DELIMITED:
                 start, at = at, at + value
         elif wire == _FIXED_32 and at + 4 <= end:
             value, at = load(data, at, 4), at + 4
@@ -75,15 +80,16 @@ def _read_fields(data: np.ndarray, at: int, end: int, fields: np.ndarray) -> boo
 
 
 @inline
-def _bytes_of(fields: np.ndarray, field: int) -> tuple[int, int]:
-    """A field's place and size, which is 0 if it holds no bytes."""
+def _bytes_field(fields: np.ndarray, field: int) -> tuple[int, int]:
+    """Return the offset and size of a field's bytes. The size is 0 if the field has none."""
     start = fields[2 * field + 1]
     return start, fields[2 * field] if start >= 0 else 0
 
 
 @inline
 def _address(data: np.ndarray, fields: np.ndarray, field: int) -> tuple[int, int]:
-    at, size = _bytes_of(fields, field)
+    """Return the high and low words of the IP address in a field, or zeros if it has none."""
+    at, size = _bytes_field(fields, field)
     if size == 16:
         return load(data, at, 8), load(data, at + 8, 8)
     return 0, mapped_ipv4(load(data, at, 4)) if size == 4 else 0
@@ -91,6 +97,10 @@ def _address(data: np.ndarray, fields: np.ndarray, field: int) -> tuple[int, int
 
 @inline
 def _time(fields: np.ndarray, field: int, otherwise: int) -> int:
+    """Return nanoseconds since the epoch from a seconds field and the nanoseconds field after it.
+
+    Return `otherwise` if the seconds are absent or out of range.
+    """
     seconds, nanoseconds = fields[2 * field], fields[2 * field + 2]
     return int(seconds * SECOND + max(nanoseconds, 0)) if 0 < seconds < 2**32 else otherwise
 
@@ -105,22 +115,25 @@ def _read_frame(
     best: np.ndarray,
     sink: Sink,
 ) -> int:
+    """Parse one dnstap data frame into the sink, and return the frame's outcome."""
     is_whole = _read_fields(data, at, end, fields)
-    at, size = _bytes_of(fields, _MESSAGE)
+    at, size = _bytes_field(fields, _MESSAGE)
     if not is_whole or not _read_fields(data, at, at + size, fields) or fields[2 * _TYPE] < 1:
         return MALFORMED
     is_reply = fields[2 * _TYPE] % 2 == 0
     role = fields[2 * _TYPE] - is_reply
     if role >= _UPDATE_QUERY:
         return NOT_A_QUERY
-    is_clients = role in (_CLIENT_QUERY, _AUTH_QUERY)
-    at, size = _bytes_of(fields, _RESPONSE_MESSAGE if is_reply else _QUERY_MESSAGE)
+    from_client = role in (_CLIENT_QUERY, _AUTH_QUERY)
+    at, size = _bytes_field(fields, _RESPONSE_MESSAGE if is_reply else _QUERY_MESSAGE)
     if not size:
         return RESPONSE if is_reply else NO_NAME
     if size > 0xFFFF:
         return MALFORMED
-    is_used = is_best_record_kind(best, (CLIENT_QUERY if is_clients else UPSTREAM_QUERY) + is_reply)
-    if not is_used and not is_clients:
+    is_used = is_best_record_kind(
+        best, (CLIENT_QUERY if from_client else UPSTREAM_QUERY) + is_reply
+    )
+    if not is_used and not from_client:
         return RESPONSE if is_reply else FORWARDED_COPY
 
     first, second = (
@@ -131,7 +144,7 @@ def _read_frame(
         return NO_TIME if is_used else RESPONSE
     row["client_hi"], row["client_lo"] = _address(data, fields, _QUERY_ADDRESS)
     row["server_hi"], row["server_lo"] = _address(data, fields, _RESPONSE_ADDRESS)
-    row["port"], row["flags"] = max(fields[2 * _QUERY_PORT], 0) & 0xFFFF, TO_RESOLVER * is_clients
+    row["port"], row["flags"] = max(fields[2 * _QUERY_PORT], 0) & 0xFFFF, TO_RESOLVER * from_client
     if is_reply:
         return read_response(data, at, size, at + size, sink, row, QUESTION if is_used else ANSWER)
     return read_query(data, at, size, at + size, sink, row)
@@ -139,7 +152,7 @@ def _read_frame(
 
 @kernel
 def _scan_frames(data: Bytes, arrival: int, fields: Ints, best: Ints, sink: Sink) -> int:
-    """Read whole frames up to a control frame, and return how many bytes they took."""
+    """Parse complete data frames up to the next control frame, and return the bytes consumed."""
     at = 0
     while at + 4 <= len(data) and has_room_for_record(sink):
         size = big_endian_32(data, at)
@@ -157,14 +170,21 @@ def _control_frame(kind: int, fields: bytes = b"") -> bytes:
 
 
 class FrameStream:
-    """One sender's bytes in, rows and replies out. The caller owns the file or the socket."""
+    """The Frame Streams protocol for one sender. The caller owns the file or the socket.
+
+    `scan` turns the sender's bytes into rows, and leaves in `replies` any control frames that the
+    caller should send back.
+    """
 
     def __init__(self) -> None:
-        self.replies, self.has_started, self._is_two_way = b"", False, False
+        self.replies, self.has_started, self._is_bidirectional = b"", False, False
         self._fields, self.best = np.zeros(2 * _FIELDS, np.int64), np.array([NO_KIND])
 
     def scan(self, data: np.ndarray, arrival: int, sink: Sink) -> int:
-        """Return how many bytes were taken. `arrival` dates a frame with no time, unless -1."""
+        """Parse one control frame or a run of data frames, and return the bytes consumed.
+
+        A frame with no timestamp is dated `arrival`, or is skipped if `arrival` is -1.
+        """
         if len(data) < 4:
             return 0
         if (size := big_endian_32(data, 0)) == 0:
@@ -175,11 +195,14 @@ class FrameStream:
             raise CorruptInputError(
                 f"a frame claims {size:,} bytes, and the limit is {MAX_FRAME:,}"
             )
-        if self.best[0] == NO_KIND:  # A resolver may ask the root before any client asks it.
+        # Look ahead for client queries, because a resolver may query the root servers before any
+        # client has queried the resolver.
+        if self.best[0] == NO_KIND:
             _scan_frames(data[:LOOK_AHEAD], arrival, self._fields, self.best, scratch_sink(sink))
         return _scan_frames(data, arrival, self._fields, self.best, sink)
 
     def _read_control(self, frame: bytes) -> int:
+        """Handle a control frame and return its size, or 0 if the frame is still incomplete."""
         if len(frame) < 8:
             return 0
         if not 4 <= (size := int.from_bytes(frame[4:8])) <= MAX_CONTROL_FRAME:
@@ -189,16 +212,16 @@ class FrameStream:
         if len(frame) < 8 + size:
             return 0
         kind, fields = int.from_bytes(frame[8:12]), frame[12 : 8 + size]
-        ours = struct.pack(">2I", _CONTENT_TYPE_FIELD, len(_CONTENT_TYPE)) + _CONTENT_TYPE
-        if kind in (_READY, _START) and fields and ours not in fields:
+        content_type = struct.pack(">2I", _CONTENT_TYPE_FIELD, len(_CONTENT_TYPE)) + _CONTENT_TYPE
+        if kind in (_READY, _START) and fields and content_type not in fields:
             raise CorruptInputError(f"its content type is not {_CONTENT_TYPE.decode()}")
         if kind == _READY:
-            self.replies, self._is_two_way = _control_frame(_ACCEPT, ours), True
+            self.replies, self._is_bidirectional = _control_frame(_ACCEPT, content_type), True
         elif kind == _START:
             self.has_started = True
-        elif kind == _STOP and self._is_two_way:
+        elif kind == _STOP and self._is_bidirectional:
             self.replies += _control_frame(_FINISH)
-            self._is_two_way = False
+            self._is_bidirectional = False
         return 8 + size
 
 

@@ -1,4 +1,4 @@
-"""The likely cause when an input gives no query, or few."""
+"""Explain to the operator why an input gave no queries, or few."""
 
 from dnsguard.errors import InputError
 from dnsguard.ingest.stats import ParseStats
@@ -25,21 +25,23 @@ _HINTS = {
     "other_traffic": "If DNS runs on another port here, set `ports` in the configuration.",
     "other_line": "If it is a resolver's log, turn on its logging of queries.",
 }
-# These outnumber most causes, but are the cause only when there is nothing else.
+# These reasons are common in healthy input, so they are blamed only if no other reason occurs.
 _ORDINARY = ("response", "other_line", "tcp_overhead", "duplicate", "forwarded")
 
 
 def likely_cause(stats: ParseStats) -> str:
-    """The reason that counts most against the input."""
+    """Return the reason for skipping records that best explains the lack of queries."""
     skipped = stats.skipped()
     return max(skipped, key=lambda why: min(skipped[why], 0.5 if why in _ORDINARY else 2**63))
 
 
 def hint(stats: ParseStats) -> str:
+    """Return advice on how to fix an input that gave no queries."""
     return _HINTS.get(likely_cause(stats), FORMATS) if stats.read else "Check that the capture ran."
 
 
 def unreadable(name: str, error: OSError) -> InputError:
+    """Return the error to raise for a file that the operating system cannot read."""
     return InputError(
         f"Cannot read {name!r}: {error.strerror}. Check the path and its permissions."
     )

@@ -1,17 +1,17 @@
-"""How each format begins."""
+"""Recognise input formats by their first bytes."""
 
 import codecs
 import re
 import struct
 
-# For each, the nanoseconds in a unit of time and the size of a record's header. The last is the
-# "modified" format of some old Linux systems and of AVM's routers.
+# Each pcap magic number maps to the nanoseconds per timestamp unit and the size of a record header.
+# The last entry is the "modified" format of some old Linux systems and of AVM's routers.
 PCAP_MAGICS = {0xA1B2C3D4: (1000, 16), 0xA1B23C4D: (1, 16), 0xA1B2CD34: (1000, 24)}
 PCAPNG_SECTION = 0x0A0D0D0A
 _BYTE_ORDER_MAGIC = 0x1A2B3C4D
 _FRAME_STREAM_START = 2
 
-# The columns that a standard dns.log of Zeek's starts with, and the form of such a row.
+# The leading columns of a standard Zeek dns.log, and a pattern that matches a row of such a log.
 _ZEEK_FIELDS_LINE = (
     b"#fields ts uid id.orig_h id.orig_p id.resp_h id.resp_p proto trans_id rtt query qclass "
     b"qclass_name qtype qtype_name rcode rcode_name AA TC RD RA Z answers TTLs rejected"
@@ -27,6 +27,7 @@ def is_pcap(head: bytes) -> bool:
 
 
 def pcapng_byte_order(section: bytes) -> str | None:
+    """Return the `struct` byte order of a pcapng section header, or None if it is invalid."""
     orders = {struct.pack(order + "I", _BYTE_ORDER_MAGIC): order for order in "<>"}
     return orders.get(section[8:12])
 
@@ -45,10 +46,11 @@ def is_zeek_table(head: bytes) -> bool:
 
 
 def missing_zeek_header(head: bytes, earlier_header: bytes) -> bytes:
-    """Return the header for Zeek rows that have none, or nothing if these are not such rows.
+    """Return a header for Zeek rows that lack one, or b"" if `head` does not hold Zeek rows.
 
-    Zeek writes no new header after logrotate's `copytruncate`. The header of the log's earlier
-    file is tried first, and then Zeek's standard columns. The first line may have been cut.
+    Zeek writes no new header after logrotate's `copytruncate`. The header of the log's earlier file
+    is tried first, and then Zeek's standard columns. Two lines are examined, because the first may
+    be truncated.
     """
     rows = head.splitlines()[:2]
     if fields := re.search(rb"(?m)^#fields(.)(.*)", earlier_header):

@@ -1,4 +1,4 @@
-"""What the readers of all formats have in common."""
+"""The base class and the helpers that the readers of all input formats share."""
 
 from collections.abc import Iterator
 
@@ -11,13 +11,17 @@ from dnsguard.ingest.stats import ParseStats
 from dnsguard.ingest.stream import CorruptInputError, Stream
 from dnsguard.jit import inline
 
-LOG_LATENESS = 5 * SECOND  # A resolver's threads write side by side, and some after the reply.
-LOOK_AHEAD = 2**20  # So many bytes are searched for a better kind of record before any is used.
+# How far out of order a resolver's log may be. Its threads write concurrently, and some resolvers
+# log a query only after the reply.
+LOG_LATENESS = 5 * SECOND
+# This many bytes are searched for the best kind of record before any record is used.
+LOOK_AHEAD = 2**20
 
-# What a record shows of a look-up, best first. An input's best kind stands for its queries.
+# The kinds of record that can show a DNS lookup, best first. Only the best kind that an input
+# contains is counted as the input's queries.
 CLIENT_QUERY, CLIENT_RESPONSE, UPSTREAM_QUERY, UPSTREAM_RESPONSE, NO_KIND = range(5)
 _UPSTREAM = "Only the resolver's own {} are logged, so every query seems to come from it."
-_STAND_IN_NOTES = {
+_FALLBACK_NOTES = {
     CLIENT_RESPONSE: "Only responses are logged, so unanswered queries are missed.",
     UPSTREAM_QUERY: _UPSTREAM.format("queries"),
     UPSTREAM_RESPONSE: _UPSTREAM.format("responses"),
@@ -26,45 +30,48 @@ _STAND_IN_NOTES = {
 
 @inline
 def is_best_record_kind(best: np.ndarray, kind: int) -> bool:
-    """Note a record's kind in best[0], and say whether the input has shown none better."""
+    """Keep the best kind of record seen so far in best[0], and return whether `kind` is it."""
     best[0] = min(best[0], kind)
     return bool(best[0] == kind)
 
 
 def fallback_notes(best: np.ndarray) -> list[str]:
-    return [note for kind, note in _STAND_IN_NOTES.items() if kind == best[0]]
+    """Return a warning for the operator if the input's best records are not client queries."""
+    return [note for kind, note in _FALLBACK_NOTES.items() if kind == best[0]]
 
 
 class UnsupportedLogError(CorruptInputError):
-    """No DNS log that can be read. The message goes on from the input's name."""
+    """The input is not a supported DNS log. The message is worded to follow the input's name."""
 
 
 class FormatReader:
-    lateness = 0  # How far a row may trail the newest before it.
-    is_recognised = True  # Any text may be a log, until its lines show otherwise.
+    """The base class of the readers, each of which parses a stream in one format into rows."""
+
+    lateness = 0  # How many nanoseconds a row may be older than the newest row before it.
+    is_recognised = True  # Readers of headerless logs keep this False until a line is recognised.
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
 
     def scan(self, sink: Sink) -> int:
-        """Read what is at hand, and return how many bytes that took: 0 if it needs more."""
+        """Parse buffered input into the sink, and return the bytes used: 0 if more are needed."""
         raise NotImplementedError
 
     def flush(self, sink: Sink) -> None:
-        """At the end of the input, give up as much of what is held as the sink takes."""
+        """At the end of the input, move as much still-buffered data into the sink as fits."""
 
     def notes(self) -> list[str]:
-        """What the operator should know of this input so far."""
+        """Return remarks for the operator about the input so far, such as what it omits."""
         return []
 
     def header(self) -> bytes:
-        """The lines that the log's next file needs, should it come without a header."""
+        """Return the header lines to assume if the log's next file has no header."""
         return b""
 
     def batches(
         self, stats: ParseStats, ports: np.ndarray, limit: float = np.inf
     ) -> Iterator[Batch]:
-        """Read to the end, or until `limit` bytes are taken. No batch is empty."""
+        """Yield non-empty batches until the input ends or `limit` bytes have been consumed."""
         stream, sink = self.stream, Sink.empty(stats, ports)
         while stream.consumed < limit:
             taken = self.scan(sink)
@@ -79,6 +86,7 @@ class FormatReader:
                     return
 
     def leftovers(self, stats: ParseStats, ports: np.ndarray) -> Iterator[Batch]:
+        """Yield batches of the data that the reader still buffers, such as partial messages."""
         while True:
             self.flush(sink := Sink.empty(stats, ports))
             if not sink.filled[ROWS]:
@@ -87,5 +95,5 @@ class FormatReader:
 
 
 def scratch_sink(sink: Sink) -> Sink:
-    """For a look ahead, whose rows and counts are thrown away."""
+    """Return a throwaway sink, for looking ahead without keeping any rows or counts."""
     return Sink.empty(ParseStats(), sink.dns_ports)

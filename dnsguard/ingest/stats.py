@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-# What became of a record: a packet, a line or a frame, or each question of one that has several.
+# What can become of a record. A record is a packet, a log line or a dnstap frame; where one holds
+# several questions, each question counts as a record.
 OUTCOMES = (
     "used",
     "response",
@@ -39,17 +40,17 @@ OUTCOMES = (
     UNKNOWN_LINK_TYPE,
     NO_TIME,
     NO_NAME,
-    COUNTED_SEPARATELY,  # No outcome: what the record holds is counted by itself, now or later.
-    LOST,  # No outcome either: records that never arrived, or pieces that found no room.
+    COUNTED_SEPARATELY,  # Not an outcome: the record's contents are counted instead, now or later.
+    LOST,  # Not an outcome: records that never arrived, or fragments with no room to be stored.
 ) = range(len(OUTCOMES) + 2)
 
-# What `blindness` remembers of a log.
+# The state with which `logs/unreadable.py` detects that a log can no longer be parsed.
 LOG_HEALTH = np.dtype(
     [
-        ("run", "i8"),  # Records since the last query.
-        ("longest_run", "i8"),
+        ("run", "i8"),  # Consecutive records that gave no query.
+        ("longest_run", "i8"),  # The longest run that ended in a query.
         ("skipped", "i8"),  # Records that gave no query while the log could be read.
-        ("broken_score", "i8"),
+        ("broken_score", "i8"),  # Rises with each broken record and falls with each query.
         ("is_unreadable", "i8"),
         ("unreadable_periods", "i8"),
     ]
@@ -58,7 +59,7 @@ LOG_HEALTH = np.dtype(
 
 @dataclass
 class ParseStats:
-    """Records by outcome, so that read = used + skipped."""
+    """Counts of records by outcome. Every record that is read is either used or skipped."""
 
     counts: np.ndarray = field(default_factory=lambda: np.zeros(LOST + 1, np.int64))
     log_health: np.ndarray = field(default_factory=lambda: np.zeros(1, LOG_HEALTH))
@@ -81,20 +82,21 @@ class ParseStats:
 
     @property
     def unparsed(self) -> int:
-        """Records that should have been queries."""
+        """The number of records that may have been queries but could not be parsed."""
         return int(self.counts[[CUT_SHORT, MALFORMED, TOO_LONG, NO_TIME]].sum())
 
     @property
     def is_largely_unparsed(self) -> bool:
-        """Whether more than a tenth of what should have been queries could not be read."""
+        """Whether unparsed records are more than a tenth of the used and unparsed together."""
         return 9 * self.unparsed > self.used
 
     @property
     def unreadable_periods(self) -> int:
-        """How often a log's queries have stopped while its lines went on."""
+        """The number of times that a log stopped giving queries while it still gave lines."""
         return int(self.log_health["unreadable_periods"][0])
 
     def skipped(self) -> dict[str, int]:
+        """Return the number of skipped records for each reason."""
         return dict(zip(OUTCOMES[1:], self.counts[1 : len(OUTCOMES)].tolist(), strict=True))
 
     def __str__(self) -> str:

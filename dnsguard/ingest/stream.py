@@ -1,4 +1,4 @@
-"""A file or a pipe as a window of decompressed bytes that moves forwards."""
+"""Read a file or a pipe through a sliding buffer, decompressing the input if necessary."""
 
 import bz2
 import lzma
@@ -15,13 +15,17 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-MAX_RECORD = 2**20  # A packet, a pcapng block or a line. Captures stop at 256 KiB a packet.
-_PACKED_READ = 2**16
-MAX_WINDOW_LOG = 27  # Of xz and zstd: 128 MiB, which is the most that any of their levels uses.
-MAX_RATIO, FREE_BYTES = 500, 2**24  # A file may expand to the sum of so many times and bytes.
-_STEP_BYTES = 2**12  # A header that Python reads takes as long as this much of records.
+# The size limit for a packet, a pcapng block or a line. Capture tools stop at 256 KiB a packet.
+MAX_RECORD = 2**20
+_COMPRESSED_READ_BYTES = 2**16
+MAX_WINDOW_LOG = 27  # Limits xz and zstd windows to 128 MiB, the most that any preset level uses.
+# A compressed file may expand to FREE_BYTES plus MAX_RATIO times the compressed bytes read.
+MAX_RATIO, FREE_BYTES = 500, 2**24
+# Each call of `consume` also counts as this many bytes of expansion, because a header that is
+# parsed in Python takes as long as this many bytes of records.
+_BYTES_PER_CONSUME = 2**12
 
-# The libraries' file objects would be shorter, but isal's drops the end of a cut file.
+# The libraries' file objects would need less code, but isal's drops the end of a truncated file.
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\x1f\x8b": lambda: igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP),
     b"BZh": bz2.BZ2Decompressor,
@@ -30,7 +34,13 @@ _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
         options={zstd.DecompressionParameter.window_log_max: MAX_WINDOW_LOG}
     ),
 }
-_FAULTS: tuple[Any, ...] = (EOFError, OSError, igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError)
+_READ_ERRORS: tuple[Any, ...] = (
+    EOFError,
+    OSError,
+    igzip_lib.IsalError,
+    lzma.LZMAError,
+    zstd.ZstdError,
+)
 
 
 class CorruptInputError(Exception):
@@ -38,10 +48,12 @@ class CorruptInputError(Exception):
 
 
 class BombError(Exception):
-    """A stream's `fault`, if it expands as no real input does."""
+    """Stored in `Stream.fault` when the input expands like a decompression bomb."""
 
 
 class Stream:
+    """A buffered input: parsers read `data` and call `consume`, and `refill` reads more."""
+
     def __init__(self, file: BufferedIOBase, chunk: int = 3 * MAX_RECORD) -> None:
         self._file, self._chunk = file, chunk
         self._buffer = np.empty(chunk + MAX_RECORD + 1, np.uint8)
@@ -49,15 +61,18 @@ class Stream:
         self._begin()
 
     def _begin(self) -> None:
-        self._packed, self._start, self._stop = self._file.read(6), 0, 0
-        self.file_position, self.consumed, self._steps = len(self._packed), 0, 0
+        """Reset the stream's state, and detect compression from the file's first bytes."""
+        self._compressed, self._start, self._stop = self._file.read(6), 0, 0
+        self.file_position, self.consumed, self._consume_calls = len(self._compressed), 0, 0
         self.fault: Exception | None = None  # Why reading stopped early, if it did.
         self.is_last = False  # Whether `data` runs to the end of the input.
-        kinds = (make for magic, make in _DECOMPRESSORS.items() if self._packed.startswith(magic))
+        kinds = (
+            make for magic, make in _DECOMPRESSORS.items() if self._compressed.startswith(magic)
+        )
         self._make_decompressor = next(kinds, None)
         self._decompressor = self._make_decompressor and self._make_decompressor()
         if not self._decompressor:
-            self.append(self._packed)
+            self.append(self._compressed)
 
     @property
     def data(self) -> np.ndarray:
@@ -69,16 +84,17 @@ class Stream:
         return self._decompressor is not None
 
     def consume(self, size: int) -> None:
+        """Drop `size` bytes from the front of `data`, and end the stream if it expands too much."""
         self._start += size
         self.consumed += size
-        self._steps += 1
-        work = self.consumed + self._steps * _STEP_BYTES
+        self._consume_calls += 1
+        work = self.consumed + self._consume_calls * _BYTES_PER_CONSUME
         if self._decompressor and work > FREE_BYTES + MAX_RATIO * self.file_position:
             self.fault = BombError(f"it expands more than the limit of {MAX_RATIO} times")
             self._start, self.is_last = self._stop, True
 
     def seek(self, offset: int) -> None:
-        """Go to a place in the decompressed bytes."""
+        """Move to an offset in the decompressed bytes."""
         if self._decompressor:
             if offset < self.consumed:
                 self._file.seek(0)
@@ -90,18 +106,19 @@ class Stream:
             self._start, self._stop, self.is_last = 0, 0, False
 
     def append(self, more: bytes) -> int:
+        """Add bytes to the end of `data`, and return how many were added."""
         self._buffer.data[self._stop : self._stop + len(more)] = more
         self._stop += len(more)
         return len(more)
 
     def need(self, size: int) -> bytes:
-        """The next `size` bytes, or all that is left if that is fewer."""
+        """Return the next `size` bytes without consuming them, or fewer if the input ends."""
         while len(self.data) < size and self.refill():
             pass
         return self.data[:size].tobytes()
 
     def refill(self) -> bool:
-        """Read on, and say whether there was more."""
+        """Read more input into `data`, and return whether any bytes were added."""
         kept = len(self.data)
         if kept > MAX_RECORD:
             raise CorruptInputError(f"a record is longer than the limit of {MAX_RECORD:,} bytes")
@@ -111,33 +128,34 @@ class Stream:
         try:
             while not self.is_last and (room := kept + self._chunk - self._stop):
                 self.is_last = not read(room)
-        except _FAULTS as error:
+        except _READ_ERRORS as error:
             self.fault, self.is_last = error, True
         return self._stop > kept
 
-    def _read_plain(self, most: int) -> int:
-        size = self._file.readinto1(self._buffer.data[self._stop : self._stop + most])
+    def _read_plain(self, max_bytes: int) -> int:
+        size = self._file.readinto1(self._buffer.data[self._stop : self._stop + max_bytes])
         self._stop += size
         self.file_position += size
         return size
 
-    def _read_packed(self) -> bytes:
-        packed = self._file.read1(_PACKED_READ)
-        self.file_position += len(packed)
-        return packed
+    def _read_compressed(self) -> bytes:
+        compressed = self._file.read1(_COMPRESSED_READ_BYTES)
+        self.file_position += len(compressed)
+        return compressed
 
-    def _decompress(self, most: int) -> int:
+    def _decompress(self, max_bytes: int) -> int:
+        """Append up to `max_bytes` of decompressed data, and return how many: 0 at the end."""
         assert self._decompressor and self._make_decompressor
         while True:
-            if self._decompressor.eof:  # Archives may be joined end to end.
-                self._packed = self._decompressor.unused_data or self._read_packed()
-                if not self._packed:
+            if self._decompressor.eof:  # Compressed streams may be concatenated.
+                self._compressed = self._decompressor.unused_data or self._read_compressed()
+                if not self._compressed:
                     return 0
                 self._decompressor = self._make_decompressor()
-            packed, self._packed = self._packed, b""
-            if plain := self._decompressor.decompress(packed, most):
+            compressed, self._compressed = self._compressed, b""
+            if plain := self._decompressor.decompress(compressed, max_bytes):
                 return self.append(plain)
             if not self._decompressor.eof:
-                self._packed = self._read_packed()
-                if not self._packed:
+                self._compressed = self._read_compressed()
+                if not self._compressed:
                     raise EOFError("it ends in mid-stream")
