@@ -1,1 +1,1 @@
-"""The text logs of resolvers, Zeek and Suricata to query rows."""
+"""Parse the text logs of resolvers, Zeek and Suricata into query rows."""

@@ -1,4 +1,4 @@
-"""Records in JSON: Zeek's, Suricata's EVE 2 and 3, and the journal's and Docker's wrappers."""
+"""Parse JSON records: Zeek, Suricata EVE versions 2 and 3, and journald and Docker wrappers."""
 
 import numpy as np
 
@@ -70,7 +70,8 @@ _VALUES = keyword_table(numbered(0, "dns query|request answer response"))
 
 
 @inline
-def _read_afresh(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> int:
+def _index_object(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> int:
+    """Clear `spans`, index the JSON object at `at`, and return its end offset, or -1."""
     for place in range(2 * _OTHER_TIME + 2):
         spans[place] = 0
     return read_object(data, at, end, _KEYS, spans)
@@ -78,15 +79,15 @@ def _read_afresh(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> int:
 
 @noinline
 def open_record(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> tuple[bool, int, int]:
-    """Find a record's fields. Return whether it is whole, and its time's kind and value."""
-    if _read_afresh(data, at, end, spans) < 0:
+    """Index a record's fields. Return whether it is valid, and its timestamp's kind and value."""
+    if _index_object(data, at, end, spans) < 0:
         return False, NO_TIMESTAMP, -1
     at, end = span(spans, TIME if has(spans, TIME) else _OTHER_TIME)
     kind, time, _ = read_timestamp(data, at, end)
     if kind != NO_TIMESTAMP:
         return True, kind, time
-    # A whole number is Zeek's milliseconds or the journal's microseconds, unless it has the ten
-    # digits of seconds that some tool has stripped of their `.0`.
+    # An integer is Zeek's milliseconds or the journal's microseconds. With exactly ten digits,
+    # however, it is seconds from which some tool has stripped the `.0`.
     whole, unit = read_number(data, at, end), 10**6 if has(spans, TIME) else 10**3
     if whole < 0 or end - at == 10:
         time = read_time(data, at, end)
@@ -97,6 +98,7 @@ def open_record(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> tuple
 
 @inline
 def is_wrapper(spans: np.ndarray) -> bool:
+    """Return whether the record only wraps another log line, as journald's and Docker's do."""
     return has(spans, MESSAGE) and not has(spans, CLIENT)
 
 
@@ -109,11 +111,12 @@ def _swap(spans: np.ndarray, one: int, other: int) -> None:
 
 @noinline
 def read_record(data: np.ndarray, kind: int, time: int, work: Workspace, sink: Sink) -> int:
-    """Read the record that `open_record` has found."""
+    """Parse the record that `open_record` has indexed into the sink, and return its outcome."""
     spans, direction = work.spans, -1
     if has(spans, _EVENT_TYPE):
         at, end = span(spans, _EVENT_TYPE)
-        if keyword_number(_VALUES, data, at, end) != _IS_DNS:  # Alerts repeat the `dns` object.
+        # Suricata's alerts repeat the `dns` object, and must not be counted again.
+        if keyword_number(_VALUES, data, at, end) != _IS_DNS:
             return OTHER_LINE
         work.seen[EVE] = 1
         at, end = span(spans, _DNS)
@@ -150,9 +153,10 @@ def read_record(data: np.ndarray, kind: int, time: int, work: Workspace, sink: S
 
 @inline
 def _answer_bytes(data: np.ndarray, work: Workspace) -> int:
+    """Return the total length of the `rdata` text in an EVE record's answers, up to 65,535."""
     (at, end), total = span(work.spans, ANSWERS), 0
     while 0 < at < end:
-        at = _read_afresh(data, next_item(data, at, end), end, work.inner_spans)
+        at = _index_object(data, next_item(data, at, end), end, work.inner_spans)
         first, last = span(work.inner_spans, _RDATA)
         total += last - first
     return min(total, 0xFFFF)
@@ -160,6 +164,7 @@ def _answer_bytes(data: np.ndarray, work: Workspace) -> int:
 
 @inline
 def _read_eve(data: np.ndarray, is_request: bool, work: Workspace, sink: Sink, row: np.void) -> int:
+    """Keep a row for each question of a Suricata EVE record, and return the record's outcome."""
     content = (
         QUESTION
         if is_best_record_kind(work.best, CLIENT_QUERY if is_request else CLIENT_RESPONSE)
@@ -170,10 +175,10 @@ def _read_eve(data: np.ndarray, is_request: bool, work: Workspace, sink: Sink, r
         set_rcode(data, at, end, row)
         row["answer_bytes"] = _answer_bytes(data, work)
     (item, stop), outcome = span(work.spans, _QUERIES), NO_NAME if is_request else RESPONSE
-    question = work.inner_spans if stop else work.spans  # Version 3 has a list of them.
+    question = work.inner_spans if stop else work.spans  # EVE version 3 has a list of questions.
     for count in range(1 + MAX_EXTRA_QUESTIONS + 1):
         if stop:
-            item = _read_afresh(data, next_item(data, item, stop), stop, question)
+            item = _index_object(data, next_item(data, item, stop), stop, question)
         at, end = span(question, _RRNAME)
         if item < 0 or not end:
             break

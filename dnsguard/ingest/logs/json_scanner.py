@@ -1,4 +1,4 @@
-"""JSON (RFC 8259), one level at a time and with no recursion, so nesting needs no limit."""
+"""Scan JSON (RFC 8259) one level at a time. There is no recursion, so nesting needs no limit."""
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def _closing_quote(data: np.ndarray, at: int, end: int) -> int:
 
 @inline
 def _value_end(data: np.ndarray, at: int, end: int) -> int:
-    """Of a number, a word, a list or an object."""
+    """Return the end offset of the number, literal, array or object that starts at `at`."""
     depth = 0
     while at < end:
         value = byte(data, at)
@@ -59,9 +59,10 @@ def _value_end(data: np.ndarray, at: int, end: int) -> int:
 
 @noinline
 def read_object(data: np.ndarray, at: int, end: int, keys: np.ndarray, spans: np.ndarray) -> int:
-    """Note where the values of known keys lie, strings without their quotes.
+    """Index the JSON object at `at`, and return its end offset, or -1 if it is malformed.
 
-    Return where the object that opens at `at` ends, or -1 if it is broken.
+    For a key with number f in the keyword table `keys`, spans[2 * f] and spans[2 * f + 1] get the
+    start and end of the value. A string's span excludes its quotes, and null values are ignored.
     """
     if peek(data, at, end) != OPEN_OBJECT:
         return -1
@@ -88,13 +89,13 @@ def read_object(data: np.ndarray, at: int, end: int, keys: np.ndarray, spans: np
 
 @inline
 def next_item(data: np.ndarray, at: int, end: int) -> int:
-    """From a list's bracket or the end of an item, to the next item."""
+    """Return where an array's next item starts, given the opening bracket or an item's end."""
     return _skip_spaces(data, _skip_spaces(data, at, end) + 1, end)
 
 
 @inline
 def _code_unit(data: np.ndarray, at: int, end: int) -> int:
-    """The number in the `\\uXXXX` at `at`, or below 0 if there is none."""
+    """Return the value of the `\\uXXXX` escape at `at`, or a negative number if there is none."""
     if at + 6 > end or byte(data, at) != BACKSLASH or byte(data, at + 1) != _U:
         return -1
     code = 0
@@ -105,7 +106,10 @@ def _code_unit(data: np.ndarray, at: int, end: int) -> int:
 
 @noinline
 def decode(data: np.ndarray, at: int, end: int, out: np.ndarray) -> int:
-    """Write the bytes of a string, or of the journal's list of numbers, and return how many."""
+    """Unescape a JSON string into `out` as UTF-8, and return the number of bytes written.
+
+    An array of byte values, which is how the systemd journal writes binary data, is decoded too.
+    """
     size = 0
     if at < end and byte(data, at - 1) != QUOTE:
         value = 0
@@ -125,11 +129,11 @@ def decode(data: np.ndarray, at: int, end: int, out: np.ndarray) -> int:
             else:
                 at += 5
                 low = _code_unit(data, at, end)
-                if code >> 10 == 0x36 and low >> 10 == 0x37:  # A pair of surrogates.
+                if code >> 10 == 0x36 and low >> 10 == 0x37:  # A UTF-16 surrogate pair.
                     code, at = 0x10000 + ((code & 0x3FF) << 10 | low & 0x3FF), at + 6
                 more = (code >= 0x80) + (code >= 0x800) + (code >= 0x10000)
                 value = code >> 6 * more | (0xFF80 >> more & 0xFF if more else 0)
-                for shift in range(6 * more - 6, -1, -6):  # As UTF-8.
+                for shift in range(6 * more - 6, -1, -6):  # Encode the code point as UTF-8.
                     store(out, size, 1, value)
                     size, value = size + 1, 0x80 | code >> shift & 0x3F
         store(out, size, 1, value)

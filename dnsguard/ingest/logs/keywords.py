@@ -1,4 +1,4 @@
-"""Tables in which a kernel looks up the words of a log, and those of the DNS mnemonics."""
+"""Hash tables in which compiled code looks up keywords, such as DNS type and rcode names."""
 
 from collections.abc import Mapping
 
@@ -12,38 +12,39 @@ from dnsguard.jit.primitives import byte, fold, load_part
 
 @inline
 def _digest(data: np.ndarray, at: int, end: int) -> int:
-    """Of a word's length and its first and last seven bytes."""
+    """Return a non-zero hash of a word's length and its first and last seven bytes."""
     head = load_part(data, at, min(end - at, 7))
     tail = load_part(data, end - 7, 7) if end - at > 7 else 0
     return fold(head ^ 0x2545F4914F6CDD1D, tail + (end - at) ^ 0x5851F42D4C957F2D) | 1
 
 
 @inline
-def _place(table: np.ndarray, digest: int) -> int:
-    place = digest >> 8 & len(table) - 2
-    while table[place] and table[place] != digest:
-        place = place + 2 & len(table) - 2
-    return place
+def _find_slot(table: np.ndarray, digest: int) -> int:
+    """Return the index of the slot that holds `digest`, or of the free slot where it belongs."""
+    slot = digest >> 8 & len(table) - 2
+    while table[slot] and table[slot] != digest:
+        slot = slot + 2 & len(table) - 2
+    return slot
 
 
 def keyword_table(numbers: Mapping[str, int]) -> np.ndarray:
-    """Pairs of a digest and its word's number, at most a quarter of them in use."""
+    """Build a hash table of (digest, number) pairs for `keyword_number`, at most a quarter full."""
     table = np.tile([0, -1], 4 << len(numbers).bit_length())
     for word, number in numbers.items():
         digest = _digest(np.frombuffer(word.encode() + bytes(8), np.uint8), 0, len(word))
-        place = _place(table, digest)
-        table[place : place + 2] = digest, number
+        slot = _find_slot(table, digest)
+        table[slot : slot + 2] = digest, number
     return table
 
 
 @noinline
 def keyword_number(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
-    """The number of the word in data[at:end], or -1."""
-    return int(table[_place(table, _digest(data, at, end)) + 1]) if at < end else -1
+    """Return the table's number for the word in data[at:end], or -1 if the word is absent."""
+    return int(table[_find_slot(table, _digest(data, at, end)) + 1]) if at < end else -1
 
 
 def numbered(first: int, words: str) -> dict[str, int]:
-    """Consecutive numbers for words. Those joined by | share one."""
+    """Number space-separated words consecutively from `first`. Words joined by | share a number."""
     return {
         word: number
         for number, spellings in enumerate(words.split(), first)
@@ -74,7 +75,10 @@ _RCODES = keyword_table(
 
 @noinline
 def _mnemonic(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
-    """A word of the table, or the number that ends any other: `TYPE99`, `type=99` or `99`."""
+    """Return the 16-bit code for a type or rcode name, or -1.
+
+    A word that is not in the table gives its trailing number, as in `TYPE99`, `type=99` or `99`.
+    """
     number, digits = keyword_number(table, data, at, end), end
     if number < 0:
         while digits > at and is_digit(byte(data, digits - 1)):
@@ -85,6 +89,7 @@ def _mnemonic(table: np.ndarray, data: np.ndarray, at: int, end: int) -> int:
 
 @inline
 def set_type(data: np.ndarray, at: int, end: int, row: np.void) -> None:
+    """Set the row's query type from its name. An unknown type counts as two unknown bytes."""
     number = _mnemonic(_TYPES, data, at, end)
     row["type"] = max(number, 0)
     row["unknown_bytes"] = 2 if number < 0 else 0
@@ -92,6 +97,7 @@ def set_type(data: np.ndarray, at: int, end: int, row: np.void) -> None:
 
 @inline
 def set_rcode(data: np.ndarray, at: int, end: int, row: np.void) -> None:
+    """Set the row's response code from its name, if the name is recognised."""
     number = _mnemonic(_RCODES, data, at, end)
     if number >= 0:
         row["rcode"] = number

@@ -1,7 +1,8 @@
-"""What comes before a line's message: times, and the words of syslog, journals and containers.
+"""Skip the prefix that syslog, journald or a container adds to a line, and find the message.
 
-The attacker writes part of many lines. So a message is recognised only by how it starts, and
-after a program's tag, the first word that no prefix could hold ends the search.
+The attacker controls part of many lines, such as the query name. A message is therefore recognised
+only by how it starts. After the program's tag, the search ends at the first word that cannot be
+part of a prefix.
 """
 
 import codecs
@@ -17,25 +18,29 @@ from dnsguard.ingest.logs.timestamps import ABSOLUTE, NO_TIMESTAMP, read_timesta
 from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import byte, load_part
 
-MAX_PREFIX_WORDS = 8  # Before the tag, and not counting times or numbers.
-NO_MESSAGE, JSON, LOST_LINES = -1, -2, -3  # Messages that belong to no one dialect.
+MAX_PREFIX_WORDS = 8  # The most words before the program's tag, not counting times or numbers.
+# What `find_message` returns in place of a resolver's log format.
+NO_MESSAGE, JSON, LOST_LINES = -1, -2, -3
 
 CLIENT_WORD, QUERY_WORD, _INFO, _REPLY, _COREDNS_INFO, _OVERFLOW = range(6)
 RESPONSE_WORD, _BARE_QUERY, _FILLER = range(6, 9)
 KEYWORDS = keyword_table(
     numbered(0, "client query: info: reply: [INFO] overflow: response: query")
-    # These may stand between a program's tag and its message: a transport, or a severity.
+    # A transport or a severity may stand between a program's tag and its message.
     | numbered(_FILLER, "UDP|TCP|debug|info|notice|warning|warn|error|err|critical|crit")
     | numbered(_FILLER, "DEBUG|INFO|NOTICE|WARNING|WARN|ERROR|CRITICAL")
 )
 _DNSMASQ_QUERY, _BOM = (int.from_bytes(text, "little") for text in (b"query[", codecs.BOM_UTF8))
 _LESS, _GREATER, _OPEN, _CLOSE, _AT, _HASH, _ONE = b"<>[]@#1"
-_RFC_5424_WORDS = 5  # Time, host, program, process and message id.
+_RFC_5424_WORDS = 5  # The header is the time, host, program, process id and message id.
 
 
 @inline
 def _epoch(data: np.ndarray, at: int, end: int) -> int:
-    """Unbound's `[1767225600]` or journalctl's `1767225600.250000`, as against a mere number."""
+    """Return an epoch timestamp in nanoseconds, or -1 for any other word or plain number.
+
+    Unbound writes `[1767225600]`, and journalctl writes `1767225600.250000`.
+    """
     if byte(data, at) == _OPEN and byte(data, end - 1) == _CLOSE:
         return read_time(data, at + 1, end - 1) if end - at >= 11 else -1
     return read_time(data, at, end) if peek(data, at + 10, end) == DOT else -1
@@ -43,6 +48,7 @@ def _epoch(data: np.ndarray, at: int, end: int) -> int:
 
 @inline
 def _skip_structured_data(data: np.ndarray, at: int, end: int) -> int:
+    """Return the offset after the STRUCTURED-DATA part of an RFC 5424 syslog header."""
     while peek(data, at, end) == _OPEN:
         at = find(data, at, end, _CLOSE) + 1
     return find(data, at, end, SPACE)
@@ -52,7 +58,11 @@ def _skip_structured_data(data: np.ndarray, at: int, end: int) -> int:
 def find_message(
     data: np.ndarray, at: int, end: int, kind: int, time: int
 ) -> tuple[int, int, int, int]:
-    """The message's dialect and place, and the fullest time before it, if it beats the given."""
+    """Return the message's log format and offset, and the best timestamp's kind and value.
+
+    The given `kind` and `time` are the best timestamp so far. A timestamp in the prefix replaces
+    the best if it is of a more complete kind, or of the same kind while the best has no fraction.
+    """
     words_left, previous, header_words = MAX_PREFIX_WORDS, -1, -1
     if peek(data, at, end) == _LESS:
         at = find(data, at, end, _GREATER) + 1
@@ -86,11 +96,12 @@ def find_message(
 
         word, last = keyword_number(KEYWORDS, data, at, stop), byte(data, stop - 1)
         is_tag = last == COLON and (stop - at < 2 or byte(data, stop - 2) != COLON)
-        if word == CLIENT_WORD:  # It may also be a host's name.
+        if word == CLIENT_WORD:  # `client` starts a BIND message, but may also be a host's name.
             after = find(data, stop + 1, end, SPACE)
             if peek(data, stop + 1, end) == _AT or find(data, stop, after, _HASH) < after:
                 return BIND, stop + 1, kind, time
-        is_type_0 = word == _BARE_QUERY and not words_left  # dnsmasq then writes no brackets.
+        # For query type 0, dnsmasq writes `query` with no brackets.
+        is_type_0 = word == _BARE_QUERY and not words_left
         if is_type_0 or load_part(data, at, min(stop - at, 6)) == _DNSMASQ_QUERY:
             return DNSMASQ, at + 5, kind, time
         if previous == _COREDNS_INFO and is_digit(last):

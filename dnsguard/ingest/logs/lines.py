@@ -1,4 +1,4 @@
-"""Logs with no header, in which each line says by itself what it is."""
+"""Read logs that have no header, detecting the format of each line separately."""
 
 import time
 from datetime import tzinfo
@@ -25,7 +25,10 @@ from dnsguard.jit import Bytes, inline, kernel
 
 @kernel
 def _scan_lines(data: Bytes, arrival: int, work: Workspace, sink: Sink) -> int:
-    """Read whole lines, and return how many bytes they took. `arrival` is -1 in a replay."""
+    """Parse complete lines, and return the bytes consumed.
+
+    A line with no timestamp is dated `arrival`, or is skipped if `arrival` is -1, as in a replay.
+    """
     start = 0
     while has_room_for_record(sink):
         end = find(data, start, len(data), NEWLINE)
@@ -44,8 +47,9 @@ def _scan_lines(data: Bytes, arrival: int, work: Workspace, sink: Sink) -> int:
 def _read_line(
     data: np.ndarray, at: int, end: int, arrival: int, work: Workspace, sink: Sink
 ) -> int:
+    """Detect one line's format, parse the line into the sink, and return its outcome."""
     kind, time = NO_TIMESTAMP, -1
-    for _ in range(2):  # The line, and then the one that it wraps.
+    for _ in range(2):  # The second pass parses a line that was wrapped in JSON.
         log_format, at, kind, time = find_message(data, at, end, kind, time)
         if log_format == LOST_LINES:
             count_lost_lines(data, at, end, sink)
@@ -69,6 +73,8 @@ def _read_line(
 
 
 class LineLog(TextReader):
+    """The reader for resolvers' logs and for logs of JSON records."""
+
     def __init__(self, stream: Stream, zone: tzinfo | None, written: float | None) -> None:
         super().__init__(stream)
         self._work, self._clock = Workspace.empty(), LocalTimeResolver(zone, written)
@@ -81,7 +87,8 @@ class LineLog(TextReader):
     def scan_lines(self, sink: Sink) -> int:
         data, work, first = self.stream.data, self._work, sink.filled[ROWS]
         arrival = time.time_ns() if self._is_live else -1
-        if not self.is_recognised:  # A log may open with a response, though it has requests.
+        # Look ahead for queries, because a log that has them may still start with a response.
+        if not self.is_recognised:
             _scan_lines(data[:LOOK_AHEAD], arrival, work, scratch_sink(sink))
         taken = _scan_lines(data, arrival, work, sink)
         self._clock.to_utc(sink.batch().rows[first:])

@@ -1,4 +1,4 @@
-"""The programs whose lines can be read, and what the parsers of lines keep between them."""
+"""The supported log formats, and the working state that the line parsers share."""
 
 from typing import NamedTuple
 
@@ -22,13 +22,15 @@ MAX_FIELDS = 32
 
 
 class Workspace(NamedTuple):
-    seen: Ints  # By dialect: 1 once a line of it has come.
-    best: Ints  # For `is_best_record_kind`.
-    spans: Ints
-    inner_spans: Ints
+    """The state and the scratch buffers that the line parsers keep for one log."""
+
+    seen: Ints  # Indexed by log format: 1 once a line in that format has been seen.
+    best: Ints  # The best kind of record seen so far, for `is_best_record_kind`.
+    spans: Ints  # The offsets of the current JSON record's fields.
+    inner_spans: Ints  # The offsets of the fields of one item in the record's queries or answers.
     address: Bytes
     name: Bytes
-    message: Bytes  # A line that came wrapped in JSON.
+    message: Bytes  # The unescaped text of a log line that was wrapped in JSON.
 
     @staticmethod
     def empty() -> "Workspace":

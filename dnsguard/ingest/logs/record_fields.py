@@ -1,6 +1,6 @@
-"""The named fields that Zeek's and Suricata's records share, to a row.
+"""Fill a query row from the named fields that Zeek's and Suricata's records share.
 
-Field f of the record in hand is data[spans[2 * f] : spans[2 * f + 1]], and ends at 0 if unset.
+Field f of the current record is data[spans[2 * f] : spans[2 * f + 1]]. An unset field ends at 0.
 """
 
 import numpy as np
@@ -22,7 +22,8 @@ ZEEK_FIELDS = (
     TYPE_NAME,
 ) = range(len(ZEEK_FIELDS))  # fmt: skip
 
-# A row is written at the reply or at a timeout, but dated by the query. 80 s has been seen.
+# How far out of order a Zeek log may be. Zeek writes a row at the reply or at a timeout, but dates
+# the row by the query. Delays of 80 s have been seen.
 ZEEK_LATENESS = 120 * SECOND
 ZEEK_NOTE = (
     "Zeek logs no EDNS, and no letter case but in original_query: the bound leaves them out."
@@ -31,17 +32,19 @@ ZEEK_NOTE = (
 
 @inline
 def span(spans: np.ndarray, field: int) -> tuple[int, int]:
+    """Return the start and end offsets of a field's value."""
     return spans[2 * field], spans[2 * field + 1]
 
 
 @inline
 def has(spans: np.ndarray, field: int) -> bool:
+    """Return whether a field is set in the current record."""
     return bool(spans[2 * field + 1])
 
 
 @inline
-def _short(data: np.ndarray, spans: np.ndarray, field: int) -> int:
-    """A 16-bit field: 0 if it is unset, and -1 if it is broken."""
+def _read_uint16(data: np.ndarray, spans: np.ndarray, field: int) -> int:
+    """Return a 16-bit field's value: 0 if the field is unset, and -1 if it is invalid."""
     at, end = span(spans, field)
     number = read_number(data, at, end) if end else 0
     return number if number < 2**16 else -1
@@ -56,13 +59,14 @@ def fill_row(
     sink: Sink,
     row: np.void,
 ) -> int:
-    """Give a row its addresses, port, id and numeric type. Return USED, or why it is no query."""
-    server_port, port = _short(data, spans, SERVER_PORT), _short(data, spans, PORT)
-    query_type, opcode = _short(data, spans, TYPE), _short(data, spans, OPCODE)
-    transaction = _short(data, spans, ID)
+    """Set a row's addresses, port, id and type. Return USED, or the reason to skip the record."""
+    server_port, port = _read_uint16(data, spans, SERVER_PORT), _read_uint16(data, spans, PORT)
+    query_type, opcode = _read_uint16(data, spans, TYPE), _read_uint16(data, spans, OPCODE)
+    transaction = _read_uint16(data, spans, ID)
     if min(server_port, port, query_type, opcode, transaction) < 0:
         return MALFORMED
-    if server_port and not sink.dns_ports[server_port]:  # NetBIOS, mDNS and LLMNR share the log.
+    # Zeek's dns.log also holds NetBIOS, mDNS and LLMNR.
+    if server_port and not sink.dns_ports[server_port]:
         return OTHER_TRAFFIC
     if row["time"] < 0:
         return NO_TIME
@@ -75,7 +79,7 @@ def fill_row(
     is_server, row["server_hi"], row["server_lo"] = read_address(data, at, end, scratch)
     if not is_client or (end and not is_server):
         return MALFORMED
-    if opcode:  # Any sender can call its message an update, and the name still carries data.
+    if opcode:  # The attacker can set any opcode, such as UPDATE, and the name still carries data.
         return keep_unread(sink, row, name_size, UNREAD, NOT_A_QUERY) if name_size else NOT_A_QUERY
     if not has(spans, TYPE) and has(spans, TYPE_NAME):
         at, end = span(spans, TYPE_NAME)
@@ -85,14 +89,18 @@ def fill_row(
 
 @inline
 def keep_zeek_nameless(spans: np.ndarray, sink: Sink, row: np.void) -> int:
-    """Count a row with no name. With a type it was a query, and without one only a response."""
+    """Handle a Zeek record that has no name, and return NO_NAME.
+
+    A record with a type was a query, and is kept. A record without a type was only a response.
+    """
     is_query = has(spans, TYPE) or has(spans, TYPE_NAME)
     return keep_nameless(sink, row, NO_NAME) if is_query else NO_NAME
 
 
 @inline
 def add_zeek_answer(data: np.ndarray, spans: np.ndarray, row: np.void) -> None:
-    rcode = _short(data, spans, RCODE)
+    """Set the row's rcode and answer size from a Zeek record, if the record has an rcode."""
+    rcode = _read_uint16(data, spans, RCODE)
     if has(spans, RCODE) and rcode >= 0:
         at, end = span(spans, ANSWERS)
         row["rcode"], row["answer_bytes"] = rcode, min(end - at, 0xFFFF)
@@ -101,4 +109,5 @@ def add_zeek_answer(data: np.ndarray, spans: np.ndarray, row: np.void) -> None:
 
 @inline
 def zeek_name(spans: np.ndarray) -> tuple[int, int]:
+    """Return the span of the query name, preferring `original_query`, which keeps letter case."""
     return span(spans, ORIGINAL_NAME if has(spans, ORIGINAL_NAME) else NAME)

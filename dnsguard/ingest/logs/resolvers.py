@@ -1,4 +1,8 @@
-"""The query lines of BIND, Unbound, dnsmasq and CoreDNS, each from where its message starts."""
+"""Parse the query log messages of BIND, Unbound, dnsmasq and CoreDNS.
+
+Each format's parser starts after the line's prefix and fills in the row. It returns the start and
+end of the query name, or the negated outcome and 0 if the line gives no query.
+"""
 
 import numpy as np
 
@@ -28,8 +32,8 @@ from dnsguard.ingest.stats import LOST, MALFORMED, NO_NAME, NO_TIME, OTHER_LINE,
 from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import byte, load_part, to_i64
 
-_AT, _HASH, _OPEN, _CLOSE, _UNKNOWN, _CUT = b"@#[]?&"
-_UNREADABLE = 0, -1  # In place of a name's start and end, if the line has only a client.
+_AT, _HASH, _OPEN, _CLOSE, _UNKNOWN, _TRUNCATED = b"@#[]?&"
+_UNREADABLE = 0, -1  # Returned as the name's span if only the line's client can be read.
 _FROM = int.from_bytes(b" from ", "little")
 _UNPRINTABLE, _ENTRIES_LOST = range(2)
 _PHRASES = keyword_table({"<name unprintable>": _UNPRINTABLE, "log entries lost": _ENTRIES_LOST})
@@ -37,7 +41,10 @@ _PHRASES = keyword_table({"<name unprintable>": _UNPRINTABLE, "log entries lost"
 
 @noinline
 def _word_after(data: np.ndarray, at: int, end: int, skipped: int) -> tuple[int, int]:
-    """The word after the space at `at`, or after some more. Past the line's end it is empty."""
+    """Return the span of the word after the space at `at`, first skipping `skipped` words.
+
+    The span is empty if the line has too few words.
+    """
     start = at
     for _ in range(skipped + 1):
         start = min(at + 1, end)
@@ -47,8 +54,9 @@ def _word_after(data: np.ndarray, at: int, end: int, skipped: int) -> tuple[int,
 
 @noinline
 def _set_client(data: np.ndarray, at: int, end: int, scratch: np.ndarray, row: np.void) -> bool:
+    """Set the row's client address from text, and return whether the address is valid."""
     is_address, row["client_hi"], row["client_lo"] = read_address(data, at, end, scratch)
-    row["server_hi"] = row["server_lo"] = 0  # It is the resolver that wrote the line.
+    row["server_hi"] = row["server_lo"] = 0  # The server is the resolver that wrote the log.
     return is_address
 
 
@@ -56,9 +64,11 @@ def _set_client(data: np.ndarray, at: int, end: int, scratch: np.ndarray, row: n
 def _read_bind(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
-    """`@0x7f 192.0.2.7#40001 (NAME): view lan: query: NAME IN TXT +E(0)K (192.0.2.53)`
+    """Parse a BIND query message, and return the span of the query name.
 
-    Infoblox logs a response in the same way, with `response: NOERROR` after the type.
+    Example: `@0x7f 192.0.2.7#40001 (NAME): view lan: query: NAME IN TXT +E(0)K (192.0.2.53)`
+
+    Infoblox logs a response in this format too, with `response: NOERROR` after the type.
     """
     client, stop = _word_after(data, at - 1, end, int(peek(data, at, end) == _AT))
     client_end = find(data, client, stop, _HASH)
@@ -87,14 +97,17 @@ def _read_bind(
 def _read_unbound(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
-    """`192.0.2.7 NAME. TXT IN`, and in a reply, `NOERROR 0.004 0 90` after that."""
+    """Parse an Unbound query or reply message, and return the span of the query name.
+
+    A query is `192.0.2.7 NAME. TXT IN`, and a reply adds `NOERROR 0.004 0 90`.
+    """
     at, stop = _word_after(data, at - 1, end, 0)
     if not _set_client(data, at, stop, work.address, row):
         return -OTHER_LINE, 0
     name, name_end = _word_after(data, stop, end, 0)
     at, stop = _word_after(data, name_end, end, 0)
     last = peek(data, name_end - 1, end)
-    if stop == end or (last != DOT and last != _CUT):
+    if stop == end or (last != DOT and last != _TRUNCATED):
         return _UNREADABLE
     set_type(data, at, stop, row)
     at, stop = _word_after(data, stop, end, 1)
@@ -102,9 +115,10 @@ def _read_unbound(
         return -RESPONSE, 0
     set_rcode(data, at, stop, row)
     unknown = to_i64(row["unknown_bytes"])
-    if last == _CUT:  # Before 1.23, this stands for the last label of a name of full length.
+    # Before 1.23, Unbound writes `&` for the last label of a name of the maximum length.
+    if last == _TRUNCATED:
         unknown += max(MAX_NAME - (name_end - name), 0)
-    for place in range(name, name_end):  # It stands for any of some 190 bytes.
+    for place in range(name, name_end):  # Unbound writes `?` for any of some 190 byte values.
         unknown += byte(data, place) == _UNKNOWN
     row["unknown_bytes"] = min(unknown, 255)
     return name, name_end
@@ -114,7 +128,11 @@ def _read_unbound(
 def _read_dnsmasq(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
-    """`[TXT] NAME from 192.0.2.7`, where the name may hold any text. Type 0 is left out."""
+    """Parse a dnsmasq query message, and return the span of the query name.
+
+    The message is `[TXT] NAME from 192.0.2.7`, where the name may hold any text. For type 0,
+    dnsmasq omits the type and its brackets.
+    """
     has_type, name_end = peek(data, at, end) == _OPEN, end - 6
     type_end = find(data, at, end, _CLOSE) if has_type else at - 1
     while name_end > type_end and load_part(data, name_end, 6) != _FROM:
@@ -131,7 +149,10 @@ def _read_dnsmasq(
 def _read_coredns(
     data: np.ndarray, at: int, end: int, work: Workspace, row: np.void
 ) -> tuple[int, int]:
-    """`[2001:db8::7]:40001 - 7 "TXT IN NAME. udp 45 false 512" NOERROR qr,rd,ra 90 0.004s`"""
+    """Parse a CoreDNS query message, and return the span of the query name.
+
+    Example: `[2001:db8::7]:40001 - 7 "TXT IN NAME. udp 45 false 512" NOERROR qr,rd,ra 90 0.004s`
+    """
     is_ipv6 = byte(data, at) == _OPEN
     client_end = find(data, at, end, _CLOSE if is_ipv6 else COLON)
     if not _set_client(data, at + is_ipv6, client_end, work.address, row):
@@ -155,7 +176,7 @@ def _read_coredns(
 def read_resolver_line(
     data: np.ndarray, at: int, end: int, log_format: int, work: Workspace, sink: Sink, row: np.void
 ) -> int:
-    # Each parser gives where the name lies, or minus the outcome of a line that has none.
+    """Parse a resolver's log message into `row`, keep any query, and return the outcome."""
     if log_format == BIND:
         name, name_end = _read_bind(data, at, end, work, row)
     elif log_format == UNBOUND:
@@ -179,7 +200,10 @@ def read_resolver_line(
 
 @inline
 def count_lost_lines(data: np.ndarray, at: int, end: int, sink: Sink) -> None:
-    """dnsmasq's `overflow: 12 log entries lost`, from its number on."""
+    """Count the lines that dnsmasq reports as lost: `overflow: 12 log entries lost`.
+
+    `at` is the offset of the number.
+    """
     at, stop = _word_after(data, at - 1, end, 0)
     if keyword_number(_PHRASES, data, stop + 1, end) == _ENTRIES_LOST:
         sink.counts[LOST] += min(max(read_number(data, at, stop), 0), 2**32)

@@ -1,4 +1,7 @@
-"""The text fields of a log: numbers, times, addresses and names. Each reads data[at:end]."""
+"""Parse the text fields of a log: numbers, times, IP addresses and domain names.
+
+Each function reads data[at:end].
+"""
 
 import numpy as np
 
@@ -11,8 +14,11 @@ from dnsguard.ingest.stats import MALFORMED, RESPONSE, USED
 from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import MASK_BYTES, byte, load, lowest_bit, match_mask, store
 
-# How a log writes a name's odd bytes: as they are; `\xNN`, with a real backslash unmarked;
-# `\xNN` and `\\`; or as in a zone file, `\DDD` and a backslash before any other character.
+# The ways in which logs escape special bytes in a name:
+#   NO_ESCAPES: every byte is written as it is.
+#   BARE_HEX_ESCAPES: `\xNN`, but a literal backslash is not escaped.
+#   HEX_ESCAPES: `\xNN`, and `\\` for a literal backslash.
+#   ZONE_ESCAPES: as in a zone file, `\DDD` or a backslash before any other character.
 NO_ESCAPES, BARE_HEX_ESCAPES, HEX_ESCAPES, ZONE_ESCAPES = range(4)
 
 NEWLINE, SPACE, DOT, COLON, BACKSLASH, QUOTE, ZERO = b'\n .:\\"0'
@@ -22,7 +28,7 @@ HEX = np.array([int(chr(c), 16) if c in b"0123456789abcdefABCDEF" else -1 for c 
 
 @inline
 def peek(data: np.ndarray, at: int, end: int) -> int:
-    """The byte at `at`, or 0 if that is past the end."""
+    """Return the byte at `at`, or 0 if `at` is at or past `end`."""
     return byte(data, at) if at < end else 0
 
 
@@ -33,7 +39,7 @@ def is_digit(value: int) -> bool:
 
 @inline
 def find_either(data: np.ndarray, at: int, end: int, one: int, other: int) -> int:
-    """The first place of either byte, or `end`."""
+    """Return the offset of the first occurrence of either byte, or `end` if neither occurs."""
     while at < end:
         places = match_mask(data, at, end - at, one, other)
         if places:
@@ -44,11 +50,13 @@ def find_either(data: np.ndarray, at: int, end: int, one: int, other: int) -> in
 
 @inline
 def find(data: np.ndarray, at: int, end: int, value: int) -> int:
+    """Return the offset of the first occurrence of a byte, or `end` if it does not occur."""
     return find_either(data, at, end, value, value)
 
 
 @inline
 def trim_end(data: np.ndarray, at: int, end: int) -> int:
+    """Return `end` moved back past any trailing spaces and control characters."""
     while end > at and byte(data, end - 1) <= SPACE:
         end -= 1
     return end
@@ -56,7 +64,7 @@ def trim_end(data: np.ndarray, at: int, end: int) -> int:
 
 @inline
 def read_number(data: np.ndarray, at: int, end: int) -> int:
-    """A whole number of up to 18 digits, or -1."""
+    """Return the value of an unsigned decimal integer of up to 18 digits, or -1 if invalid."""
     if not 0 < end - at <= 18:
         return -1
     number = 0
@@ -70,7 +78,7 @@ def read_number(data: np.ndarray, at: int, end: int) -> int:
 
 @inline
 def read_fraction(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
-    """The digits after a point as nanoseconds, and where they end."""
+    """Return the digits after a decimal point as nanoseconds, and the offset of their end."""
     fraction, scale = 0, SECOND
     while is_digit(peek(data, at, end)):
         if scale > 1:
@@ -81,7 +89,7 @@ def read_fraction(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 
 @inline
 def read_time(data: np.ndarray, at: int, end: int) -> int:
-    """Epoch seconds with an optional fraction, as nanoseconds, or -1."""
+    """Parse epoch seconds with an optional fraction, and return nanoseconds, or -1 if invalid."""
     point = find(data, at, end, DOT)
     seconds = read_number(data, at, point)
     fraction, stop = read_fraction(data, point + 1, end)
@@ -90,7 +98,7 @@ def read_time(data: np.ndarray, at: int, end: int) -> int:
 
 @inline
 def _read_ipv4(data: np.ndarray, at: int, end: int) -> int:
-    """The four bytes as `load` would give them, or -1."""
+    """Return a dotted IPv4 address's four bytes as a little-endian integer, or -1 if invalid."""
     address, shift, part, digits = 0, 0, 0, 0
     for place in range(at, end):
         digit = byte(data, place) - ZERO
@@ -105,7 +113,10 @@ def _read_ipv4(data: np.ndarray, at: int, end: int) -> int:
 
 @inline
 def read_address(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tuple[bool, int, int]:
-    """Whether this is an IPv4 or IPv6 address, and its two words. `scratch` has 16 bytes."""
+    """Return whether the text is an IPv4 or IPv6 address, and the address's high and low words.
+
+    `scratch` must have 16 bytes.
+    """
     ipv4 = _read_ipv4(data, at, end)
     if ipv4 >= 0:
         return True, 0, mapped_ipv4(ipv4)
@@ -114,7 +125,8 @@ def read_address(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tu
 
 @noinline
 def _read_ipv6(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tuple[bool, int, int]:
-    filled, gap, end = 0, -1, find(data, at, end, _PERCENT)  # A zone may follow.
+    # A zone id, such as `%eth0`, is ignored.
+    filled, gap, end = 0, -1, find(data, at, end, _PERCENT)
     if end - at >= 2 and byte(data, at) == COLON and byte(data, at + 1) == COLON:
         gap, at = 0, at + 2
     while at < end:
@@ -144,7 +156,7 @@ def _read_ipv6(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tupl
 
 @inline
 def _unescape(data: np.ndarray, at: int, end: int, escapes: int) -> tuple[int, int]:
-    """What the backslash before `at` stands for, and where the name goes on."""
+    """Decode the escape whose backslash is just before `at`. Return its byte and end offset."""
     first = byte(data, at)
     if escapes == ZONE_ESCAPES:
         value = read_number(data, at, at + 3) if at + 3 <= end else -1
@@ -152,7 +164,7 @@ def _unescape(data: np.ndarray, at: int, end: int, escapes: int) -> tuple[int, i
     if first == _X and at + 3 <= end:
         high, low = HEX[byte(data, at + 1)], HEX[byte(data, at + 2)]
         value = 16 * high + low
-        # Where a backslash is unmarked, one before a plain character's code must be real.
+        # BARE_HEX_ESCAPES never escapes a printable byte, so such a sequence is literal text.
         if min(high, low) >= 0 and (escapes == HEX_ESCAPES or not SPACE <= value < 127):
             return value, at + 3
     return BACKSLASH, at + (first == BACKSLASH and escapes == HEX_ESCAPES)
@@ -162,12 +174,13 @@ def _unescape(data: np.ndarray, at: int, end: int, escapes: int) -> tuple[int, i
 def _read_name(
     data: np.ndarray, at: int, end: int, escapes: int, text: np.ndarray, out: int
 ) -> int:
-    """Write a name in wire form, and return its length, or -1.
+    """Write a name in wire form at text[out:], and return its length, or -1 if it is too long.
 
-    An unmarked dot inside a label looks like a separator. Where that would leave a label empty,
-    the dot must be part of one, and is kept.
+    An unescaped dot inside a label looks like a separator. Where a separator would leave a label
+    empty, the dot must be part of a label, and is kept.
     """
-    label, size = 0, 1  # Where the open label's length goes, and the bytes written so far.
+    # `label` is the offset of the current label's length byte, and `size` counts the bytes written.
+    label, size = 0, 1
     while at < end:
         value, at = byte(data, at), at + 1
         if value == DOT:
@@ -191,7 +204,7 @@ def _read_name(
 def keep_name(
     data: np.ndarray, at: int, end: int, escapes: int, sink: Sink, row: np.void, content: int
 ) -> int:
-    """Give a row its name, keep it as a question or an answer, and return the outcome."""
+    """Parse the row's name, keep the row as a question or an answer, and return the outcome."""
     length = _read_name(data, at, end, escapes, sink.text, row["start"])
     if length >= 0:
         row["name_length"] = length

@@ -1,4 +1,4 @@
-"""What the readers of logs share: whole lines, the last line, and lines past the limit."""
+"""The base class for readers of line-based logs."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from dnsguard.ingest.stream import MAX_RECORD
 
 
 def first_line(data: np.ndarray) -> bytes | None:
-    """With its newline; None if there is none."""
+    """Return the first line with its newline, or None if `data` holds no newline."""
     for size in (2**12, len(data)):
         line, newline, _ = data[:size].tobytes().partition(b"\n")
         if newline:
@@ -18,10 +18,12 @@ def first_line(data: np.ndarray) -> bytes | None:
 
 
 class TextReader(FormatReader):
-    _is_skipping = False
+    """A reader that skips overlong lines and accepts a last line that has no newline."""
+
+    _is_skipping = False  # True while the rest of an overlong line is being discarded.
 
     def scan_lines(self, sink: Sink) -> int:
-        """Read whole lines, and return how many bytes they took."""
+        """Parse complete lines into the sink, and return the bytes consumed."""
         raise NotImplementedError
 
     def scan(self, sink: Sink) -> int:
@@ -37,6 +39,6 @@ class TextReader(FormatReader):
             self._is_skipping = True
             return len(data)
         if stream.is_last and not stream.is_growing and not stream.fault:
-            stream.append(b"\n")  # An editor may leave the last line without one.
+            stream.append(b"\n")  # An editor may leave the last line without a newline.
             return self.scan_lines(sink)
         return 0

@@ -1,8 +1,9 @@
-"""Counting a log's records, and noticing when the log can no longer be read.
+"""Count a log's records by outcome, and detect when the log can no longer be parsed.
 
-A line in an unknown form cannot be told from the log's other business. What gives a change of
-format away is that the queries stop while the lines go on. From then on the lines count as
-malformed and as lost, which degrades the bound. So do broken records, once they are frequent.
+A query in an unknown format looks like any other line that is not a query. The sign of a format
+change is that queries stop while lines keep coming. From then on the lines count as malformed and
+as lost, so the bound on leaked data is reported as degraded. Broken records also count as lost once
+they are frequent.
 """
 
 import numpy as np
@@ -20,42 +21,48 @@ from dnsguard.ingest.stats import (
 )
 from dnsguard.jit import inline, noinline
 
-# A run of lines with no query is suspect once it is longer than each of these.
+# A log becomes unreadable when a run of lines with no query reaches all three of these limits.
 MIN_RUN = 100
-_USUAL_GAPS = 50  # Times the mean number of other lines for each query.
-_LONGEST_RUNS, _MAX_LEARNED = 2, 10_000  # Times the longest run that did end in a query.
+_MEAN_GAP_FACTOR = 50  # Multiplies the mean number of other lines per query.
+# The factor multiplies the longest run that ended in a query, which is capped at _MAX_LEARNED_RUN.
+_LONGEST_RUN_FACTOR, _MAX_LEARNED_RUN = 2, 10_000
 
-# Each broken record adds to a score and each query takes 1 off, so the score stays near 0 while
-# under a tenth of the records are broken.
-_BROKEN_SCORE, _ALARM_SCORE, _TOP_SCORE = 9, 90, 900
+# Each broken record adds _BROKEN_SCORE to a score and each query subtracts 1, so the score stays
+# near 0 while fewer than a tenth of the records are broken.
+_BROKEN_SCORE, _ALARM_SCORE, _MAX_SCORE = 9, 90, 900
 
 
 @inline
 def count_record(sink: Sink, outcome: int, rows_before: int) -> None:
-    """Count one line or frame. `rows_before` shows whether anything was charged for it."""
+    """Count one line or frame under its outcome, and update the log's health.
+
+    `rows_before` is the sink's earlier row count, which shows whether the record gave a row.
+    """
     health = sink.log_health[0]
     if outcome in (USED, COUNTED_SEPARATELY):
-        health["longest_run"] = min(max(health["longest_run"], health["run"]), _MAX_LEARNED)
+        health["longest_run"] = min(max(health["longest_run"], health["run"]), _MAX_LEARNED_RUN)
         health["run"] = health["is_unreadable"] = 0
         health["broken_score"] = max(health["broken_score"] - 1, 0)
     elif outcome != OTHER_TRAFFIC:
-        outcome = _judge_skipped(sink, health, outcome, sink.filled[ROWS] > rows_before)
+        outcome = _classify_skipped(sink, health, outcome, sink.filled[ROWS] > rows_before)
     sink.counts[outcome] += 1
 
 
 @noinline
-def _judge_skipped(sink: Sink, health: np.void, outcome: int, has_row: bool) -> int:
-    """Return the outcome under which a record that gave no query is counted."""
+def _classify_skipped(sink: Sink, health: np.void, outcome: int, has_row: bool) -> int:
+    """Update the log's health for a record with no query, and return the outcome to count."""
     is_broken = outcome in (MALFORMED, TOO_LONG, NO_TIME)
     if is_broken and not has_row:
-        health["broken_score"] = min(health["broken_score"] + _BROKEN_SCORE, _TOP_SCORE)
+        health["broken_score"] = min(health["broken_score"] + _BROKEN_SCORE, _MAX_SCORE)
     if not sink.counts[USED] or has_row:
         is_lost = False
     else:
         health["run"] += 1
         health["skipped"] += not health["is_unreadable"]
-        usual_gap = (health["skipped"] - health["run"]) // sink.counts[USED]
-        limit = max(MIN_RUN, _USUAL_GAPS * usual_gap, _LONGEST_RUNS * health["longest_run"])
+        mean_gap = (health["skipped"] - health["run"]) // sink.counts[USED]
+        limit = max(
+            MIN_RUN, _MEAN_GAP_FACTOR * mean_gap, _LONGEST_RUN_FACTOR * health["longest_run"]
+        )
         if not health["is_unreadable"] and health["run"] >= limit:
             health["is_unreadable"], health["unreadable_periods"] = (
                 1,

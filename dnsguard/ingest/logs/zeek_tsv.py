@@ -1,4 +1,4 @@
-"""Zeek's dns.log as tab-separated values. Columns go by the names in each `#fields` line."""
+"""Parse Zeek's tab-separated dns.log, finding the columns by name in each `#fields` line."""
 
 import codecs
 from typing import NamedTuple
@@ -32,10 +32,12 @@ _HEADER_STARTS = (ord("#"), codecs.BOM_UTF8[0])
 
 
 class _Layout(NamedTuple):
+    """The log's column layout and markers, with the buffers for parsing one line."""
+
     separator: int
     unset: Bytes
     empty: Bytes
-    wanted: Ints  # Pairs of a field and its column.
+    wanted: Ints  # Flattened pairs of an index into ZEEK_FIELDS and that field's column.
     ends: Ints  # ends[c + 1] is where column c of the current line ends.
     spans: Ints
     scratch: Bytes
@@ -43,7 +45,7 @@ class _Layout(NamedTuple):
 
 @kernel
 def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
-    """Read whole lines up to a header line, and return how many bytes they took."""
+    """Parse complete lines up to the next header line, and return the bytes consumed."""
     start, ends, last = 0, layout.ends, len(layout.ends) - 1
     while (
         start < len(data) and byte(data, start) not in _HEADER_STARTS and has_room_for_record(sink)
@@ -66,7 +68,10 @@ def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
 
 @inline
 def _split_line(data: np.ndarray, start: int, separator: int, ends: np.ndarray) -> tuple[int, int]:
-    """Fill `ends`. Return where the newline is, or the data's end, and how many columns it has."""
+    """Record each column's end in `ends`, and return the newline's offset and the column count.
+
+    The offset is len(data) if the line is incomplete.
+    """
     ends[0], columns = start - 1, 0
     for first in range(start, len(data), MASK_BYTES):
         places = match_mask(data, first, len(data) - first, separator, NEWLINE)
@@ -91,6 +96,7 @@ def _equals(data: np.ndarray, at: int, end: int, marker: np.ndarray) -> bool:
 
 @inline
 def _read_row(data: np.ndarray, layout: _Layout, sink: Sink) -> int:
+    """Parse the line that `_split_line` has just split into the sink, and return its outcome."""
     spans = layout.spans
     for pair in range(0, len(layout.wanted), 2):
         field, column = layout.wanted[pair], layout.wanted[pair + 1]
@@ -111,10 +117,12 @@ def _read_row(data: np.ndarray, layout: _Layout, sink: Sink) -> int:
 
 
 class ZeekTable(TextReader):
+    """The reader for Zeek's tab-separated dns.log."""
+
     lateness = ZEEK_LATENESS
 
     def __init__(self, stream: Stream, header: bytes = b"") -> None:
-        """`header` stands in for that of a log that was emptied under its writer."""
+        """`header` supplies the header lines of a log that lost its own by being truncated."""
         super().__init__(stream)
         self.separator, self.fields = b"\t", list[str]()
         self.markers = {b"#unset_field": b"-", b"#empty_field": b"(empty)"}
@@ -141,6 +149,7 @@ class ZeekTable(TextReader):
         return len(whole)
 
     def _read_header(self, line: bytes) -> None:
+        """Apply one header line, such as `#separator` or `#fields`, to the layout."""
         if line.startswith(b"#separator "):
             value = line.split(b" ", 1)[1].decode("unicode_escape", "replace")
             self.separator = value.encode("latin-1", "replace")
@@ -151,7 +160,7 @@ class ZeekTable(TextReader):
         if name == b"#fields" or name in self.markers:
             self._header_lines[name] = line
         if name == b"#fields":
-            # Log::default_scope_sep may put an underscore for the dot.
+            # Zeek's Log::default_scope_sep option may turn `id.orig_h` into `id_orig_h`.
             self.fields = [v.strip().replace(b"id_", b"id.").decode("latin-1") for v in values]
             if missing := " and ".join(field for field in _REQUIRED if field not in self.fields):
                 raise UnsupportedLogError(f"is a Zeek log whose #fields line lacks {missing}")
