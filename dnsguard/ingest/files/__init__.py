@@ -1,1 +1,1 @@
-"""Reading files, folders and pipes to their end."""
+"""Read files, folders and pipes from start to end."""

@@ -1,4 +1,4 @@
-"""Files, folders and pipes as one stream of batches. Formats are recognised by content."""
+"""Read files, folders and pipes as one stream of batches. Formats are detected by content."""
 
 import itertools
 import logging
@@ -27,13 +27,13 @@ from dnsguard.ingest.stream import BombError, CorruptInputError, Stream
 
 log = logging.getLogger(__name__)
 
-MAX_SEARCH = 2**26  # In a folder, text with no DNS line in this many bytes is unrelated.
+MAX_SEARCH = 2**26  # A file in a folder is skipped if it has no DNS line in this many bytes.
 _PEEK_BYTES = 2**16
-_NOTABLE_GARBAGE = (
-    1000  # So many bytes for a DNS port may be a leak, even with no query among them.
-)
-# Files that overlap in time are read side by side. Past this many, each further one is read in
-# small pieces and closed in between, to stay within the limits on descriptors and on held rows.
+# An input with no query is still accepted if this many non-DNS bytes went to a DNS port, because
+# those bytes may be a leak.
+_MIN_GARBAGE_BYTES = 1000
+# Files that overlap in time are read together. Beyond this many, each further file is read in small
+# chunks and closed between reads, to stay within the limits on descriptors and buffered rows.
 _MAX_OPEN_FILES = 32
 
 
@@ -42,7 +42,11 @@ class _UnrelatedError(InputError):
 
 
 class Inputs:
-    """Iterate once for the batches, merged by time. `stats` counts what became of each record."""
+    """The deduplicated batches of the named inputs, merged by time. Iterate only once.
+
+    `stats` counts what became of each record. `keeps_copies` turns deduplication off, and
+    `keeps_times` turns the correction of outlying timestamps off.
+    """
 
     def __init__(
         self,
@@ -53,10 +57,11 @@ class Inputs:
         keeps_copies: bool = False,
         keeps_times: bool = False,
     ) -> None:
-        self.total_bytes: int | None = 0  # None if a pipe makes it unknown.
+        self.total_bytes: int | None = 0  # None if any input is a pipe, whose size is unknown.
         self.bytes_read = 0
-        self.notes: list[str] = []  # What the inputs leave out, once they are read.
-        self.unread: dict[str, str] = {}  # By file: why all or part of it was not read.
+        # Remarks for the operator, such as what a log format omits. Complete once all is read.
+        self.notes: list[str] = []
+        self.unread: dict[str, str] = {}  # For each file not read in full, the reason.
         self._open_files = 0
         self._names, self._ports, self._zone = list(map(str, names)), port_table(ports), zone
         self._deduplicator, self._stats_by_file = (
@@ -81,22 +86,25 @@ class Inputs:
 
     def __iter__(self) -> Iterator[Batch]:
         merged = merge_by_time(self._sources)
-        if len(self._sources) > 1:  # A stray may be all that its file holds.
+        # An outlier may be alone in its file, so check again after the merge.
+        if len(self._sources) > 1:
             merged = self._time_outliers.corrected(merged)
         garbage_bytes = 0
         for batch in filter(len, map(self._deduplicator.deduplicate, merged)):
-            if garbage_bytes < _NOTABLE_GARBAGE and not self.stats.used:
+            if garbage_bytes < _MIN_GARBAGE_BYTES and not self.stats.used:
                 garbage_bytes += batch.rows["unread_bytes"][batch.rows["content"] == GARBAGE].sum()
             yield batch
         if count := self._time_outliers.count:
             self.notes.append(f"Dated far from their neighbours, and given their time: {count:,}.")
-        if not self.stats.used and garbage_bytes < _NOTABLE_GARBAGE:
+        if not self.stats.used and garbage_bytes < _MIN_GARBAGE_BYTES:
             notes = self.notes if likely_cause(self.stats) == "unknown_link_type" else []
-            raise InputError(_no_query(self._names, self.stats, *notes))
+            raise InputError(_no_query_message(self._names, self.stats, *notes))
         if empty := [name for name, stats in self._stats_by_file.items() if not stats.used]:
             log.warning(
                 "%s",
-                _no_query(empty, ParseStats.total(map(self._stats_by_file.__getitem__, empty))),
+                _no_query_message(
+                    empty, ParseStats.total(map(self._stats_by_file.__getitem__, empty))
+                ),
             )
         for name, stats in self._stats_by_file.items():
             if not stats.used:
@@ -109,6 +117,7 @@ class Inputs:
                 self.unread.setdefault(name, f"Much of it could not be read: {stats}.")
 
     def _find_sources(self) -> Iterator[MergeInput]:
+        """Yield a merge input for each pipe and file, skipping the unrelated files in folders."""
         seen: set[tuple[int, int]] = set()
         for name in self._names:
             is_folder = name != "-" and Path(name).is_dir()
@@ -137,16 +146,17 @@ class Inputs:
                 log.warning("Skipped %d unrelated files, such as %r.", len(unrelated), unrelated[0])
 
     def _pipe_source(self, name: str) -> MergeInput:
-        """A pipe can be read only once, so its first batch is kept."""
+        """Open a pipe and check its format. The first batch is kept, as a pipe cannot rewind."""
         self.total_bytes, self._stats_by_file[name] = None, ParseStats()
         reader = self._reader(name, Stream(_open(name)), time.time())
         batches = self._time_outliers.corrected(self._read(name, reader))
         first = list(itertools.islice(batches, 1))
         if not reader.is_recognised:
-            raise _unknown(name)
+            raise _unknown_format_error(name)
         return MergeInput(itertools.chain(first, batches), 0, reader.lateness)
 
     def _file_source(self, name: str, is_in_folder: bool) -> MergeInput:
+        """Check a file's format and find its first timestamp. The file is read in full later."""
         status, stats, first = _status(name), ParseStats(), None
         with _open(name) as file:
             reader = self._reader(name, Stream(file, _PEEK_BYTES), status.st_mtime)
@@ -155,15 +165,15 @@ class Inputs:
                     TimeOutliers().corrected(reader.batches(stats, self._ports, MAX_SEARCH)), None
                 )
             except UnsupportedLogError as error:
-                raise _not_dns(name, error) from None
-            except CorruptInputError:  # The real read reports it.
+                raise _not_dns_error(name, error) from None
+            except CorruptInputError:  # The full read reports the damage later.
                 pass
         _refuse_bomb(name, reader.stream)
         is_all_seen = reader.stream.consumed < MAX_SEARCH
         if not reader.is_recognised and (is_in_folder or is_all_seen):
-            raise _unknown(name)
+            raise _unknown_format_error(name)
         if is_all_seen and not first and not is_in_folder and likely_cause(stats) == "no_time":
-            raise InputError(_no_query([name], stats))
+            raise InputError(_no_query_message([name], stats))
         if self.total_bytes is not None:
             self.total_bytes += status.st_size
         self._stats_by_file[name] = ParseStats()
@@ -172,14 +182,15 @@ class Inputs:
         return MergeInput(batches, first_time, reader.lateness, reader.stream.is_compressed)
 
     def _reader(self, name: str, stream: Stream, written: float) -> FormatReader:
+        """Return the reader for a stream's format, or raise _UnrelatedError."""
         if not stream.need(1):
             if stream.fault:
-                raise _undecompressed(name, stream, "Copy it again, or unpack it first")
+                raise _decompression_error(name, stream, "Copy it again, or unpack it first")
             raise _UnrelatedError(f"{name!r} is empty. {FORMATS}")
         try:
             return reader_for(stream, self._zone, written)
         except UnsupportedLogError as error:
-            raise _not_dns(name, error) from None
+            raise _not_dns_error(name, error) from None
         except CorruptInputError as error:
             raise _UnrelatedError(f"{name!r} is cut short: {error}. Copy it again.") from None
 
@@ -199,6 +210,7 @@ class Inputs:
         self.unread[name] = f"It {damage}"
 
     def _read(self, name: str, reader: FormatReader) -> Iterator[Batch]:
+        """Yield a reader's batches, while recording progress, damage and the reader's notes."""
         stream, stats, position = reader.stream, self._stats_by_file[name], 0
         try:
             for batch in reader.batches(stats, self._ports):
@@ -215,7 +227,7 @@ class Inputs:
             elif len(stream.data):
                 self._report_damage(name, "is cut in mid-packet; all its whole packets were read.")
         except UnsupportedLogError as error:
-            raise _not_dns(name, error) from None
+            raise _not_dns_error(name, error) from None
         except CorruptInputError as error:
             self._report_damage(
                 name, f"is damaged at byte {stream.consumed}: {error}. The rest of it was not read."
@@ -226,18 +238,19 @@ class Inputs:
         self.notes += [note for note in reader.notes() if note not in self.notes]
 
 
-def _no_query(names: list[str], stats: ParseStats, *notes: str) -> str:
+def _no_query_message(names: list[str], stats: ParseStats, *notes: str) -> str:
     listed = ", ".join(map(repr, names[:3])) + (" and more" if names[3:] else "")
     return " ".join([f"No DNS query in {listed}: {stats}.", *notes, hint(stats)])
 
 
-def _undecompressed(name: str, stream: Stream, fix: str) -> InputError:
+def _decompression_error(name: str, stream: Stream, fix: str) -> InputError:
     return _UnrelatedError(f"Cannot decompress {name!r}: {stream.fault}. {fix}.")
 
 
 def _refuse_bomb(name: str, stream: Stream) -> None:
+    """Raise an InputError if the stream was stopped as a decompression bomb."""
     if isinstance(stream.fault, BombError):
-        raise _undecompressed(name, stream, "If you trust it, unpack it first")
+        raise _decompression_error(name, stream, "If you trust it, unpack it first")
 
 
 def _status(name: str) -> os.stat_result:
@@ -254,9 +267,9 @@ def _open(name: str) -> BufferedIOBase:
         raise unreadable(name, error) from None
 
 
-def _unknown(name: str) -> InputError:
-    return _not_dns(name, "is in an unknown format, or is a log with no query in it")
+def _unknown_format_error(name: str) -> InputError:
+    return _not_dns_error(name, "is in an unknown format, or is a log with no query in it")
 
 
-def _not_dns(name: str, cause: object) -> InputError:
+def _not_dns_error(name: str, cause: object) -> InputError:
     return _UnrelatedError(f"{name!r} {cause}. {FORMATS}")

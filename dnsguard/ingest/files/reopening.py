@@ -1,4 +1,4 @@
-"""A file that holds no descriptor between reads, so that any number can be read side by side."""
+"""A file that is reopened for each read, so that reading many files needs few descriptors."""
 
 import errno
 import io
