@@ -1,1 +1,1 @@
-"""Putting the rows of all sources in order of time, with each query counted once."""
+"""Put the rows of all sources in time order, and count each query only once."""

@@ -1,7 +1,8 @@
-"""Records dated far from their neighbours, which are given their neighbours' time.
+"""Correct outlying timestamps, by giving such records the time of their neighbours.
 
-The pipeline's time never goes back, so one record from the future would put all the rest into a
-single window. A leap in time is believed only if most of the next few records follow it.
+The pipeline's clock never goes back, so one record dated in the future would put all later records
+into a single window. A jump in time is accepted only if most of the next few records agree with the
+jump.
 """
 
 from collections.abc import Iterable, Iterator
@@ -12,24 +13,27 @@ from dnsguard.core.batch import Batch, Queries
 from dnsguard.core.times import DAY_SECONDS, SECOND
 from dnsguard.jit import Ints, inline, kernel
 
-TIME_JUMP = 300 * SECOND  # More than any log is out of order.
-FAR = 30 * DAY_SECONDS * SECOND  # With no record to speak against a leap, it must be this long.
-_LOOKAHEAD, _MAX_AHEAD = (
-    16,
-    2**12,
-)  # Later records that are asked, and the rows that they may fill.
-_PREVIOUS, _REDATED = range(2)
+TIME_JUMP = 300 * SECOND  # A longer gap is checked. No real log is this far out of order.
+# A jump that no later record confirms or contradicts is an outlier only if it is longer than this.
+FAR = 30 * DAY_SECONDS * SECOND
+# A jump is checked against this many later records, found within this many rows.
+_LOOKAHEAD_RECORDS, _LOOKAHEAD_ROWS = 16, 2**12
+_PREVIOUS, _CORRECTED_COUNT = range(2)
 _UNKNOWN = -1
 
 
 @inline
-def _believed_time(rows: np.ndarray, index: int, previous: int, is_last: int) -> int:
-    """For a row that leaps, or is the first. _UNKNOWN if it takes more rows to tell."""
+def _corrected_time(rows: np.ndarray, index: int, previous: int, is_last: int) -> int:
+    """Return the time to use for the first row, or for a row whose time jumps from `previous`.
+
+    Each later record either followed the jump or returned to the previous time, and the majority
+    decides. Return _UNKNOWN if more rows are needed and the input has not ended.
+    """
     time = last = earlier = later = rows[index]["time"]
-    witnesses = returned = followed = near = 0
-    for at in range(index + 1, min(index + _MAX_AHEAD, len(rows))):
+    examined = returned = followed = near = 0
+    for at in range(index + 1, min(index + _LOOKAHEAD_ROWS, len(rows))):
         other = rows[at]["time"]
-        if other == last:  # One record may give many rows.
+        if other == last:  # Rows with the same time may be one record, so they count once.
             continue
         if time < previous:
             has_returned = other >= previous - TIME_JUMP
@@ -38,63 +42,69 @@ def _believed_time(rows: np.ndarray, index: int, previous: int, is_last: int) ->
             has_followed = other >= time - TIME_JUMP
             has_returned = not has_followed and other >= previous - TIME_JUMP
         earlier = other if has_returned and not returned else earlier
-        later = later if witnesses else other
+        later = later if examined else other
         returned, followed = returned + has_returned, followed + has_followed
-        witnesses, near, last = witnesses + 1, near + (abs(other - time) <= FAR), other
-        if witnesses == _LOOKAHEAD:
+        examined, near, last = examined + 1, near + (abs(other - time) <= FAR), other
+        if examined == _LOOKAHEAD_RECORDS:
             break
-    if witnesses < _LOOKAHEAD and index + _MAX_AHEAD > len(rows) and not is_last:
+    if examined < _LOOKAHEAD_RECORDS and index + _LOOKAHEAD_ROWS > len(rows) and not is_last:
         return _UNKNOWN
     if previous == _UNKNOWN:
         if returned > max(followed, 1):
             return int(earlier)
-        return int(later if witnesses > 1 and not near else time)
-    is_stray = returned > followed or (not followed and abs(time - previous) > FAR)
-    # A row that is only late does no harm: it counts in the open window.
-    return int(previous if is_stray and not previous - FAR <= time < previous else time)
+        return int(later if examined > 1 and not near else time)
+    is_outlier = returned > followed or (not followed and abs(time - previous) > FAR)
+    # A row that is merely late keeps its time. It does no harm, as it counts in the open window.
+    return int(previous if is_outlier and not previous - FAR <= time < previous else time)
 
 
 @kernel
-def _redate(rows: Queries, is_last: int, marks: Ints) -> int:
-    """Return how many rows are settled."""
-    previous, done = marks[_PREVIOUS], 0
+def _correct_times(rows: Queries, is_last: int, state: Ints) -> int:
+    """Correct outlying times in place, and return how many rows could be decided so far."""
+    previous, done = state[_PREVIOUS], 0
     while done < len(rows):
         time = rows[done]["time"]
         if previous == _UNKNOWN or abs(time - previous) > TIME_JUMP:
-            believed = _believed_time(rows, done, previous, is_last)
-            if believed == _UNKNOWN:
+            corrected_time = _corrected_time(rows, done, previous, is_last)
+            if corrected_time == _UNKNOWN:
                 break
-            marks[_REDATED] += believed != time
-            rows[done]["time"] = time = believed
+            state[_CORRECTED_COUNT] += corrected_time != time
+            rows[done]["time"] = time = corrected_time
         previous, done = time, done + 1
-    marks[_PREVIOUS] = previous
+    state[_PREVIOUS] = previous
     return done
 
 
 def correct_live_times(batch: Batch, now: int) -> None:
-    """A live batch cannot wait for the next, so the clock stands in for what came before it."""
-    _redate(batch.rows, True, np.array([now, 0]))
+    """Correct a live batch's outlying times in place, taking `now` as the previous row's time.
+
+    A live batch cannot wait for the next batch, so every row is decided at once.
+    """
+    _correct_times(batch.rows, True, np.array([now, 0]))
 
 
 class TimeOutliers:
-    """It counts the rows that it has redated, over any number of inputs."""
+    """Corrects outlying timestamps in any number of inputs, and counts the corrected rows."""
 
     def __init__(self, *, is_on: bool = True) -> None:
         self._is_on, self.count = is_on, 0
 
     def corrected(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Other batches of the same rows change nothing. No batch that comes out is empty."""
+        """Yield the rows, with outlying times corrected, in non-empty batches.
+
+        The boundaries between the given batches do not affect the corrections.
+        """
         if not self._is_on:
             yield from batches
             return
-        marks, unsettled = np.array([_UNKNOWN, 0]), None
+        state, undecided = np.array([_UNKNOWN, 0]), None
         for batch in batches:
-            batch = Batch.join([unsettled, batch]) if unsettled else batch
-            done = _redate(batch.rows, False, marks)
-            unsettled = batch[done:]
+            batch = Batch.join([undecided, batch]) if undecided else batch
+            done = _correct_times(batch.rows, False, state)
+            undecided = batch[done:]
             if done:
                 yield batch[:done]
-        if unsettled:
-            _redate(unsettled.rows, True, marks)
-            yield unsettled
-        self.count += int(marks[_REDATED])
+        if undecided:
+            _correct_times(undecided.rows, True, state)
+            yield undecided
+        self.count += int(state[_CORRECTED_COUNT])
