@@ -1,4 +1,4 @@
-"""The configuration. `configs/dnsguard.yaml` explains each key."""
+"""The configuration's schema and loader. `configs/dnsguard.yaml` explains each key."""
 
 from dnsguard.config.fleet import Fleet
 from dnsguard.config.load import load_config, parse_config

@@ -1,4 +1,4 @@
-"""Checking the address of a server, so that a typo is refused before anything is sent."""
+"""Validates server addresses, so that a typo is refused before anything is sent."""
 
 import ipaddress
 import re
@@ -8,7 +8,7 @@ _HOST_NAME = re.compile(rb"(?=.{1,254}\Z)[\w-]+(\.[\w-]+)*\.?")
 
 
 def is_host(text: str) -> bool:
-    """Whether it is an IP address, or has the form of a host's name. Nothing is resolved."""
+    """Return whether the text is an IP address or a well-formed host name, with no DNS lookup."""
     try:
         if re.fullmatch(r"[\d.]+|.*:.*", text):  # The C library would read 10.0.1 as 10.0.0.1.
             ipaddress.ip_address(text)
@@ -19,7 +19,7 @@ def is_host(text: str) -> bool:
 
 
 def is_url(text: str, *schemes: str) -> bool:
-    """Whether it has one of these schemes, a sound host, and a sound port if it has any."""
+    """Return whether the text is a URL with one of `schemes`, a valid host, and no invalid port."""
     try:
         url = urlsplit(text)
         return url.scheme in schemes and is_host(url.hostname or "") and url.port != 0

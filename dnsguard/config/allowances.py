@@ -1,4 +1,4 @@
-"""Traffic that the operator vouches for, up to so many bytes a day."""
+"""The `allowances` section: traffic that the operator permits, up to a number of bytes a day."""
 
 import calendar
 import re
@@ -18,8 +18,8 @@ class Allowance:
     suffix: str
     bytes_per_day: float | str
     reason: str
-    clients: tuple[str, ...] = ()  # Addresses, networks and roles. None at all is every client.
-    expires: str | None = None  # Its last UTC day.
+    clients: tuple[str, ...] = ()  # Addresses, networks and roles. Empty means every client.
+    expires: str | None = None  # The last UTC day on which the allowance applies.
 
     __pydantic_config__ = View.__pydantic_config__
 
@@ -35,9 +35,11 @@ class Allowance:
             raise ValueError(f"expires must be like 2026-01-31, not {self.expires!r}") from None
 
     def name(self) -> bytes:
+        """Return the suffix as a DNS name in wire format."""
         return name_from_text(self.suffix)
 
     def daily_bytes(self) -> float:
+        """Return `bytes_per_day` as a number, parsing text such as "50 kB"."""
         if not isinstance(self.bytes_per_day, str):
             return self.bytes_per_day
         if found := re.fullmatch(
@@ -47,6 +49,6 @@ class Allowance:
         raise ValueError(f"bytes_per_day must be like 50000 or 50 kB, not {self.bytes_per_day!r}")
 
     def ends_at(self) -> int:
-        """In epoch seconds."""
+        """Return when the allowance expires, in epoch seconds. With no expiry, that is in 2200."""
         last_day = date.fromisoformat(self.expires or "2200-01-01")
         return calendar.timegm(last_day.timetuple()) + DAY_SECONDS

@@ -7,7 +7,7 @@ from dnsguard.model.views import View
 
 @dataclass(frozen=True)
 class Defences:
-    """What keeps an attacker from teaching the model. docs/learning.md explains each."""
+    """The defences against model poisoning. docs/learning.md explains each one."""
 
     fixed_baselines: bool = True
     client_share: float | None = 0.05

@@ -1,4 +1,4 @@
-"""How forwarders and their detector reach NATS."""
+"""The `fleet` section: how forwarders and their detector connect to NATS."""
 
 import re
 from dataclasses import dataclass, field
@@ -40,11 +40,15 @@ class Fleet:
         return [url.strip() for url in self.server.split(",")] if self.server else []
 
     def shown_server(self) -> str:
+        """Return the server URLs without credentials, joined by commas, for use in messages."""
         return ",".join(map(without_credentials, self.servers()))
 
 
 def without_credentials(url: str) -> str:
-    """A bad address is never quoted, since any part of it could be a password."""
+    """Return a NATS URL as scheme://host:port, or raise ValueError if the URL is invalid.
+
+    The error never quotes the URL, since any part of a malformed URL could be a password.
+    """
     if is_url(url, "nats", "tls"):
         parts = urlsplit(url)
         if parts.path in ("", "/") and not parts.query and not parts.fragment:

@@ -1,4 +1,4 @@
-"""Reading the configuration, and saying what is wrong with it without showing a secret."""
+"""Loads and validates the configuration, with error messages that never show a secret."""
 
 import difflib
 import io
@@ -21,36 +21,39 @@ if TYPE_CHECKING:
     from dnsguard.config.yaml_document import Document, Place
 
 _MAX_EXPANDED_BYTES = 2**22
-_PARTS = {
+_SECTIONS = {
     "views": View,
     "defences": Defences,
     "outputs": Outputs,
     "allowances": Allowance,
     "fleet": Fleet,
 }
-_KEYS = {field.name for part in (Config, *_PARTS.values()) for field in fields(part)}
-_OF_SEVERAL_TYPES = ("interface", "follow", "dnstap", "bytes_per_day")
-_FREE_MAPPINGS = ("roles", "webhook_headers")  # Their keys are the operator's own words.
-_MAY_HOLD_SECRETS = ("outputs", "fleet", "roles")  # A header that is indented wrongly is a role.
+_KEYS = {field.name for part in (Config, *_SECTIONS.values()) for field in fields(part)}
+_UNION_TYPED_KEYS = ("interface", "follow", "dnstap", "bytes_per_day")
+_FREE_MAPPINGS = ("roles", "webhook_headers")  # The operator chooses the keys of these mappings.
+# `roles` is listed because a wrongly indented webhook header can be parsed as a role.
+_MAY_HOLD_SECRETS = ("outputs", "fleet", "roles")
 
 
 def load_config(path: Path | None) -> Config:
+    """Return the configuration in a YAML file, or the defaults if `path` is None."""
     if path is None:
         return Config()
     document = _read_yaml(path)
     content = document.content
     if isinstance(content, dict) and isinstance(name := content.get("allowances"), str):
         content |= _read_allowances(path.parent / Path(name).expanduser(), content.get("roles"))
-    return _checked(content, path, document.lines)
+    return _validate(content, path, document.lines)
 
 
 def _read_yaml(path: Path) -> "Document":
-    from dnsguard.config.yaml_document import Document  # Only a file needs PyYAML.
+    from dnsguard.config.yaml_document import Document  # PyYAML is imported only if needed.
 
     return Document(path, _KEYS, _FREE_MAPPINGS)
 
 
 def _read_allowances(path: Path, roles: Any) -> dict[str, Any]:
+    """Return the validated `allowances` and `roles` from a separate allowances file."""
     document = _read_yaml(path)
     found, lines = document.content, document.lines
     if isinstance(found, list):
@@ -59,12 +62,15 @@ def _read_allowances(path: Path, roles: Any) -> dict[str, Any]:
         raise InputError(f"{path} must hold only `allowances` and `roles`.")
     if roles and "roles" in found:
         raise InputError(f"{path} sets `roles`, and so does the configuration. Keep one.")
-    _checked(found := {"allowances": [], "roles": roles or {}} | found, path, lines)
+    _validate(found := {"allowances": [], "roles": roles or {}} | found, path, lines)
     return found
 
 
-def _checked(content: Any, path: Path, lines: Mapping["Place", int]) -> Config:
-    """Aliases can make a small file stand for a vast one, so the text has a limit too."""
+def _validate(content: Any, path: Path, lines: Mapping["Place", int]) -> Config:
+    """Return parsed YAML as a validated Config.
+
+    YAML aliases can expand a small file enormously, so the expanded size is limited too.
+    """
     text = io.StringIO()
     try:
         for part in json.JSONEncoder(default=str).iterencode(content):
@@ -76,8 +82,11 @@ def _checked(content: Any, path: Path, lines: Mapping["Place", int]) -> Config:
 
 
 def parse_config(text: str, origin: str, lines: Mapping["Place", int] | None = None) -> Config:
-    """From JSON, in which strict checking still lets a list stand for a tuple."""
-    from pydantic import TypeAdapter, ValidationError  # Slow to import, and only a file needs it.
+    """Return the Config in a JSON text, or raise InputError for the first invalid key.
+
+    The input is JSON because pydantic's strict mode accepts a list for a tuple only in JSON.
+    """
+    from pydantic import TypeAdapter, ValidationError  # Imported late, because it is slow.
 
     try:
         return TypeAdapter(Config).validate_json(text, strict=True)
@@ -87,18 +96,21 @@ def parse_config(text: str, origin: str, lines: Mapping["Place", int] | None = N
 
 
 def _explain(fault: Any, lines: Mapping["Place", int]) -> str:
-    whole = place = fault["loc"]
-    for depth, key in enumerate(whole, 1):  # After these comes a type's name, or the file's text.
-        if key in _OF_SEVERAL_TYPES or key in _FREE_MAPPINGS:
-            place = whole[:depth]
+    """Return a message for one pydantic error, quoting no value that could be a secret."""
+    full_place = place = fault["loc"]
+    # Cut the path after a union-typed key or a free mapping: the next element is pydantic's name
+    # for a type, or text from the file.
+    for depth, key in enumerate(full_place, 1):
+        if key in _UNION_TYPED_KEYS or key in _FREE_MAPPINGS:
+            place = full_place[:depth]
             break
     key = ".".join(map(str, place))
-    where = f" on line {line}" if (line := lines.get(whole) or lines.get(place)) else ""
+    where = f" on line {line}" if (line := lines.get(full_place) or lines.get(place)) else ""
     if fault["type"] == "unexpected_keyword_argument":
-        part: Any = _PARTS[place[0]] if place[1:] else Config
+        part: Any = _SECTIONS[place[0]] if place[1:] else Config
         known = [field.name for field in fields(part)]
-        nearest = difflib.get_close_matches(whole[-1].lower(), known, n=1, cutoff=0)[0]
-        named = f" {key!r}" if _resembles_a_key(whole[-1]) else ""
+        nearest = difflib.get_close_matches(full_place[-1].lower(), known, n=1, cutoff=0)[0]
+        named = f" {key!r}" if _resembles_a_key(full_place[-1]) else ""
         return f"unknown key{named}{where}. The nearest valid one is {nearest!r}"
     if fault["type"] == "value_error":
         return f"{key}: {fault['ctx']['error']}".removeprefix(": ")
@@ -112,6 +124,9 @@ def _explain(fault: Any, lines: Mapping["Place", int]) -> str:
 
 
 def _resembles_a_key(text: str) -> bool:
-    """Only then is it named, since a slip can turn a token or a header into a key."""
+    """Return whether an unknown key is close enough to a valid key to be safe to quote.
+
+    A YAML mistake can turn a token or a header into a key.
+    """
     is_a_word = re.fullmatch(r"[A-Za-z_-]+", text)
     return bool(is_a_word and difflib.get_close_matches(text.lower(), _KEYS, cutoff=0.8))

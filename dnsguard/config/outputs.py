@@ -1,4 +1,7 @@
-"""Where the daemon's events go. No message here quotes a value, as it could hold a token."""
+"""The `outputs` section: where the daemon sends its events.
+
+No error message in this module quotes a value, since a value could hold a token.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -9,7 +12,7 @@ from urllib.parse import urlsplit
 from dnsguard.config.addresses import is_url
 from dnsguard.model.views import View
 
-_SOCKET_PATH = re.compile(rb"/[^\0]{1,106}")  # Linux has room for 107 bytes.
+_SOCKET_PATH = re.compile(rb"/[^\0]{1,106}")  # Linux limits a socket's path to 107 bytes.
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # RFC 9110, section 5.
 _HEADER_VALUE = re.compile(r"[\t -~\x80-\xff]*")
 _REQUEST_TARGET = re.compile(r"[!-~]*")
@@ -50,7 +53,7 @@ class Outputs:
 
     @property
     def webhook_target(self) -> str:
-        """The path and the query, as the first line of a request has them."""
+        """The webhook URL's path and query, as they appear in an HTTP request line."""
         url = urlsplit(self.webhook or "")
         return (url.path or "/") + f"?{url.query}" * bool(url.query)
 
@@ -63,4 +66,5 @@ def _is_path(text: str) -> bool:
 
 
 def _is_server(text: str, *schemes: str) -> bool:
+    """Return whether the text is a valid URL with one of `schemes` and no user or password."""
     return is_url(text, *schemes) and "@" not in urlsplit(text).netloc

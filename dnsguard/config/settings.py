@@ -1,4 +1,4 @@
-"""Every key, with its default and its limits."""
+"""The top-level configuration keys, with their defaults and their limits."""
 
 import ipaddress
 from collections.abc import Sequence
@@ -118,19 +118,22 @@ class Config:
             raise ValueError(f"the role {empty[0]!r} lists no address")
 
     def networks_of(self, clients: Sequence[str]) -> list[Network]:
-        """Roles among them stand for their networks."""
+        """Return the networks for a list of addresses, networks and roles, expanding each role."""
         return [ipaddress.ip_network(n) for c in clients for n in self.roles.get(c, (c,))]
 
     def role_of(self, address: bytes) -> str | None:
-        """By the narrowest network that holds it."""
+        """Return the role with the longest prefix that contains the address, or None."""
         client = ipaddress.ip_address(address_text(address))
-        fitting = (
+        matches = (
             (n.prefixlen, r) for r in self.roles for n in self.networks_of([r]) if client in n
         )
-        return max(fitting, default=(0, None))[1]
+        return max(matches, default=(0, None))[1]
 
     def for_learning(self) -> dict[str, Any]:
-        """The keys that shape a model. The others may hold passwords, and the worker needs none."""
+        """Return the settings that affect training.
+
+        The retrain worker gets only these settings, because the others may hold passwords.
+        """
         return {key: value for key, value in asdict(self).items() if key in _FOR_LEARNING}
 
     @property
@@ -153,21 +156,25 @@ class Config:
             ) from None
 
     def interfaces(self) -> list[str]:
-        """With no source at all, every interface."""
+        """Return the interfaces to capture on: "any" if no source at all is configured."""
         has_other = self.follow or self.dnstap or self.fleet.server
-        return _listed(self.interface or (None if has_other else EVERY_INTERFACE))
+        return _as_list(self.interface or (None if has_other else EVERY_INTERFACE))
 
     def is_fed_once(self) -> bool:
-        """Whether a source would be taken from a running daemon by a second reader."""
+        """Return whether a source (dnstap or a fleet) can have only one reader at a time.
+
+        A second reader would take such a source away from a running daemon.
+        """
         return bool(self.dnstap or self.fleet.server)
 
     def followed_logs(self) -> list[Path]:
+        """Return the absolute paths of the logs to tail, without duplicates."""
         return list(
-            dict.fromkeys(Path(log).expanduser().absolute() for log in _listed(self.follow))
+            dict.fromkeys(Path(log).expanduser().absolute() for log in _as_list(self.follow))
         )
 
     def dnstap_addresses(self) -> list[Path | tuple[str, int]]:
-        return [_socket_address(text) for text in _listed(self.dnstap)]
+        return [_socket_address(text) for text in _as_list(self.dnstap)]
 
     def metrics_address(self) -> tuple[str, int] | None:
         if self.metrics is None:
@@ -175,21 +182,24 @@ class Config:
         return _host_and_port(self.metrics, "metrics must be HOST:PORT, such as 127.0.0.1:9853")
 
 
-def _listed(value: str | tuple[str, ...] | None) -> list[str]:
+def _as_list(value: str | tuple[str, ...] | None) -> list[str]:
+    """Return a setting that takes one string or several as a list without duplicates."""
     return [value] if isinstance(value, str) else list(dict.fromkeys(value or ()))
 
 
 def _socket_address(text: str) -> Path | tuple[str, int]:
+    """Parse a dnstap address as the path of a Unix socket, or as a TCP host and port."""
     if "://" not in text and ("/" in text or not (":" in text or text.isdigit())):
         return Path(text).expanduser()
     return _host_and_port(text, "dnstap must be a socket's path, or HOST:PORT")
 
 
-def _host_and_port(text: str, rule: str) -> tuple[str, int]:
+def _host_and_port(text: str, requirement: str) -> tuple[str, int]:
+    """Parse HOST:PORT, or raise a ValueError whose message starts with `requirement`."""
     try:
         address = urlsplit(f"//{text}")
         if address.hostname and is_host(address.hostname) and address.port:
             return address.hostname, address.port
     except ValueError:
         pass
-    raise ValueError(f"{rule}, not {text!r}")
+    raise ValueError(f"{requirement}, not {text!r}")

@@ -1,4 +1,4 @@
-"""Reading a YAML file that may hold passwords. A slip is told by its line, and is never quoted."""
+"""Reads a YAML file that may hold passwords. Errors give a line number and quote no value."""
 
 import re
 from collections.abc import Collection
@@ -12,7 +12,8 @@ from dnsguard.errors import InputError
 _MAX_BYTES = 2**20
 Place = tuple[str | int, ...]  # The keys and indexes that lead to a value.
 
-# Other values are quoted in messages, as paths or as names, so no secret may slip into them.
+# Messages never quote the values of these keys. Any other value may be quoted, as a path or a
+# name, so it is checked for a secret that a YAML mistake has joined to it.
 _NEVER_QUOTED = ("server", "webhook_headers")
 _ADDRESSES = ("syslog", "webhook")
 _ADDRESS_OR_KEY = re.compile(r"://|\s[\w-]+:")
@@ -20,7 +21,7 @@ _KEY_IN_PROSE = re.compile(r"\b(webhook\w*|credentials):|\s(X-[\w-]+|Authorizati
 
 
 class _Loader(yaml.SafeLoader):
-    """It takes 1e-3 for a number, where YAML 1.1 has text."""
+    """A safe loader that reads 1e-3 as a number, where YAML 1.1 would read a string."""
 
 
 _Loader.add_implicit_resolver(
@@ -29,10 +30,10 @@ _Loader.add_implicit_resolver(
 
 
 class Document:
-    """A file's `content`, and the `lines` on which its keys stand."""
+    """A parsed YAML file: its `content`, and in `lines` the line number of each key."""
 
     def __init__(self, path: Path, known_keys: Collection[str], free_keys: Collection[str]) -> None:
-        """Under `free_keys` are mappings whose keys may be any text."""
+        """Read and check the file. The mappings under `free_keys` may have any text as keys."""
         self._path, self._known_keys, self._free_keys = path, known_keys, free_keys
         self._seen, self.lines = set[tuple[yaml.Node, str]](), dict[Place, int]()
         try:
@@ -46,7 +47,7 @@ class Document:
             content = self._load(text)
         except InputError:
             raise
-        except Exception as error:  # PyYAML lets many kinds through, and most quote the text.
+        except Exception as error:  # PyYAML raises many types of error, and most quote the file.
             raise InputError(
                 f"{path} is not valid YAML{_position(error)}. Check the indentation, which takes "
                 "no tabs, and put quotes around a value that has punctuation."
@@ -61,7 +62,10 @@ class Document:
         return loader.construct_document(root)
 
     def _check(self, node: yaml.Node, place: Place, owner: str) -> None:
-        """`owner` is the key whose value this is, or is a part of."""
+        """Reject empty values, duplicate keys and run-on values at or below `node`.
+
+        `owner` is the configuration key whose value is, or contains, the node.
+        """
         if (node, owner) in self._seen:  # Aliases can lead to one node very many times.
             return
         self._seen.add((node, owner))
@@ -82,11 +86,11 @@ class Document:
             name, line = str(key.value) if key.id == "scalar" else "", key.start_mark.line + 1
             known = name if name in self._known_keys and not is_free else ""
             subject = f"{self._path}: {repr(known) if known else 'a key'}"
-            if value.value == "" and not value.style:  # YAML would take it for null.
+            if value.value == "" and not value.style:  # YAML would read a blank as null.
                 raise InputError(
                     f"{subject} has no value on line {line}. Write `key: value`, or `key: null`."
                 )
-            if name in names:  # YAML would keep the last without a word.
+            if name in names:  # YAML would silently keep the last value.
                 raise InputError(f"{subject} is set again on line {line}. Keep one.")
             names.add(name)
             self.lines[(*place, name)] = line
@@ -94,7 +98,10 @@ class Document:
 
 
 def _has_run_on(node: yaml.Node, owner: str) -> bool:
-    """A missing space, comma or quote makes YAML join the next key to a value."""
+    """Return whether a scalar value seems to include text that belongs to another key.
+
+    A missing space, comma or quote makes YAML join the next key to a value.
+    """
     if owner in _NEVER_QUOTED:
         return False
     if owner == "reason":
@@ -105,6 +112,7 @@ def _has_run_on(node: yaml.Node, owner: str) -> bool:
 
 
 def _position(error: Exception) -> str:
+    """Return " at line N, column M" for a YAML error, or "" if the error has no position."""
     if not isinstance(error, yaml.MarkedYAMLError) or not (mark := error.problem_mark):
         return ""
     position, start = f" at line {mark.line + 1}, column {mark.column + 1}", error.context_mark
