@@ -1,4 +1,4 @@
-"""A state as one zip file, and back."""
+"""Backs up a state directory to one zip file, and restores a state from such a file."""
 
 import os
 import shutil
@@ -18,11 +18,14 @@ _FILES = ("secret", "checkpoint.npz", "changes.npz", "absences.npz")
 
 
 def back_up(store: Store, path: Path) -> None:
-    """The database is copied as of one moment, and every other file is only ever replaced whole."""
+    """Write the state to a zip file, even while the daemon runs.
+
+    The database is copied as a snapshot, and every other file is only ever replaced atomically.
+    """
 
     def write(file: IO[bytes]) -> None:
         with (
-            tempfile.TemporaryDirectory(dir=_own_folder(path.parent)) as folder,
+            tempfile.TemporaryDirectory(dir=_folder_if_private(path.parent)) as folder,
             zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
         ):
             store.copy_database(copy := Path(folder, "state.db"))
@@ -40,14 +43,20 @@ def back_up(store: Store, path: Path) -> None:
         raise InputError(f"Cannot write {path}: {error}.") from None
 
 
-def _own_folder(folder: Path) -> Path | None:
-    """None if another user can write to it, and so could swap the database's temporary copy."""
-    facts = folder.stat()
-    return folder if facts.st_uid == os.geteuid() and not facts.st_mode & 0o022 else None
+def _folder_if_private(folder: Path) -> Path | None:
+    """Return the folder if only the current user can write to it, and otherwise None.
+
+    Another user with write access could swap the database's temporary copy.
+    """
+    status = folder.stat()
+    return folder if status.st_uid == os.geteuid() and not status.st_mode & 0o022 else None
 
 
 def restore(path: Path, folder: Path) -> None:
-    """Into a folder that is empty or absent. Nothing is left there unless all of it opens."""
+    """Unpack a backup into an empty or absent folder.
+
+    If the database, the active model or the checkpoint fails to load, the folder is left empty.
+    """
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty. Move it away first: nothing is overwritten.")
     folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -67,7 +76,7 @@ def _unpack(path: Path, folder: Path) -> None:
     try:
         with zipfile.ZipFile(path) as archive:
             names = sorted(archive.namelist(), key=lambda name: name == "state.db")
-            if not {"state.db", "secret"} <= set(names) or not all(map(_is_of_a_state, names)):
+            if not {"state.db", "secret"} <= set(names) or not all(map(_is_state_file, names)):
                 raise zipfile.BadZipFile("it holds other files than a state's")
             if (
                 sum(entry.file_size for entry in archive.infolist())
@@ -81,6 +90,7 @@ def _unpack(path: Path, folder: Path) -> None:
         raise InputError(f"{path} is no whole backup of dnsguard's: {error}.") from None
 
 
-def _is_of_a_state(name: str) -> bool:
+def _is_state_file(name: str) -> bool:
+    """Return whether a zip entry has the name of one of a state's files."""
     number = name.removeprefix("models/").removesuffix(".npz")
     return name in (*_FILES, "state.db") or (number.isdigit() and name == f"models/{number}.npz")

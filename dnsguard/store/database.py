@@ -1,4 +1,4 @@
-"""The state's SQLite database: its schema, and opening one of any release."""
+"""Defines the schema of the state's SQLite database, and opens and migrates the database."""
 
 import os
 import sqlite3
@@ -10,7 +10,7 @@ from typing import Any, Literal
 from dnsguard.errors import InputError
 from dnsguard.store.lock import is_held
 
-# A new database takes every step, so the steps of released versions never change.
+# A new database runs every migration in order, so a released migration must never be edited.
 _MIGRATIONS = (
     """
     CREATE TABLE history (first INTEGER NOT NULL, last INTEGER NOT NULL, keys BLOB, windows BLOB);
@@ -104,27 +104,28 @@ _MIGRATIONS = (
     """,
 )
 SCHEMA_VERSION = len(_MIGRATIONS)
-_LOG_BYTES = 2**23
-_WAIT_SECONDS, _DAEMONS_WAIT_SECONDS = 60, 2  # For another writer.
+_MAX_WAL_BYTES = 2**23
+_WAIT_SECONDS, _DAEMONS_WAIT_SECONDS = 60, 2  # How long to wait for another writer's lock.
 
 
-# How a state is opened: to feed it traffic, to edit it meanwhile, or only to read it.
+# "write" is for the one process that records traffic, "edit" for a command that changes the state
+# while that process may be running, and "read" for a command that changes nothing.
 Access = Literal["write", "edit", "read"]
 
 
-class _Unlocked(sqlite3.Connection):
-    """A reader of a database at rest, where it cannot create the files that locks need.
+class _ImmutableConnection(sqlite3.Connection):
+    """A read-only connection to an idle database, for when SQLite cannot create its lock files.
 
-    SQLite then trusts that the file never changes, and may give wrong answers if it does. So a
-    change makes the reading fail, at the latest when the connection closes.
+    SQLite then assumes that the file never changes, and may give wrong answers if the file does. So
+    a change to the file raises InputError, at the latest when the connection closes.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path, self._written = path, path.stat().st_mtime_ns
+        self._path, self._modified_ns = path, path.stat().st_mtime_ns
         super().__init__(f"{path.resolve().as_uri()}?immutable=1", uri=True, isolation_level=None)
 
     def _check(self) -> None:
-        if self._path.stat().st_mtime_ns != self._written:
+        if self._path.stat().st_mtime_ns != self._modified_ns:
             raise InputError(f"{self._path.parent} changed while it was being read. Try again.")
 
     def backup(self, target: sqlite3.Connection, **options: Any) -> None:
@@ -136,7 +137,7 @@ class _Unlocked(sqlite3.Connection):
         self._check()
 
 
-def _opened(path: Path, access: Access) -> sqlite3.Connection:
+def _open(path: Path, access: Access) -> sqlite3.Connection:
     def in_mode(mode: str) -> sqlite3.Connection:
         wait = _DAEMONS_WAIT_SECONDS if access == "write" else _WAIT_SECONDS
         uri = f"{path.resolve().as_uri()}?mode={mode}"
@@ -146,29 +147,31 @@ def _opened(path: Path, access: Access) -> sqlite3.Connection:
         return in_mode("rw")
     if path.with_name(f"{path.name}-wal").exists():
         return in_mode("ro")
-    # A reader needs the log files for its locks, and only in "rw" does it delete them at the end.
+    # A reader needs the WAL files for locking, and SQLite deletes them on close only in mode "rw".
     if os.access(path, os.W_OK):
         database = in_mode("rw")
         try:
             database.executescript("PRAGMA query_only = ON; PRAGMA user_version")
             return database
-        except sqlite3.Error:  # The folder is read-only or full. Any other fault comes up again.
+        except sqlite3.Error:  # The folder is read-only or full. Other errors will recur.
             database.close()
-    return _Unlocked(path)
+    return _ImmutableConnection(path)
 
 
 def connect(path: Path, access: Access, *, is_checked: bool) -> sqlite3.Connection:
-    database = _opened(path, access)
+    """Open the database at the current schema. `is_checked` runs an integrity check first."""
+    database = _open(path, access)
     try:
         if is_checked and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("state.db is damaged")
-        return _prepared(database, path, access)
+        return _prepare(database, path, access)
     except BaseException:
         database.close()
         raise
 
 
-def _prepared(database: sqlite3.Connection, path: Path, access: Access) -> sqlite3.Connection:
+def _prepare(database: sqlite3.Connection, path: Path, access: Access) -> sqlite3.Connection:
+    """Check the schema version, set a writer's pragmas, and return a migrated connection."""
     (found,) = database.execute("PRAGMA user_version").fetchone()
     if found > SCHEMA_VERSION:
         raise InputError(
@@ -181,22 +184,23 @@ def _prepared(database: sqlite3.Connection, path: Path, access: Access) -> sqlit
         database.execute("PRAGMA journal_mode = WAL")
         database.execute(f"PRAGMA synchronous = {'NORMAL' if access == 'write' else 'FULL'}")
         database.execute("PRAGMA secure_delete = ON")  # Retention and `forget` must leave no trace.
-        database.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+        database.execute(f"PRAGMA journal_size_limit = {_MAX_WAL_BYTES}")
         if found < SCHEMA_VERSION and access == "edit" and is_held(path.parent):
             raise InputError(f"An older dnsguard is running on {path.parent}. Restart it first.")
-        database.execute("BEGIN IMMEDIATE")  # SQLite opens a read-only file without a word.
+        database.execute("BEGIN IMMEDIATE")  # Fail now if the file is read-only.
         database.execute("ROLLBACK")
     elif found < SCHEMA_VERSION:  # A reader changes nothing, so it upgrades a temporary copy.
         with closing(database) as original:
             original.backup(database := sqlite3.connect("", isolation_level=None))
-    return _upgraded(database, found)
+    return _migrate(database, found)
 
 
 def connect_in_memory() -> sqlite3.Connection:
-    return _upgraded(sqlite3.connect(":memory:", isolation_level=None), 0)
+    return _migrate(sqlite3.connect(":memory:", isolation_level=None), 0)
 
 
-def _upgraded(database: sqlite3.Connection, found: int) -> sqlite3.Connection:
+def _migrate(database: sqlite3.Connection, found: int) -> sqlite3.Connection:
+    """Migrate the database from schema version `found` to the current one, and return it."""
     if found < SCHEMA_VERSION:
         with transaction(database):
             for statement in ";".join(_MIGRATIONS[found:]).split(";"):
@@ -207,7 +211,10 @@ def _upgraded(database: sqlite3.Connection, found: int) -> sqlite3.Connection:
 
 @contextmanager
 def transaction(database: sqlite3.Connection) -> Iterator[None]:
-    """All or nothing, with other writers kept out from the start. One may hold another."""
+    """Run the block in a transaction that takes the write lock at once.
+
+    A nested call joins the outer transaction.
+    """
     if database.in_transaction:
         yield
         return

@@ -1,4 +1,4 @@
-"""What people have told the learning: traffic to take as normal, and traffic to leave out."""
+"""Stores analysts' feedback: baselines from benign verdicts, and exclusions from training."""
 
 import sqlite3
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from dnsguard.model.views import View
 VERDICT_BASELINE_SPANS = np.array(
     [WINDOW_SECONDS, 600, HOUR_SECONDS, 6 * HOUR_SECONDS, DAY_SECONDS]
 )
-FOREVER = 2**33  # In epoch seconds.
+FOREVER = 2**33  # A time beyond any real one, in epoch seconds.
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,16 @@ class VerdictBaseline:
     key: bytes
     first: int
     last: int
-    peaks: np.ndarray  # Its largest window of each of LESSON_SPANS, by features.
-    is_final: bool  # Whether the days after it have replaced the estimate.
-    weight: float  # Below 1 as it fades.
+    peaks: np.ndarray  # The largest total of each feature, for each of VERDICT_BASELINE_SPANS.
+    is_final: bool  # Whether the traffic of the following days has replaced the first estimate.
+    weight: float  # Falls below 1 as the baseline decays.
 
     def baseline(self, view: View) -> np.ndarray:
+        """Return the baseline's features for a view, or zeros if the view is of another key kind.
+
+        Each span's peak is multiplied up to cover the view's window, and the smallest result
+        counts.
+        """
         scaled = self.peaks * np.ceil(view.seconds / VERDICT_BASELINE_SPANS)[:, None]
         scaled[:, BURST] = self.peaks[:, BURST]
         return self.weight * scaled.min(axis=0) * (KEY_KINDS[self.key[0]] == view.key)
@@ -38,8 +43,10 @@ class VerdictBaseline:
 
 @dataclass(frozen=True)
 class Exclusion:
+    """Traffic between two times, in epoch seconds, that is left out of training."""
+
     id: int
-    key: bytes | None  # None is all traffic.
+    key: bytes | None  # None means all traffic.
     first: int
     last: int
     reason: str
@@ -50,7 +57,7 @@ class AnalystFeedback:
         self._database = database
 
     def verdict_baselines(self) -> list[VerdictBaseline]:
-        """Those that no exclusion overrules."""
+        """Return the verdict baselines of nonzero weight that no exclusion of the key overlaps."""
         query = (
             "SELECT id, key, first, last, peaks, is_final, weight FROM verdict_baselines v "
             "WHERE weight > 0 AND NOT EXISTS (SELECT 1 FROM exclusions e "
@@ -82,6 +89,7 @@ class AnalystFeedback:
         self._database.execute("DELETE FROM verdict_baselines WHERE id = ?", (verdict_baseline,))
 
     def forget(self, is_chosen: Callable[[bytes], bool]) -> None:
+        """Delete the verdict baselines and the exclusions of the keys that `is_chosen` selects."""
         for table in ("verdict_baselines", "exclusions"):
             keys = self._database.execute(f"SELECT key FROM {table} WHERE key IS NOT NULL")
             chosen = [row for row in keys if is_chosen(*row)]
@@ -92,16 +100,21 @@ class AnalystFeedback:
         return [Exclusion(*row) for row in self._database.execute(query)]
 
     def exclude(self, key: bytes | None, first: int, last: int, reason: str) -> int:
+        """Exclude a key, or all traffic if None, from training. Return the exclusion's id."""
         query = "INSERT INTO exclusions VALUES (NULL, ?, ?, ?, ?)"
         return self._database.execute(query, (key, first, last, reason)).lastrowid or 0
 
     def include(self, exclusion: int) -> bool:
-        """Whether there was such an exclusion."""
+        """Delete an exclusion by its id, and return whether it existed."""
         query = "DELETE FROM exclusions WHERE id = ?"
         return self._database.execute(query, (exclusion,)).rowcount > 0
 
     def applied_to(self, model: Model, seconds: int = FOREVER) -> Model:
-        """With no wait for a retrain, whichever model is pinned. Lessons count up to `seconds`."""
+        """Return the model with the verdict baselines added, and keys excluded for ever removed.
+
+        Feedback thus takes effect without a retrain, even on a pinned model. A verdict baseline
+        counts only if the traffic that was judged had ended by `seconds`.
+        """
         banned = {e.key for e in self.exclusions() if e.key and (e.first, e.last) == (0, FOREVER)}
         raised = [
             (

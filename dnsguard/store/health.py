@@ -1,4 +1,4 @@
-"""The capture's health, hour by hour."""
+"""Stores the capture's health counters, hour by hour."""
 
 import sqlite3
 from dataclasses import astuple
@@ -12,6 +12,7 @@ class HealthLog:
         self._database = database
 
     def add(self, seconds: int, health: Health) -> None:
+        """Merge the counters into the record of the hour that contains the time `seconds`."""
         self._database.execute(
             "INSERT INTO health VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (hour) DO UPDATE SET "
             "lost_packets = lost_packets + ?2, "
@@ -20,7 +21,8 @@ class HealthLog:
             (seconds // HOUR_SECONDS, *astuple(health)),
         )
 
-    def _over(self, hours: str) -> Health | None:
+    def _combined(self, hours: str) -> Health | None:
+        """Return the combined health of the hours that match an SQL condition, or None."""
         count, *figures = self._database.execute(
             "SELECT count(*), sum(lost_packets), max(largest_evicted_bytes), "
             f"max(case_randomisers), sum(queries), sum(unparsed) FROM health WHERE {hours}"
@@ -31,9 +33,9 @@ class HealthLog:
         self._database.execute("DELETE FROM health WHERE hour > ?", (seconds // HOUR_SECONDS,))
 
     def last_day(self) -> Health:
-        """Over the last 24 hours on record."""
-        return self._over("hour > (SELECT max(hour) FROM health) - 24") or Health()
+        """Return the combined health of the 24 hours that end with the latest record."""
+        return self._combined("hour > (SELECT max(hour) FROM health) - 24") or Health()
 
     def at(self, seconds: int) -> Health | None:
-        """Of that hour, if anything was running."""
-        return self._over(f"hour = {seconds // HOUR_SECONDS:d}")
+        """Return the health of the hour that contains `seconds`, or None if it has no record."""
+        return self._combined(f"hour = {seconds // HOUR_SECONDS:d}")

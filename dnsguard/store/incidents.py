@@ -1,4 +1,7 @@
-"""The incidents on record, with their verdicts. Their evidence is kept apart, and for less long."""
+"""Stores incidents and their verdicts.
+
+Evidence is in a table of its own, because it expires while a judged incident's record stays.
+"""
 
 import json
 import sqlite3
@@ -13,7 +16,7 @@ Verdict = Literal["benign", "malicious", "exercise"]
 
 @dataclass(frozen=True)
 class IncidentRecord:
-    """Times are in seconds."""
+    """An incident's row in the database. Times are in epoch seconds."""
 
     id: str
     key: bytes
@@ -25,8 +28,8 @@ class IncidentRecord:
     verdict: Verdict | None = None
     note: str | None = None
     judged: int | None = None
-    verdict_baseline: int | None = None  # What its verdict gave rise to.
-    exclusion: int | None = None
+    verdict_baseline: int | None = None  # The id of the baseline that a benign verdict made.
+    exclusion: int | None = None  # The id of the exclusion that any other verdict made.
 
 
 _COLUMNS = ", ".join(field.name for field in fields(IncidentRecord))
@@ -50,11 +53,12 @@ class Incidents:
         return self._where("key = ?", key)
 
     def last_opened(self, now: int) -> int:
+        """Return the latest time up to `now` at which an incident opened, or 0."""
         query = "SELECT coalesce(max(opened), 0) FROM incidents WHERE opened <= ?"
         return int(self._database.execute(query, (now,)).fetchone()[0])
 
     def by_id_prefix(self, start: str) -> IncidentRecord:
-        """By its id, or enough of the start of it."""
+        """Return the one incident whose id begins with `start`, or raise InputError."""
         found = self._where("substr(id, 1, ?) = ?", len(start := start.strip()), start.lower())
         if not start or len(found) != 1:
             count = "No incident's id starts" if not found else f"{len(found)} incidents' ids start"
@@ -62,7 +66,10 @@ class Incidents:
         return found[0]
 
     def save(self, record: IncidentRecord, state: str) -> None:
-        """A verdict may have come meanwhile from another process, and stays."""
+        """Insert or update an incident, with its evidence as JSON in `state`.
+
+        A verdict or a closing time that another process has stored meanwhile is kept.
+        """
         with transaction(self._database):
             self._database.execute(
                 "INSERT INTO incidents (id, key, opened, last_alert, closed, client, bytes) "
@@ -77,6 +84,7 @@ class Incidents:
         return next(iter(self._database.execute(query, (incident_id,)).fetchone() or ()), None)
 
     def save_verdict(self, record: IncidentRecord) -> None:
+        """Store the record's verdict, and mark it as pending for the daemon to apply."""
         self._database.execute(
             "UPDATE incidents SET closed = ?, verdict = ?, note = ?, judged = ?, "
             "verdict_baseline = ?, exclusion = ?, is_applied = 0 WHERE id = ?",
@@ -84,7 +92,10 @@ class Incidents:
         )
 
     def subtrees(self, incident_id: str) -> dict[bytes, float] | None:
-        """Return where a judged incident's tunnel lay, with shares. This outlasts the evidence."""
+        """Return a judged incident's tunnel subtrees, each with its share of the bytes.
+
+        The subtrees are kept after the evidence expires. None means that none were ever saved.
+        """
         query = "SELECT subtrees FROM incidents WHERE id = ? AND subtrees IS NOT NULL"
         for (saved,) in self._database.execute(query, (incident_id,)).fetchall():
             return {bytes.fromhex(name): share for name, share in json.loads(saved).items()}
@@ -97,10 +108,11 @@ class Incidents:
         )
 
     def pending(self) -> list[IncidentRecord]:
-        """Those whose verdicts the daemon has not acted on."""
+        """Return the incidents whose verdicts the daemon has not yet applied."""
         return self._where("NOT is_applied")
 
     def mark_applied(self, record: IncidentRecord) -> None:
+        """Mark the record's verdict as applied, unless the verdict has changed meanwhile."""
         query = "UPDATE incidents SET is_applied = 1 WHERE id = ? AND verdict = ?"
         self._database.execute(query, (record.id, record.verdict))
 
@@ -109,7 +121,10 @@ class Incidents:
         self._database.execute("DELETE FROM evidence WHERE incident = ?", (incident_id,))
 
     def expire(self, seconds: int) -> None:
-        """Of those closed before then, only the key and the verdict of a judged one remain."""
+        """Delete the incidents that closed before the time `seconds`, with their evidence.
+
+        An incident with a verdict keeps its record, without the client's address.
+        """
         with transaction(self._database):
             for statement in (
                 "DELETE FROM evidence WHERE incident IN "

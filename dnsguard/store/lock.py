@@ -1,6 +1,7 @@
-"""The locks on a state. Each is taken on a file or folder that is never replaced.
+"""File locks (flock) that coordinate the processes that use one state directory.
 
-Its one writer of traffic holds the lock of the folder for as long as it lives.
+Each lock is taken on a file or folder that is never replaced. The one process that records traffic
+holds the lock on the state folder for as long as that process runs.
 """
 
 import fcntl
@@ -13,10 +14,10 @@ from pathlib import Path
 
 log = logging.getLogger(__name__)
 
-_TRIES = 10  # A command that asks whether it is held holds it for an instant.
+_TRIES = 10  # `take` retries, because `is_held` itself holds the lock for an instant.
 
 
-def _try(descriptor: int, mode: int) -> bool:
+def _try_lock(descriptor: int, mode: int) -> bool:
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -25,10 +26,13 @@ def _try(descriptor: int, mode: int) -> bool:
 
 
 def take(folder: Path) -> int | None:
-    """A descriptor to close at the end, or None if another has it."""
+    """Lock the folder exclusively, and return a descriptor whose closing releases the lock.
+
+    Return None if another process holds the lock.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     for _ in range(_TRIES):
-        if _try(descriptor, fcntl.LOCK_EX):
+        if _try_lock(descriptor, fcntl.LOCK_EX):
             return descriptor
         time.sleep(0.02)
     os.close(descriptor)
@@ -36,21 +40,23 @@ def take(folder: Path) -> int | None:
 
 
 def is_held(path: Path) -> bool:
+    """Return whether any process holds an exclusive lock on the path."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return False
     try:
-        return not _try(descriptor, fcntl.LOCK_SH)
+        return not _try_lock(descriptor, fcntl.LOCK_SH)
     finally:
         os.close(descriptor)
 
 
 @contextmanager
-def _in_turn(path: Path, other: str) -> Iterator[None]:
+def _exclusive_lock(path: Path, other: str) -> Iterator[None]:
+    """Hold an exclusive lock on the path, waiting if need be. `other` names the likely holder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        if not _try(descriptor, fcntl.LOCK_EX):
+        if not _try_lock(descriptor, fcntl.LOCK_EX):
             log.info("Waiting for %s to finish.", other)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
@@ -59,11 +65,15 @@ def _in_turn(path: Path, other: str) -> Iterator[None]:
 
 
 def learning(folder: Path) -> AbstractContextManager[None]:
-    """Held from reading the history until the models that follow from it are written."""
-    return _in_turn(folder / "models", "a retrain or `forget`")
+    """Return the lock to hold from reading the history until the resulting models are written."""
+    return _exclusive_lock(folder / "models", "a retrain or `forget`")
 
 
 def forgetting(folder: Path) -> AbstractContextManager[None]:
-    """Held by `forget`, and for a moment by a writer as it starts, which must not overtake it."""
+    """Return the lock that `forget` holds while it runs.
+
+    A writer takes this lock briefly as it starts, so that no writer starts in the middle of a
+    `forget`.
+    """
     secret = folder / "secret"
-    return _in_turn(secret, "`forget`") if secret.exists() else nullcontext()
+    return _exclusive_lock(secret, "`forget`") if secret.exists() else nullcontext()

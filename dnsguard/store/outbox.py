@@ -1,4 +1,4 @@
-"""Events, kept so that each output gets them whenever it is up."""
+"""A durable queue of events, so that an output that was down gets them when it recovers."""
 
 import sqlite3
 from collections.abc import Callable
@@ -12,6 +12,7 @@ class Outbox:
         self._database.execute("INSERT INTO events VALUES (NULL, ?, ?)", (seconds, line))
 
     def after(self, event: int, most: int) -> list[tuple[int, str]]:
+        """Return the id and text of up to `most` events that follow the id `event`."""
         query = "SELECT id, line FROM events WHERE id > ? ORDER BY id LIMIT ?"
         return self._database.execute(query, (event, most)).fetchall()
 
@@ -20,7 +21,10 @@ class Outbox:
         return int(self._database.execute(query, (event,)).fetchone()[0])
 
     def delivered(self, output: str) -> int:
-        """The last event that it got. One that is new gets only those from now on."""
+        """Return the id of the last event delivered to an output.
+
+        A new output is registered at the end of the queue, so it gets only future events.
+        """
         self._database.execute(
             "INSERT OR IGNORE INTO deliveries SELECT ?, coalesce(max(id), 0) FROM events", (output,)
         )
@@ -31,6 +35,7 @@ class Outbox:
         self._database.execute("UPDATE deliveries SET event = ? WHERE output = ?", (event, output))
 
     def expire(self, seconds: int) -> None:
+        """Delete the events from before the time `seconds`, noting those not yet delivered."""
         query = """SELECT id FROM events
             WHERE seconds < ? AND id > (SELECT min(event) FROM deliveries)"""
         undelivered = [event for (event,) in self._database.execute(query, (seconds,))]
@@ -38,7 +43,7 @@ class Outbox:
         self._expired += undelivered
 
     def take_expired(self) -> set[int]:
-        """The events that have expired since the last call, before every output had them."""
+        """Return the ids of events that expired since the last call before all outputs had them."""
         expired, self._expired = set(self._expired), []
         return expired
 

@@ -1,4 +1,4 @@
-"""Closed windows to chunks of history, within limits that a flood cannot pass."""
+"""Collects closed windows into chunks of history, with hourly limits that bound a flood's size."""
 
 from collections.abc import Callable
 
@@ -9,23 +9,28 @@ from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import BYTES, Windows
 from dnsguard.store.history import STORED_WINDOW, Chunk, Span, covering_span, span_of
 
-# Past half of either limit, an hour takes no small window of a key with no baseline, and past the
-# whole of it no large one. Keys with baselines may go on to twice the limit on windows.
+# Once an hour passes half of either limit, small windows of keys with no baseline are dropped. At
+# the full limit, their large windows are dropped too. Keys with baselines are recorded until the
+# hour has twice the limit on windows.
 MAX_KEYS_AN_HOUR, MAX_WINDOWS_AN_HOUR = 2**18, 2**21
 _SMALL_BYTES = 100
 _CHUNK_ROWS = 2**17
-_OPEN_HOURS = 8  # Late traffic comes in between that of the current hour.
+_OPEN_HOURS = 8  # Several hours stay open, because late traffic is mixed with current traffic.
 _NO_HASHES = np.empty(0, np.int64)
 
 
 def _stored_seconds(windows: Windows) -> np.ndarray:
-    """A late window never gets a multiple of 20, so it is not taken for a copy of the first."""
+    """Return the time in seconds under which to store each window.
+
+    A late window never gets a multiple of 20, so it is not mistaken for a duplicate of the window
+    that closed on time.
+    """
     own = windows.rows["time"] // SECOND
     return np.where(windows.rows["is_late"], own + (own % WINDOW_SECONDS == 0), windows.seconds())
 
 
 class _Numbering:
-    """Numbers keys as they come, by their hashes, so that only a new one is spelled out."""
+    """Gives keys consecutive numbers by their hashes, so that only a new key's bytes are built."""
 
     def __init__(self) -> None:
         self.keys: list[bytes] = []
@@ -34,6 +39,7 @@ class _Numbering:
     def numbers_for(
         self, hashes: np.ndarray, keys_at: Callable[[np.ndarray], list[bytes]]
     ) -> np.ndarray:
+        """Return each hash's number. `keys_at` returns the keys at given positions in `hashes`."""
         distinct, firsts, inverse = np.unique(hashes, True, True)
         known = self._numbers
         numbers = np.array([known.setdefault(h, len(known)) for h in distinct.tolist()], "<i4")
@@ -42,10 +48,10 @@ class _Numbering:
 
 
 class _Hour:
-    """How much of its limits one hour has used, and its windows that are not saved yet."""
+    """One hour's unsaved windows, and the counts that the hourly limits apply to."""
 
     def __init__(self) -> None:
-        self._window_count, self._key_hashes = 0, _NO_HASHES  # The hashes are in order.
+        self._window_count, self._key_hashes = 0, _NO_HASHES  # The hashes are kept sorted.
         self._start_chunk()
 
     def _start_chunk(self) -> None:
@@ -54,7 +60,7 @@ class _Hour:
         self._lost: Span | None = None
 
     def add(self, windows: Windows, known_hashes: np.ndarray) -> int:
-        """Return how many are kept."""
+        """Buffer the windows that the hourly limits allow, and return how many were kept."""
         windows_share = self._window_count / MAX_WINDOWS_AN_HOUR
         if (share := max(len(self._key_hashes) / MAX_KEYS_AN_HOUR, windows_share)) > 0.5:
             rows = windows.rows
@@ -71,11 +77,11 @@ class _Hour:
     def _keep(self, windows: Windows) -> None:
         part, rows = np.empty(len(windows), STORED_WINDOW), windows.rows
 
-        def spell(new: np.ndarray) -> list[bytes]:
+        def register_new_keys(new: np.ndarray) -> list[bytes]:
             self._count_keys(rows["key_hash"][new])
             return windows[new].keys()
 
-        part["key"] = self._keys.numbers_for(rows["key_hash"], spell)
+        part["key"] = self._keys.numbers_for(rows["key_hash"], register_new_keys)
         part["seconds"], part["features"] = _stored_seconds(windows), rows["features"]
         top_clients = self._clients.numbers_for(
             rows["client_tags"][:, 0], lambda new: list(map(client_key, windows[new].clients()))
@@ -84,27 +90,31 @@ class _Hour:
         self._window_count += len(part)
 
     def _count_keys(self, hashes: np.ndarray) -> None:
+        """Add key hashes to the hour's set of distinct keys, unless the set is full."""
         if len(hashes) and len(self._key_hashes) < MAX_KEYS_AN_HOUR:
             both = np.sort(np.append(self._key_hashes, hashes), kind="stable")
             self._key_hashes = both[np.append(True, both[1:] != both[:-1])]
 
     def take_chunk(self) -> Chunk | None:
+        """Empty the buffer into a chunk. Return None if no window was kept or lost."""
         keys, clients, parts, lost = self._keys.keys, self._clients.keys, self._parts, self._lost
         self._start_chunk()
         if not parts and not lost:
             return None
-        nothing = np.empty(0, STORED_WINDOW), np.empty(0, "<i4")
-        windows, top_clients = map(np.concatenate, zip(nothing, *parts, strict=True))
+        empty_part = np.empty(0, STORED_WINDOW), np.empty(0, "<i4")
+        windows, top_clients = map(np.concatenate, zip(empty_part, *parts, strict=True))
         return Chunk(keys, windows, clients, top_clients, lost=lost)
 
 
 class HistoryRecorder:
+    """Buffers closed windows by hour, and passes them to `save` in chunks."""
+
     def __init__(
         self, save: Callable[[Chunk], None], known_hashes: np.ndarray = _NO_HASHES
     ) -> None:
-        """`known_hashes` are of keys that have baselines, though not in the pipeline's model."""
+        """`known_hashes` identifies keys that have baselines which the pipeline's model lacks."""
         self._save, self._known_hashes = save, known_hashes
-        self._hours: dict[int, _Hour] = {}  # The one that was added to last comes last.
+        self._hours: dict[int, _Hour] = {}  # The least recently used hour comes first.
         self._unsaved = self.skipped = 0
 
     def add(self, windows: Windows) -> None:

@@ -1,4 +1,4 @@
-"""Opening a state for the daemon, which must detect even if part of it is damaged."""
+"""Opens a state for the daemon, with fallbacks so that detection runs even if parts are damaged."""
 
 import logging
 import secrets
@@ -16,26 +16,29 @@ log = logging.getLogger(__name__)
 
 
 def open_with_fallback(folder: Path) -> Store:
-    """If it cannot be used, it is left as it is, and a state in memory stands in."""
+    """Open the state for writing. If it is damaged, leave it as is and return an in-memory one."""
     try:
         return Store(folder, access="write", is_checked=True)
     except DamagedStateError as error:
-        if not (folder.is_dir() and any(path.exists() for path in _parts(folder))):
+        if not (folder.is_dir() and any(path.exists() for path in _main_files(folder))):
             raise  # No state was ever there, so the path is wrong.
         log.error("%s Until that is repaired, detection goes on, but nothing is stored.", error)
     secret = b""
     with suppress(OSError):
         secret = (folder / "secret").read_bytes()
-    is_whole = len(secret) == SECRET_BYTES
-    return Store.in_memory(folder, secret if is_whole else secrets.token_bytes(SECRET_BYTES))
+    is_intact = len(secret) == SECRET_BYTES
+    return Store.in_memory(folder, secret if is_intact else secrets.token_bytes(SECRET_BYTES))
 
 
-def _parts(folder: Path) -> list[Path]:
+def _main_files(folder: Path) -> list[Path]:
     return [folder / name for name in ("state.db", "secret", "checkpoint.npz")]
 
 
 def newest_readable_model(store: Store) -> tuple[Model, str | None]:
-    """The active one, or else the newest that can be read, with what is wrong."""
+    """Return the active model and None, or a fallback model and the error message.
+
+    The fallback is the newest model file that can be read, or else the starter model.
+    """
     try:
         if store.is_persistent:
             return store.model(), None
@@ -54,18 +57,24 @@ def newest_readable_model(store: Store) -> tuple[Model, str | None]:
 
 
 def arrays_or_quarantine(store: Store, name: str) -> dict | None:
-    """A damaged file is kept under another name, since the next save would overwrite it."""
+    """Return the arrays of the state's file NAME.npz, or None if it is absent or unreadable.
+
+    A persistent store's unreadable file is renamed, since the next save would overwrite it.
+    """
     try:
         return store.arrays(name)
     except InputError as error:
-        aside = store.folder / f"{name}.damaged-{int(time.time())}"
+        quarantined = store.folder / f"{name}.damaged-{int(time.time())}"
         if store.is_persistent:
-            (store.folder / f"{name}.npz").replace(aside)
+            (store.folder / f"{name}.npz").replace(quarantined)
         log.error(
-            "%s Its counts start again%s.", error, f"; it is now {aside}" * store.is_persistent
+            "%s Its counts start again%s.",
+            error,
+            f"; it is now {quarantined}" * store.is_persistent,
         )
         return None
 
 
 def readable_checkpoint(store: Store) -> Checkpoint | None:
+    """Return the checkpoint with its later changes merged in, quarantining a damaged file."""
     return with_changes(*(arrays_or_quarantine(store, name) for name in ("checkpoint", "changes")))

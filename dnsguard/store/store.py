@@ -1,4 +1,4 @@
-"""Opening a state directory, and reaching each of its parts."""
+"""Opens a state directory, and gives access to each of its parts."""
 
 import os
 import secrets
@@ -29,7 +29,11 @@ SECRET_BYTES = 32
 
 
 class Store:
-    """One process at a time feeds it traffic. Others may edit it meanwhile, or only read."""
+    """An open state directory.
+
+    Only one process at a time may record traffic in a state. Other processes may edit or read the
+    state meanwhile.
+    """
 
     def __init__(
         self,
@@ -38,25 +42,25 @@ class Store:
         *,
         is_checked: bool = False,
     ) -> None:
-        """`is_checked` reads the whole database first, which can take a second or two."""
+        """Open the state. `is_checked` adds an integrity check, which can take a second or two."""
         self._lock: int | None = None
         path = folder / "state.db"
         try:
             if access == "write":
-                self._claim(folder)
+                self._lock_and_create(folder)
             elif not path.exists():
                 raise InputError(
                     f"{folder} holds no dnsguard state. Make one with `dnsguard train` or `run`."
                 )
             if len(secret := (folder / "secret").read_bytes()) != SECRET_BYTES:
                 raise OSError("its secret is damaged")
-            self._use(folder, secret, connect(path, access, is_checked=is_checked))
+            self._attach(folder, secret, connect(path, access, is_checked=is_checked))
         except (OSError, sqlite3.Error) as error:
             raise DamagedStateError(
                 f"Cannot open the state {folder}: {error}. Check its owner, or restore it."
             ) from None
 
-    def _use(self, folder: Path, secret: bytes, database: sqlite3.Connection) -> None:
+    def _attach(self, folder: Path, secret: bytes, database: sqlite3.Connection) -> None:
         self.folder, self.secret, self._database = folder, secret, database
         self.is_persistent = True
         self.history, self.feedback = History(database), AnalystFeedback(database)
@@ -66,13 +70,14 @@ class Store:
 
     @staticmethod
     def in_memory(folder: Path, secret: bytes) -> "Store":
-        """It stands in for the one in `folder`, and writes nothing there."""
+        """Return a fallback for the state in `folder`, with an empty database held in memory."""
         store = Store.__new__(Store)
-        store._use(folder, secret, connect_in_memory())
+        store._attach(folder, secret, connect_in_memory())
         store.is_persistent, store._lock = False, None
         return store
 
-    def _claim(self, folder: Path) -> None:
+    def _lock_and_create(self, folder: Path) -> None:
+        """Take the writer's lock, and create the state's files if the state is new."""
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with lock.forgetting(folder):
             descriptor = lock.take(folder)
@@ -97,6 +102,7 @@ class Store:
         self.close()
 
     def has_writer(self) -> bool:
+        """Return whether a process, such as the daemon, has the state open to record traffic."""
         return lock.is_held(self.folder)
 
     def copy_database(self, path: Path) -> None:
@@ -109,14 +115,18 @@ class Store:
             os.close(self._lock)
 
     def data_version(self) -> int:
-        """A number that changes whenever another process has written to the database."""
+        """Return a number that changes whenever another process writes to the database."""
         return int(self._database.execute("PRAGMA data_version").fetchone()[0])
 
     def transaction(self) -> AbstractContextManager[None]:
         return transaction(self._database)
 
     def has_pseudonyms(self, config: Config) -> bool:
-        """The first writer decides: a history with both kinds of client would be of no use."""
+        """Return whether clients are pseudonymised, and as the writer record that they are.
+
+        The first writer decides, because a history that mixed pseudonyms with real addresses would
+        be useless. Asking for pseudonyms in a state with real addresses raises InputError.
+        """
         query = "SELECT value FROM settings WHERE name = 'pseudonyms'"
         is_on = bool(self._database.execute(query).fetchone())
         if config.pseudonyms and not is_on:
@@ -129,19 +139,19 @@ class Store:
         return is_on or config.pseudonyms
 
     def size(self) -> int:
-        """In bytes, less the room in the database that is free to use again."""
+        """Return the state's size in bytes, not counting the database's free pages."""
         free, page = (
             self._database.execute(f"PRAGMA {name}").fetchone()[0]
             for name in ("freelist_count", "page_size")
         )
         total = 0
         for path in self.folder.rglob("*.*"):
-            with suppress(FileNotFoundError):  # The worker may have replaced it.
+            with suppress(FileNotFoundError):  # The retrain worker may have replaced the file.
                 total += path.stat().st_size
         return int(total - free * page)
 
     def edit_notes(self, change: Callable[[str], str]) -> None:
-        """All that people typed."""
+        """Apply `change` to every incident's note, and every exclusion's and decision's reason."""
         self._database.create_function("change", 1, lambda text: text and change(text))
         for table, text in (
             ("incidents", "note"),
@@ -151,21 +161,25 @@ class Store:
             self._database.execute(f"UPDATE {table} SET {text} = change({text})")
 
     def purge(self) -> bool:
-        """Leave no deleted byte in the database or its log. False if a reader stood in the way."""
+        """Remove all deleted data from the database file and its write-ahead log.
+
+        Return False if a reader kept the log from being truncated.
+        """
         self._database.execute("VACUUM")
         return not self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
 
     def model(self) -> Model:
-        """The active model."""
+        """Return the active model, with analysts' feedback applied."""
         return self.feedback.applied_to(self.models.load(self.models.active_decision().generation))
 
     def arrays(self, name: str) -> dict[str, np.ndarray] | None:
+        """Return the arrays in the state's file NAME.npz, or None if there is no such file."""
         if not (path := self.folder / f"{name}.npz").exists():
             return None
         try:
             with np.load(path) as file:
                 return dict(file)
-        except FileNotFoundError:  # Its writer has just deleted it.
+        except FileNotFoundError:  # The writer has just deleted the file.
             return None
         except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is damaged"
@@ -178,10 +192,11 @@ class Store:
         )
 
     def checkpoint(self) -> Checkpoint | None:
+        """Return the last full checkpoint with its later changes merged in, or None."""
         return with_changes(self.arrays("checkpoint"), self.arrays("changes"))
 
     def save_checkpoint(self, arrays: Checkpoint) -> None:
-        """A whole one, or the changes since the last whole one."""
+        """Save either a full checkpoint, or the changes since the last full checkpoint."""
         if CHANGED_SLOTS in arrays:
             self.save_arrays("changes", arrays)
         else:

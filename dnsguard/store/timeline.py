@@ -1,4 +1,4 @@
-"""Which hours of the history count, and for what."""
+"""Divides the history's hours into the learning period, the recent days and training blocks."""
 
 import functools
 import math
@@ -21,12 +21,15 @@ from dnsguard.store.store import Store
 
 MIN_BLOCKS = 3
 SHORT_BLOCK = MIN_LEARNING_HOURS * HOUR_SECONDS // MIN_BLOCKS
-_NEARLY = 0.95  # Logs of whole hours start and end a little off the hour.
+_MIN_COVERAGE = 0.95  # Logs of whole hours start and end a little off the hour.
 _Seconds = TypeVar("_Seconds", int, np.ndarray)
 
 
 def hours_needed(config: Config, view: View) -> float:
-    """Rare alarms and baselines need most of a day, since a night alone misleads."""
+    """Return how many hours of history are needed to train a view.
+
+    An incident budget or baselines need most of a day, since night traffic alone would mislead.
+    """
     if config.incidents_per_day is None and config.baseline_multiple is None:
         block = view.seconds
     else:
@@ -35,36 +38,46 @@ def hours_needed(config: Config, view: View) -> float:
 
 
 def clients_usable_from(meter_started: _Seconds) -> _Seconds:
-    """To a new meter no domain is familiar, so a client's totals say little of a usual day."""
+    """Return the time from which clients' totals from a newly started meter can be trained on.
+
+    A new meter knows no domain yet, so a client's first totals are not typical of a usual day.
+    """
     return (meter_started + HOUR_SECONDS // 2) // HOUR_SECONDS * HOUR_SECONDS + SHORT_BLOCK
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """The hours that had traffic. A gap, or a sensor that was off, is no history."""
+    """The hours that had traffic. Gaps, such as when the sensor was off, do not count."""
 
     spans: list[Span]
     config: Config
-    # These are by hour.
+    # Both mappings are keyed by the hour's number since the epoch.
     losses: dict[int, Span] = field(default_factory=dict)
     meter_starts: dict[int, int] = field(default_factory=dict)
 
     @staticmethod
     def from_store(store: Store, config: Config, until: int = FOREVER) -> "Timeline":
-        """Nor is an excluded hour, so later ones make up the learning period."""
+        """Return the timeline of the stored history before `until`.
+
+        Hours in which all traffic is excluded are left out, so later hours fill the learning
+        period.
+        """
         spans = [span for span in store.history.spans() if span[0] < until]
-        for left_out in store.feedback.exclusions():
-            if left_out.key is None:
-                spans = [s for s in spans if s[0] < left_out.first or left_out.last < s[1]]
+        for exclusion in store.feedback.exclusions():
+            if exclusion.key is None:
+                spans = [s for s in spans if s[0] < exclusion.first or exclusion.last < s[1]]
         return Timeline(spans, config, store.history.losses(), store.history.meter_starts())
 
     def seconds(self, start: int = 0, end: int = FOREVER, kind: KeyKind = "domain") -> int:
-        """How long it was watched, with no window lost."""
+        """Return how many seconds between two times were monitored with no window lost.
+
+        For clients, the warm-up hours of a new meter do not count.
+        """
         spans = self.spans if kind == "domain" else self._spans_for_clients(self.last_new_meter)
         return self._seconds(spans, start, end)
 
     def _seconds(self, spans: Iterable[Span], start: int, end: int = FOREVER) -> int:
-        # An hour with traffic in the hours on either side was watched throughout.
+        # If an adjacent hour had traffic, monitoring is taken to have run up to that boundary.
         hours = {first // HOUR_SECONDS for first, _ in self.spans}
         total = 0
         for first, last in spans:
@@ -77,6 +90,7 @@ class Timeline:
         return total
 
     def _spans_for_clients(self, last_new_meter: int) -> list[Span]:
+        """Return the spans, less the warm-up hours of meters started up to `last_new_meter`."""
         return [
             (first, last)
             for first, last in self.spans
@@ -86,10 +100,11 @@ class Timeline:
 
     @functools.cached_property
     def last_new_meter(self) -> int:
-        """The first hours of every meter that started up to this time are left out for clients.
+        """The time up to which a meter's start makes its warm-up hours unusable for clients.
 
-        A history has several meters if it was trained out of order. With less than a day left,
-        missing a time of day would mislead more than a later meter's high charges do.
+        A history has several meters if logs were trained on out of order. If dropping every meter's
+        warm-up would leave under a day, only the first meter's is dropped: missing a time of day
+        would mislead more than a later meter's high charges do. A very short history drops none.
         """
         if self._seconds(self._spans_for_clients(FOREVER), self.recent_start) >= DAY_SECONDS:
             return FOREVER
@@ -97,10 +112,13 @@ class Timeline:
         return min(self.meter_starts.values()) if is_enough else 0
 
     def has_lost_too_much(self, view: View) -> bool:
-        """Whether the recent days would support the view, but for the windows that were lost."""
+        """Return whether lost windows alone leave the recent days too short to train the view."""
         if not self.spans:
             return False
-        needed, start = _NEARLY * hours_needed(self.config, view) * HOUR_SECONDS, self.recent_start
+        needed, start = (
+            _MIN_COVERAGE * hours_needed(self.config, view) * HOUR_SECONDS,
+            self.recent_start,
+        )
         return self.seconds(start) < needed <= replace(self, losses={}).seconds(start)
 
     @property
@@ -109,39 +127,52 @@ class Timeline:
 
     @property
     def hours(self) -> float:
+        """The number of hours that were monitored with no window lost."""
         return self.seconds() / HOUR_SECONDS
 
     def supports(self, view: View) -> bool:
-        return self.hours >= _NEARLY * hours_needed(self.config, view)
+        """Return whether the history is long enough to train the view."""
+        return self.hours >= _MIN_COVERAGE * hours_needed(self.config, view)
 
     @property
     def end(self) -> int:
+        """The end of the last hour with traffic, in epoch seconds."""
         return -(-self.spans[-1][1] // HOUR_SECONDS) * HOUR_SECONDS
 
     @property
     def learning_hours(self) -> int:
-        """An hour that lost windows is one of them, or a flood could keep the period open."""
+        """The length of the learning period, in hours with traffic.
+
+        An hour that lost windows counts too, or a flood could keep the learning period open.
+        """
         return math.ceil(self.config.learning_hours)
 
     @property
     def learning_end(self) -> int:
-        """The end of the hour that completes the learning period, or of the history."""
+        """The end of the learning period's last hour, or of the history if that is shorter."""
         first = self.spans[: self.learning_hours][-1][0]
         return first - first % HOUR_SECONDS + HOUR_SECONDS
 
     @property
     def recent_start(self) -> int:
-        """Between the learning period and this, the history is of no more use."""
+        """The start of the recent days, which retraining uses besides the learning period.
+
+        History between the end of the learning period and this time is no longer needed.
+        """
         recent = self.spans[-int(max(self.config.history_days, MIN_BLOCKS) * 24) - 1 :][0][0]
         return self.end - -(-(self.end - recent) // DAY_SECONDS) * DAY_SECONDS
 
     def block_starts(self, length: int) -> list[int]:
-        """Blocks count back from the end, so that the latest is whole."""
-        backs = {(self.end - 1 - first) // length for first, _ in self.spans}
-        return sorted(self.end - (back + 1) * length for back in backs)
+        """Return the start of each block of `length` seconds that had traffic, oldest first.
+
+        Blocks are counted back from the end of the history, so that the latest block is complete.
+        """
+        blocks_from_end = {(self.end - 1 - first) // length for first, _ in self.spans}
+        return sorted(self.end - (back + 1) * length for back in blocks_from_end)
 
 
 def learning_state(timeline: Timeline) -> Learning:
+    """Return the progress of learning: the history so far, and the views that need more."""
     config = timeline.config
     waiting = {v.name: hours_needed(config, v) for v in config.views if not timeline.supports(v)}
     is_starter = len(waiting) == len(config.views)
@@ -159,18 +190,19 @@ def learning_state(timeline: Timeline) -> Learning:
 
 
 def record_learning_end(store: Store, config: Config) -> None:
-    """Once the period is over, traffic that is dated before its end is no longer taken in."""
+    """If the learning period is complete, record its end, so that earlier traffic is refused."""
     timeline = Timeline.from_store(store, config, int(time.time()) + DAY_SECONDS)
     if config.baseline_multiple and len(timeline.spans) >= timeline.learning_hours:
-        # Its last hour may be the current one, which still grows.
+        # The period's last hour may be the current hour, which must still accept windows.
         last_window = timeline.spans[-1][1] - WINDOW_SECONDS
         store.history.finish_learning(min(timeline.learning_end, last_window))
 
 
 def delete_unused_history(store: Store, config: Config) -> None:
-    """Keep the learning period, which the baselines rest on, and the recent days.
+    """Delete the history between the learning period and the day before the recent days.
 
-    A period that was finished under a longer `learning_hours` is kept whole.
+    The baselines are computed from the learning period, so a period that was finished under a
+    longer `learning_hours` is kept whole.
     """
     if (timeline := Timeline.from_store(store, config)).spans:
         learned = max(timeline.learning_end, store.history.learned_until())
