@@ -1,1 +1,1 @@
-"""The daily work around the detector: verdicts, explanations, retention and forgetting."""
+"""The analyst's tools: verdicts, explanations, block lists, sensor checks and erasure."""

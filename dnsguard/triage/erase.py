@@ -1,4 +1,4 @@
-"""Removing every trace of a client or a name from a state."""
+"""Implements `dnsguard forget`, which removes every trace of a client or a name from a state."""
 
 import logging
 from contextlib import ExitStack
@@ -20,23 +20,26 @@ from dnsguard.triage.incident_io import flush_daemon, load_incident, save_incide
 
 log = logging.getLogger(__name__)
 
-_DAEMONS_DELAY_SECONDS = 60
+_DAEMON_TIMEOUT_SECONDS = 60
 
 
 def forget(store: Store, target: EraseTarget) -> None:
-    """Nothing that has read the subject may write it back, so each such process is waited for."""
+    """Erase the target from the checkpoint, history, models, incidents, feedback and events.
+
+    A daemon or a retrain that has read the target could write it back, so this waits for both.
+    """
     with lock.forgetting(store.folder):
         target = _with_keys_below(store, target)
         with ExitStack() as request:
             if store.has_writer():
-                # The daemon rewrites the checkpoint, and runs no retrain while the request stands.
-                asking = store.commands.send(pack_keys([*target.keys]), _DAEMONS_DELAY_SECONDS)
-                if not request.enter_context(asking):
+                # The daemon rewrites the checkpoint, and runs no retrain until the request ends.
+                command = store.commands.send(pack_keys([*target.keys]), _DAEMON_TIMEOUT_SECONDS)
+                if not request.enter_context(command):
                     raise InputError(f"What writes to {store.folder} does not answer. Try again.")
             else:
-                _strike_from_checkpoint(store, target)
+                _erase_from_checkpoint(store, target)
             with lock.learning(store.folder):
-                _strike(store, target)
+                _erase_from_store(store, target)
         for draft in store.folder.rglob("*.draft"):
             if not lock.is_held(draft):
                 draft.unlink(missing_ok=True)
@@ -47,19 +50,23 @@ def forget(store: Store, target: EraseTarget) -> None:
 
 
 def _with_keys_below(store: Store, target: EraseTarget) -> EraseTarget:
-    """A name such as `lan` has many keys below it, and only the history spells them out."""
+    """Return the target, extended with every key in the history that the target covers.
+
+    A name such as `lan` has many keys below it, and only the history stores their full names.
+    """
     flush_daemon(store)
     chunks_keys = (keys for _, keys in store.history.keys_by_hour(0, FOREVER))
     below = {key for keys in chunks_keys for key in keys if target.covers(key)}
     return EraseTarget(*target.keys, *below)
 
 
-def _strike_from_checkpoint(store: Store, target: EraseTarget) -> None:
+def _erase_from_checkpoint(store: Store, target: EraseTarget) -> None:
     if checkpoint := store.checkpoint():
         store.save_checkpoint(Pipeline.forget_in_checkpoint(checkpoint, store.secret, target))
 
 
-def _strike(store: Store, target: EraseTarget) -> None:
+def _erase_from_store(store: Store, target: EraseTarget) -> None:
+    """Erase the target from everything in the state but the checkpoint."""
     store.history.rewrite(lambda chunk: _chunk_without(chunk, target))
     store.models.rewrite(lambda model: _model_without(model, target))
     if absences := store.arrays("absences"):
@@ -87,7 +94,10 @@ def _strike(store: Store, target: EraseTarget) -> None:
 
 
 def _chunk_without(chunk: Chunk, target: EraseTarget) -> Chunk | None:
-    """The windows of other keys stay, with no client if it was this one."""
+    """Return the chunk without the target's windows, or None if the chunk needs no change.
+
+    Where the target was the top client of another key's window, that client becomes unknown.
+    """
     keys, clients = (
         np.array([*(not target.covers(key) for key in listed), True])
         for listed in (chunk.keys, chunk.clients)

@@ -1,4 +1,4 @@
-"""What `forget` is to erase, and how to recognise it in a key, a text, an event or an incident."""
+"""Recognises the client or name that `forget` erases, in keys, text, events and incidents."""
 
 import ipaddress
 import json
@@ -14,22 +14,24 @@ from dnsguard.features.pseudonyms import is_pseudonym
 
 
 def _reverse_key(address: bytes) -> bytes:
+    """Return the key of the address's reverse-DNS (PTR) name."""
     return domain_key(name_from_text(ipaddress.ip_address(address_text(address)).reverse_pointer))
 
 
 def _parents(name: bytes) -> Iterator[bytes]:
-    """Each name that this one lies below, down to the root."""
+    """Yield each ancestor of a wire-format name, from its parent to the root."""
     while name:
         yield (name := name[1 + name[0] :])
 
 
 def _pattern(key: bytes) -> str:
+    """Return a regular expression for the key's text, which also finds it under a subdomain."""
     text = re.escape(key_text(key)).replace("\\\\", "\\\\+")  # JSON doubles a backslash.
     return rf"(?<![\w-]){text}(?![\w-]|[.:]\w)"
 
 
 def _names_and_notes(line: str) -> str:
-    """The parts of an event that hold a query's name, or that a person typed."""
+    """Return the text of an event's fields that hold a query name, or that a person typed."""
     event = json.loads(line)
     own = event.get("dnsguard", {})
     evidence = own.get("evidence", {})
@@ -44,7 +46,7 @@ def _names_and_notes(line: str) -> str:
 
 
 class EraseTarget:
-    """Clients with their reverse names, and names with all below them. Each is given as a key."""
+    """The keys to erase: clients with their reverse-DNS names, and names with their subdomains."""
 
     def __init__(self, *keys: bytes) -> None:
         clients = {key for key in keys if key[0] == CLIENT}
@@ -56,6 +58,7 @@ class EraseTarget:
         self._pattern = re.compile("|".join(map(_pattern, self.topmost_keys)), re.IGNORECASE)
 
     def covers(self, key: bytes) -> bool:
+        """Return whether the key is a target client, a target name, or below a target name."""
         return key in self.keys if key[0] == CLIENT else self._covers_name(key[1:])
 
     def _covers_name(self, name: bytes) -> bool:
@@ -64,7 +67,11 @@ class EraseTarget:
         return any(suffix in self._names for suffix in (name, *_parents(name)))
 
     def is_in_event(self, line: str) -> bool:
-        """A bare host name, such as `client`, may also be one of the event's own words."""
+        """Return whether an event's JSON line mentions the target.
+
+        A single-label name, such as `client`, may also be one of the event's own words, so such a
+        name counts only in query names and notes.
+        """
         found = [match[0] for match in self._pattern.finditer(line)]
         if any("." in text or ":" in text for text in found):
             return True
@@ -74,7 +81,7 @@ class EraseTarget:
         return self._pattern.sub("(forgotten)", text)
 
     def erase_from_incident(self, incident: Incident) -> None:
-        """For an incident of another key."""
+        """Remove the target's addresses and names, in place, from an incident of another key."""
         evidence = incident.evidence
 
         def kept(name: str | None) -> str | None:

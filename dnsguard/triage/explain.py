@@ -1,4 +1,4 @@
-"""Why a domain or a client had no incident at some time, or which ones it was part of."""
+"""Explains why a domain or a client had no incident at some time, or lists its incidents."""
 
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -26,21 +26,22 @@ _SHOWN_DOMAINS, _SENDERS_SHARE = 5, 0.1
 
 
 @dataclass(frozen=True)
-class _Judgement:
-    """Some of a key's windows under one model."""
+class _Scores:
+    """The result of scoring some of a key's windows with one model."""
 
     model: Model
-    views: list[dict[str, Any]]  # Each view's worst look.
-    is_beaten: bool  # Whether any look beat its draw.
+    views: list[dict[str, Any]]  # Each view's largest totals, thresholds and probability.
+    would_alert: bool  # Whether any window's detection probability exceeded its random draw.
     about_model: str = ""
 
     @property
     def chance(self) -> float:
+        """The highest detection probability in any view."""
         return float(max((view["probability"] for view in self.views), default=0))
 
 
 class _Day:
-    """From the start of a UTC day up to a time, with the rules that judged its traffic."""
+    """The time from the start of a UTC day up to `seconds`, with the models that scored it."""
 
     def __init__(self, store: Store, seconds: int) -> None:
         self.store, self.start, self.end = store, seconds - seconds % DAY_SECONDS, seconds + 1
@@ -53,37 +54,49 @@ class _Day:
         ]
         self._first_model_at = min((d.seconds for d in store.models.decisions()), default=0)
         is_watched = seconds // HOUR_SECONDS in self._watched_hours
-        self._model, self._about_model = _model_then(store, seconds, is_watched=is_watched)
+        self._model, self._about_model = _model_at(store, seconds, is_watched=is_watched)
 
     def windows(self, key: bytes) -> np.ndarray:
         return self.store.history.windows_of(key, self.start, self.end)
 
-    def judge(self, key: bytes, windows: np.ndarray) -> _Judgement:
-        """Traffic that no learned model watched is also judged as `train` judged it.
+    def score(self, key: bytes, windows: np.ndarray) -> _Scores:
+        """Score a key's windows since its last verdict, and return the more suspicious result.
 
-        The model may have learned a baseline from that very traffic, and so pass all of it.
+        The day's model scores all the windows. That model may have learned a baseline from this
+        very traffic, so windows that no learned model monitored live are also scored by the starter
+        model, as `train` scored them.
         """
         judged = [r.judged or 0 for r in self.store.incidents.of_key(key)]
-        afresh = max((time for time in judged if time < self.end), default=0)
-        windows = windows[windows["seconds"] >= afresh]  # A verdict starts the key's totals again.
+        last_verdict = max((time for time in judged if time < self.end), default=0)
+        windows = windows[windows["seconds"] >= last_verdict]  # A verdict resets the totals.
         is_watched = np.isin(windows["seconds"] // HOUR_SECONDS, self._watched_hours)
         unwatched = windows[~is_watched | (windows["seconds"] < self._first_model_at)]
-        by_model = _judged(self._model, self._draws, key, windows)
-        by_starter = _judged(self.starter, self._draws, key, unwatched)
-        if (by_starter.is_beaten, by_starter.chance) > (by_model.is_beaten, by_model.chance):
+        by_model = _score_windows(self._model, self._draws, key, windows)
+        by_starter = _score_windows(self.starter, self._draws, key, unwatched)
+        if (by_starter.would_alert, by_starter.chance) > (by_model.would_alert, by_model.chance):
             return replace(by_starter, about_model="That is the starter, by which `train` judges.")
         return replace(by_model, about_model=self._about_model)
 
 
 def explain(store: Store, config: Config, key: bytes, seconds: int) -> dict[str, Any]:
-    """From the start of that UTC day up to `seconds`. It never tells a draw."""
+    """Return a report on the key's traffic from the start of the UTC day up to `seconds`.
+
+    The report never reveals the value of a secret random draw.
+    """
     day, health = _Day(store, seconds), store.health.at(seconds)
-    judgement = day.judge(key, windows := day.windows(key))
-    led = bytes_as_top_client(store, key, day.start, day.end) if key[0] == CLIENT else {}
-    largest = sorted(led, key=lambda domain: (-led[domain], domain))[:_SHOWN_DOMAINS]
-    all_parts = involvements(store, key, day.start, day.end, led)
-    current = [part for part in all_parts if _is_current(part, day)]
-    current.sort(key=lambda part: (part.record.key == key, part.bytes or 0), reverse=True)
+    scores = day.score(key, windows := day.windows(key))
+    bytes_by_domain = (
+        bytes_as_top_client(store, key, day.start, day.end) if key[0] == CLIENT else {}
+    )
+    largest = sorted(bytes_by_domain, key=lambda domain: (-bytes_by_domain[domain], domain))[
+        :_SHOWN_DOMAINS
+    ]
+    all_involvements = involvements(store, key, day.start, day.end, bytes_by_domain)
+    current = [involvement for involvement in all_involvements if _is_current(involvement, day)]
+    current.sort(
+        key=lambda involvement: (involvement.record.key == key, involvement.bytes or 0),
+        reverse=True,
+    )
     allowances = [
         allowance_text(allowance)
         for allowance in config.allowances
@@ -94,102 +107,118 @@ def explain(store: Store, config: Config, key: bytes, seconds: int) -> dict[str,
     features = windows["features"].astype(float)
     queries, amount = int(features[:, QUERIES].sum()), float(features[:, BYTES].sum())
     charged = f"{queries:,} queries were charged {bytes_text(amount)} that day, up to then"
-    is_lessened = any(
+    has_verdict_baseline = any(
         verdict_baseline.key == key and verdict_baseline.last <= seconds
         for verdict_baseline in store.feedback.verdict_baselines()
     )
     if current:
-        answer, why = "incident", f"It was part of {'; and of '.join(map(_part_text, current))}."
-    elif judgement.is_beaten:
+        answer, why = (
+            "incident",
+            f"It was part of {'; and of '.join(map(_involvement_text, current))}.",
+        )
+    elif scores.would_alert:
         answer = "not watched"
         why = f"It would have opened an incident, but none is on record: {charged}. {_NO_RECORD}"
-    elif unreported := [d for d in largest if _is_unreported(day, d, led[d])]:
+    elif unreported := [d for d in largest if _is_unreported(day, d, bytes_by_domain[d])]:
         answer, names = "not watched", ", ".join(map(key_text, unreported))
         why = f"Its queries under {names} would have opened an incident. {_NO_RECORD}"
-    elif not len(windows) and not led:
+    elif not len(windows) and not bytes_by_domain:
         answer, why = "not seen", _why_not_seen(store, key, day.start, seconds)
-    elif chance := judgement.chance:
+    elif chance := scores.chance:
         answer = "lost the draw"
         why = f"It was over the line, but dnsguard lost the draw, at {chance:.0%}: {charged}."
     elif allowances:
         answer = "allowed"
         why = f"It has an allowance. Beyond that, {charged}, which is below the line."
     else:
-        verdict = ", which a benign verdict had raised" * is_lessened
+        verdict = ", which a benign verdict had raised" * has_verdict_baseline
         answer, why = "below the line", f"It was below the line{verdict}: {charged}."
     if key[0] == CLIENT and answer != "not seen":
         why += " A client's own totals leave out its queries under domains with a baseline."
-    if not current and not is_lessened:
-        why += _about_baseline(day, config, key)
+    if not current and not has_verdict_baseline:
+        why += _baseline_warning(day, config, key)
     return {
         KEY_KINDS[key[0]]: key_text(key),
         "at": time_text(seconds * SECOND, "seconds"),
         "answer": answer,
         "message": why,
         "incident": current[0].record.id if current else None,
-        "incidents": list(map(_part_facts, all_parts)),
-        "domains": [{"domain": key_text(d), "bytes_charged": round(led[d], 1)} for d in largest],
+        "incidents": list(map(_involvement_facts, all_involvements)),
+        "domains": [
+            {"domain": key_text(d), "bytes_charged": round(bytes_by_domain[d], 1)} for d in largest
+        ],
         "queries": queries,
         "bytes_charged": round(amount, 1),
-        "views": judgement.views,
+        "views": scores.views,
         "allowances": allowances,
-        "model": {"generation": judgement.model.generation, "note": judgement.about_model},
+        "model": {"generation": scores.model.generation, "note": scores.about_model},
         "health": health and asdict(health),
-        "health_message": _about_health(health),
+        "health_message": _health_text(health),
     }
 
 
-def _is_current(part: Involvement, day: _Day) -> bool:
-    """Whether the incident was open then, or had closed that day and not as benign."""
-    closed = part.record.closed or day.end
-    is_of_that_day = closed > day.start and part.record.verdict != "benign"
-    return part.is_sender and (closed >= day.end or is_of_that_day)
+def _is_current(involvement: Involvement, day: _Day) -> bool:
+    """Return whether the key was a sender in an incident that is relevant to the day.
+
+    Such an incident was open at the time asked about, or closed that day and not as benign.
+    """
+    closed = involvement.record.closed or day.end
+    is_of_that_day = closed > day.start and involvement.record.verdict != "benign"
+    return involvement.is_sender and (closed >= day.end or is_of_that_day)
 
 
-def _part_text(part: Involvement) -> str:
-    record = part.record
+def _involvement_text(involvement: Involvement) -> str:
+    record = involvement.record
     under = "" if record.key[0] == CLIENT else f" under {key_text(record.key)}"
-    amount = f", with {bytes_text(part.bytes)}{under}" if part.bytes else under and f",{under}"
+    amount = (
+        f", with {bytes_text(involvement.bytes)}{under}"
+        if involvement.bytes
+        else under and f",{under}"
+    )
     return f"incident {record.id}{amount}"
 
 
-def _part_facts(part: Involvement) -> dict[str, Any]:
-    facts = record_facts(part.record)
+def _involvement_facts(involvement: Involvement) -> dict[str, Any]:
+    facts = record_facts(involvement.record)
     return {name: facts[name] for name in ("id", "opened", "status", "domain", "verdict")} | {
-        "queries": part.queries,
-        "bytes_charged": part.bytes and round(part.bytes, 1),
+        "queries": involvement.queries,
+        "bytes_charged": involvement.bytes and round(involvement.bytes, 1),
         "incident_bytes_charged": facts["bytes_charged"],
     }
 
 
-def _is_unreported(day: _Day, domain: bytes, led: float) -> bool:
-    """Whether a client had a large part in what would have been this domain's incident."""
+def _is_unreported(day: _Day, domain: bytes, client_bytes: float) -> bool:
+    """Return whether a client had a large part in a domain's incident that is not on record.
+
+    The domain's traffic must have been enough to open an incident, and `client_bytes` must be at
+    least a tenth of the domain's bytes.
+    """
     windows = day.windows(domain)
-    is_large = led >= _SENDERS_SHARE * windows["features"][:, BYTES].sum()
+    is_large = client_bytes >= _SENDERS_SHARE * windows["features"][:, BYTES].sum()
     has_incident = any(
         (record.closed or day.end) > day.start and record.opened < day.end
         for record in day.store.incidents.of_key(domain)
     )
-    return bool(is_large and not has_incident and day.judge(domain, windows).is_beaten)
+    return bool(is_large and not has_incident and day.score(domain, windows).would_alert)
 
 
-def _about_baseline(day: _Day, config: Config, key: bytes) -> str:
-    """A sentence if the key's baseline may have been learned from an attack, or else nothing."""
+def _baseline_warning(day: _Day, config: Config, key: bytes) -> str:
+    """Return a warning if the key's baseline may have been learned from an attack, or else ""."""
     model, timeline = day.store.model(), Timeline.from_store(day.store, config)
     if key not in model.keys:
         return ""
-    baselines, none = model.baselines[model.keys.index(key)].astype(float), np.array([-1])
+    baselines, no_baseline = model.baselines[model.keys.index(key)].astype(float), np.array([-1])
     is_in_doubt = key.hex() in model.learning.to_review or (
         bool(timeline.spans) and day.start < timeline.learning_end
     )
     if any(
-        day.starter.probability(index, baselines.max(axis=0, keepdims=True), none)[0]
+        day.starter.probability(index, baselines.max(axis=0, keepdims=True), no_baseline)[0]
         for index, rule in enumerate(day.starter.rules)
         if rule.view.key == KEY_KINDS[key[0]]
     ):
         fault = "which is over the starter's line"
     elif is_in_doubt and any(
-        model.probability(index, own[None], none)[0] for index, own in enumerate(baselines)
+        model.probability(index, own[None], no_baseline)[0] for index, own in enumerate(baselines)
     ):
         fault = "which would be over the line without it"
     else:
@@ -201,12 +230,17 @@ def _about_baseline(day: _Day, config: Config, key: bytes) -> str:
 
 
 def _overlap(first: bytes, second: bytes) -> bool:
+    """Return whether two names are equal, or one is a subdomain of the other."""
     return all(
         a == b for a, b in zip(labels_of(first)[::-1], labels_of(second)[::-1], strict=False)
     )
 
 
-def _model_then(store: Store, seconds: int, *, is_watched: bool) -> tuple[Model, str]:
+def _model_at(store: Store, seconds: int, *, is_watched: bool) -> tuple[Model, str]:
+    """Return the model that was active at `seconds`, and a sentence about that choice.
+
+    If that model is no longer kept, or nothing was monitoring then, return today's active model.
+    """
     generation = store.models.active_at(seconds)
     if is_watched and generation in (0, *store.models.kept()):
         model = store.feedback.applied_to(store.models.load(generation), seconds)
@@ -219,9 +253,10 @@ def _model_then(store: Store, seconds: int, *, is_watched: bool) -> tuple[Model,
     return store.model(), f"{cause}, so this is the one that is active now."
 
 
-def _judged(model: Model, draws: Draws, key: bytes, windows: np.ndarray) -> _Judgement:
+def _score_windows(model: Model, draws: Draws, key: bytes, windows: np.ndarray) -> _Scores:
+    """Score a key's 20-second windows in each of the model's views, as the detector would."""
     seconds, features = windows["seconds"].astype(np.int64), windows["features"].astype(float)
-    rows, views, is_beaten = np.repeat(model.rows_of([key]), len(windows)), [], False
+    rows, views, would_alert = np.repeat(model.rows_of([key]), len(windows)), [], False
     for index, rule in enumerate(model.rules):
         view = rule.view
         if view.key != KEY_KINDS[key[0]] or not len(windows):
@@ -234,20 +269,20 @@ def _judged(model: Model, draws: Draws, key: bytes, windows: np.ndarray) -> _Jud
         chances = model.probability(index, totals, rows)
         for row in np.flatnonzero(chances).tolist():
             period = period_of(model, view.seconds, int(seconds[row]))
-            is_beaten = is_beaten or draws.draw(key, period) < chances[row]
-        for_bytes, for_burst = thresholds_of_key(model, index, int(rows[0]))
+            would_alert = would_alert or draws.draw(key, period) < chances[row]
+        bytes_threshold, burst_threshold = thresholds_of_key(model, index, int(rows[0]))
         views.append(
             {
                 "name": view.name,
                 "bytes": round(totals[:, BYTES].max(), 1),
                 "baseline_bytes": round(model.baselines_at(index, rows[:1])[0, BYTES], 1),
-                "line_bytes": for_bytes and round(for_bytes, 1),
+                "line_bytes": bytes_threshold and round(bytes_threshold, 1),
                 "burst": view.certain_burst and round(totals[:, BURST].max(), 1),
-                "line_burst": for_burst and round(for_burst, 1),
+                "line_burst": burst_threshold and round(burst_threshold, 1),
                 "probability": round(float(chances.max()), 6),
             }
         )
-    return _Judgement(model, views, bool(is_beaten))
+    return _Scores(model, views, bool(would_alert))
 
 
 def _why_not_seen(store: Store, key: bytes, day: int, seconds: int) -> str:
@@ -262,7 +297,7 @@ def _why_not_seen(store: Store, key: bytes, day: int, seconds: int) -> str:
     return why
 
 
-def _about_health(health: Health | None) -> str:
+def _health_text(health: Health | None) -> str:
     if not health or not (health.queries or health.unparsed or health.lost_packets):
         return "In that hour the daemon was not running, or nothing reached it."
     return (

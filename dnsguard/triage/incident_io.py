@@ -1,4 +1,4 @@
-"""Incidents into the state, and out of it."""
+"""Saves the detector's incidents to the store, and loads them back."""
 
 import logging
 
@@ -9,7 +9,7 @@ from dnsguard.store.store import Store
 
 log = logging.getLogger(__name__)
 
-_DAEMONS_DELAY_SECONDS = 5
+_DAEMON_TIMEOUT_SECONDS = 5
 
 
 def save_incident(store: Store, incident: Incident, closed: int | None = None) -> None:
@@ -24,6 +24,7 @@ def save_incident(store: Store, incident: Incident, closed: int | None = None) -
 
 
 def load_incident(store: Store, record: IncidentRecord) -> Incident:
+    """Return the record's incident, with no evidence if that has expired or is damaged."""
     if state := store.incidents.evidence_json(record.id):
         try:
             return Incident.from_json(state)
@@ -33,7 +34,7 @@ def load_incident(store: Store, record: IncidentRecord) -> Incident:
 
 
 def flush_daemon(store: Store) -> None:
-    """Have a running daemon store the windows and the evidence that it holds."""
+    """Ask a running daemon to store its buffered windows and evidence, and wait a few seconds."""
     if store.has_writer():
-        with store.commands.send(None, _DAEMONS_DELAY_SECONDS):
+        with store.commands.send(None, _DAEMON_TIMEOUT_SECONDS):
             pass

@@ -1,6 +1,6 @@
-"""A key's part in the incidents on record, and the domains that a client sent most under.
+"""Finds the stored incidents that involve a key, and the domains that a client sent most to.
 
-A client's own total shows neither, since it leaves out queries under domains with a baseline.
+A client's own totals show neither, since they leave out queries under domains with a baseline.
 """
 
 from collections import defaultdict
@@ -19,18 +19,21 @@ from dnsguard.triage.senders import NOTABLE_BYTES, senders
 
 @dataclass(frozen=True)
 class Involvement:
-    """The amounts are over all of the incident's evidence, and None if that does not hold them."""
+    """A key's part in one incident.
+
+    `bytes` and `queries` cover the whole incident, and are None if the evidence lacks them.
+    """
 
     record: IncidentRecord
-    is_sender: bool  # Or else a client that only asked for the domain.
+    is_sender: bool  # False for a client that merely looked the domain up.
     bytes: float | None = None
     queries: int | None = None
 
 
 def bytes_as_top_client(store: Store, client: bytes, start: int, end: int) -> dict[bytes, float]:
-    """By domain, the bytes of the 20-second windows in which this client was charged most.
+    """Return, by domain, the bytes of the windows in which this client was charged most.
 
-    Domains with only a few bytes are left out.
+    Domains with less than NOTABLE_BYTES are left out.
     """
     totals = defaultdict[bytes, float](float)
     for chunk in store.history.chunks(start, end):
@@ -44,16 +47,23 @@ def bytes_as_top_client(store: Store, client: bytes, start: int, end: int) -> di
 
 
 def involvements(
-    store: Store, key: bytes, start: int, end: int, led: dict[bytes, float]
+    store: Store, key: bytes, start: int, end: int, bytes_by_domain: dict[bytes, float]
 ) -> list[Involvement]:
-    """In all incidents opened before `end`, oldest first. `led` is of the time from `start`."""
+    """Return the key's part in each incident that opened before `end`, oldest first.
+
+    `bytes_by_domain` is the result of `bytes_as_top_client` from `start` to `end`.
+    """
     found = []
     for record in store.incidents.all() if key[0] == CLIENT else store.incidents.of_key(key):
         if record.opened - record.opened % WINDOW_SECONDS >= end:
             break
-        is_near = record.key == key or record.key in led or record.client == key[1:]
-        # Searching the evidence as text is many times quicker than loading it.
-        if not is_near and key[1:].hex() not in (store.incidents.evidence_json(record.id) or ""):
+        is_candidate = (
+            record.key == key or record.key in bytes_by_domain or record.client == key[1:]
+        )
+        # Searching the evidence as text is many times quicker than parsing its JSON.
+        if not is_candidate and key[1:].hex() not in (
+            store.incidents.evidence_json(record.id) or ""
+        ):
             continue
         incident = load_incident(store, record)
         evidence, is_sender = incident.evidence, key[1:] in senders(record, incident)
@@ -63,14 +73,18 @@ def involvements(
             continue
         elif client := evidence.clients.get(key[1:].hex()):
             found.append(Involvement(record, is_sender, client.bytes, client.queries))
-        # The evidence keeps only the clients charged most, and some incidents gather none.
-        elif is_sender or (record.key in led and _led_while_open(store, key, record, start, end)):
+        # Evidence lists only the clients charged most, and some incidents collect no evidence.
+        elif is_sender or (
+            record.key in bytes_by_domain
+            and _was_top_client_while_open(store, key, record, start, end)
+        ):
             found.append(Involvement(record, True))
     return found
 
 
-def _led_while_open(
+def _was_top_client_while_open(
     store: Store, client: bytes, record: IncidentRecord, start: int, end: int
 ) -> bool:
+    """Return whether the client sent notable bytes as the domain's top client in the incident."""
     start = max(start, record.opened - record.opened % WINDOW_SECONDS)
     return record.key in bytes_as_top_client(store, client, start, min(end, record.closed or end))

@@ -1,19 +1,20 @@
-"""Which clients had a part in an incident, as against those that only asked for its domain."""
+"""Tells the clients that sent an incident's data from those that merely looked up its domain."""
 
 from dnsguard.core.keys import CLIENT
 from dnsguard.detect.incident import Incident
 from dnsguard.store.incidents import IncidentRecord
 
-NOTABLE_BYTES = 500  # More than any one name is charged.
+NOTABLE_BYTES = 500  # No single query name is charged this much.
 _NOTABLE_SHARE = 0.05
 
 
 def is_notable(amount: float, total: float) -> bool:
+    """Return whether `amount` bytes reach NOTABLE_BYTES, or 5% of an incident's `total`."""
     return amount >= min(NOTABLE_BYTES, _NOTABLE_SHARE * total)
 
 
 def senders(record: IncidentRecord, incident: Incident) -> set[bytes]:
-    """The addresses that its events named, and those with a notable part of its bytes."""
+    """Return the addresses that the incident's events named, or that sent notable bytes in it."""
     if record.key[0] == CLIENT:
         return {record.key[1:]}
     evidence = incident.evidence

@@ -1,4 +1,4 @@
-"""What a tap sees, and whether that is what dnsguard needs."""
+"""Reports for `dnsguard check` what traffic a sensor sees, and whether that suits detection."""
 
 import ipaddress
 from collections import Counter
@@ -17,8 +17,8 @@ from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.pipeline import Pipeline
 from dnsguard.render.status import case_note
 
-_MAX_ADDRESSES, _NAMED = 2**16, 3
-_ONE_SOURCE = 0.9
+_MAX_ADDRESSES, _SHOWN_ADDRESSES = 2**16, 3
+_DOMINANT_CLIENT_SHARE = 0.9
 
 
 class Finding(NamedTuple):
@@ -40,6 +40,7 @@ class SensorCheck:
             pass
 
     def _count(self, batch: Batch) -> Batch:
+        """Count the batch's responses, and its queries by address. Return the batch unchanged."""
         self._responses += int(batch.has_response().sum())
         ends: tuple[tuple[Counter[bytes], int, Literal["client", "server"]], ...] = (
             (self._clients, QUESTION, "client"),
@@ -61,7 +62,7 @@ class SensorCheck:
         yield Finding("FAIL" if stats.is_largely_unparsed else "ok", "Traffic", f"{stats}.")
         if stats.lost:
             yield Finding("FAIL", "Drops", f"{stats.lost:,} were lost unread. Raise ring_mib.")
-        yield self._about_clients()
+        yield self._clients_finding()
         forwarders = self._forwarders + (self._clients & self._servers)
         copies = stats.counts[FORWARDED_COPY]
         yield Finding(
@@ -71,7 +72,7 @@ class SensorCheck:
             if forwarders
             else "None seen.",
         )
-        yield from self._about_servers()
+        yield from self._server_findings()
         share = stats.counts[DUPLICATE] / (stats.used + copies + stats.counts[DUPLICATE])
         yield Finding("ok", "Duplicates", f"{share:.0%} of queries were mirrored copies, left out.")
         sources = self._pipeline.health().case_randomisers
@@ -80,21 +81,25 @@ class SensorCheck:
         text = "Visible." if self._responses else "Not visible, so incidents will not show them."
         yield Finding("ok", "Responses", text)
 
-    def _about_clients(self) -> Finding:
+    def _clients_finding(self) -> Finding:
         text = f"{len(self._clients):,} seen: {_busiest(self._clients)}."
-        if max(self._clients.values()) < _ONE_SOURCE * self._clients.total():
+        if max(self._clients.values()) < _DOMINANT_CLIENT_SHARE * self._clients.total():
             return Finding("ok", "Clients", text)
         advice = "If that is a resolver or a NAT gateway, tap its other side to see who asks."
         return Finding("note", "Clients", f"{text} One address sends nearly all. {advice}")
 
-    def _about_servers(self) -> Iterator[Finding]:
-        own = self._config.resolver_networks()
-        known = Counter({s: n for s, n in self._servers.items() if any(s)})  # A log may name none.
+    def _server_findings(self) -> Iterator[Finding]:
+        resolver_networks = self._config.resolver_networks()
+        known = Counter(
+            {s: n for s, n in self._servers.items() if any(s)}
+        )  # Logs may omit the server.
         outside = Counter(
             {
                 server: count
                 for server, count in known.most_common(1000)
-                if not any(ipaddress.ip_address(address_text(server)) in net for net in own)
+                if not any(
+                    ipaddress.ip_address(address_text(server)) in net for net in resolver_networks
+                )
             }
         )
         if 2 * outside.total() > known.total():
@@ -107,7 +112,9 @@ class SensorCheck:
 
 
 def _busiest(counts: Counter[bytes]) -> str:
+    """Return text that lists the addresses with the most queries, each with its share."""
     shares = [
-        f"{address_text(a)} ({n / counts.total():.0%})" for a, n in counts.most_common(_NAMED)
+        f"{address_text(a)} ({n / counts.total():.0%})"
+        for a, n in counts.most_common(_SHOWN_ADDRESSES)
     ]
-    return ", ".join(shares) + ", and more" * (len(counts) > _NAMED)
+    return ", ".join(shares) + ", and more" * (len(counts) > _SHOWN_ADDRESSES)

@@ -1,4 +1,4 @@
-"""Whether others than the attacker use a name, so that blocking it would harm them."""
+"""Decides whether anyone but the attacker uses a name, so that blocking it would do harm."""
 
 import re
 from collections import defaultdict
@@ -22,38 +22,40 @@ from dnsguard.store.store import Store
 from dnsguard.store.timeline import Timeline
 from dnsguard.triage.senders import NOTABLE_BYTES, senders
 
-_MIN_BYSTANDERS = 2  # One may be an analyst who looked the domain up.
+_MIN_BYSTANDERS = 2  # A single bystander may be an analyst who looked the domain up.
 
-Incidents = Mapping[
-    bytes, Sequence[tuple[IncidentRecord, Incident]]
-]  # All of each domain's, by its key.
+# All the incidents of each domain, by the domain's key.
+Incidents = Mapping[bytes, Sequence[tuple[IncidentRecord, Incident]]]
 
 
 class SharedNames:
     def __init__(self, store: Store, config: Config, incidents: Incidents) -> None:
-        """It can answer for the domains of these incidents, and for names below them."""
+        """Gather what `why` needs for the domains of these incidents, and for names below them."""
         text = Path(PSLFILE).read_text("utf-8")
         self._suffixes, self._above_suffixes = PublicSuffixList(text), _names_above_rules(text)
-        self._incidents, self._familiar = incidents, incidents.keys() & store.model().keys
-        # A verdict excludes a domain from learning for ever, unless it had a baseline.
+        self._incidents, self._with_baseline = incidents, incidents.keys() & store.model().keys
+        # A verdict excludes a domain from learning for ever unless the domain had a baseline or
+        # other users, so a time-limited exclusion is taken as a sign of an earlier baseline.
         limited = {e.id for e in store.feedback.exclusions() if e.last != FOREVER}
-        self._familiar |= {
-            key for key, own in incidents.items() if any(r.exclusion in limited for r, _ in own)
+        self._with_baseline |= {
+            key
+            for key, key_incidents in incidents.items()
+            if any(r.exclusion in limited for r, _ in key_incidents)
         }
         self._asked_in_learning, self._bystanders = _other_use(store, config, incidents)
 
     def why(self, name: bytes) -> str | None:
-        """Why this name must not be blocked whole. None if it seems to be the attacker's alone."""
+        """Return why blocking the whole name would harm others, or None if it seems safe."""
         labels, key = tuple(labels_of(name)), domain_key(name)
         if self._suffixes.is_public(labels) or labels in self._above_suffixes:
             return "the Public Suffix List shows that names below it have many owners"
         if registered_domain(b"\x011" + name) != registered_domain(name):
             return "it spans many networks"  # Such as 10.in-addr.arpa.
-        if key not in self._incidents:  # The state knows of registered domains only.
+        if key not in self._incidents:  # The state has records of registered domains only.
             return None
         if any(record.verdict == "benign" for record, _ in self._incidents[key]):
             return "another of its incidents was judged benign"
-        if key in self._familiar:
+        if key in self._with_baseline:
             return "it has a baseline, or had one when it was judged"
         if key in self._asked_in_learning:
             return "the site asked for it in the learning period, before its first incident"
@@ -63,27 +65,39 @@ class SharedNames:
 
 
 def _names_above_rules(listed: str) -> set[tuple[bytes, ...]]:
-    """Such as amazonaws.com, which is no public suffix, though s3.amazonaws.com is."""
+    """Return the labels of every ancestor of a Public Suffix List rule.
+
+    An example is amazonaws.com, which is not a public suffix, though s3.amazonaws.com is.
+    """
     rules = (rule.encode("idna").split(b".") for rule in re.findall(r"(?m)^[^/\s]\S*", listed))
     return {tuple(labels[start:]) for labels in rules for start in range(1, len(labels))}
 
 
-def _span(record: IncidentRecord) -> tuple[int, int]:
-    """Totals count from midnight, and a burst may begin just before it."""
+def _traffic_span(record: IncidentRecord) -> tuple[int, int]:
+    """Return the start and end, in epoch seconds, of the traffic that may belong to an incident.
+
+    Totals count from midnight UTC, and a burst may begin just before midnight.
+    """
     return (record.opened - HOUR_SECONDS) // DAY_SECONDS * DAY_SECONDS, record.closed or FOREVER
 
 
 def _other_use(
     store: Store, config: Config, incidents: Incidents
 ) -> tuple[set[bytes], dict[bytes, set[bytes]]]:
-    """The domains asked for in learning before any incident, and each one's uninvolved clients.
+    """Return the evidence in the history that the incidents' domains have legitimate users.
 
-    The history still shows these once the evidence has expired, or a verdict has ended a baseline.
+    The first result is the domains queried in the learning period, before their first incident. The
+    second is each domain's clients that had no part in its incidents. The history still shows both
+    after the evidence has expired, or a verdict has removed a baseline.
     """
     timeline, asked_in_learning = Timeline.from_store(store, config), set()
     learning_end = timeline.learning_end if timeline.spans else 0
-    spans = {key: np.array([_span(record) for record, _ in own]) for key, own in incidents.items()}
-    # By client: the bytes of the windows with new names that it led during the incidents.
+    spans = {
+        key: np.array([_traffic_span(record) for record, _ in key_incidents])
+        for key, key_incidents in incidents.items()
+    }
+    # For each domain and client: the bytes of the windows, during the incidents, that had new
+    # names and in which that client was charged most.
     sent = {key: defaultdict[bytes, float](float) for key in incidents}
     for chunk in store.history.chunks(0, FOREVER) if incidents else ():
         for key in incidents.keys() & chunk.keys:
@@ -94,14 +108,16 @@ def _other_use(
             is_during = ((starts <= seconds) & (seconds < ends)).any(axis=1)
             features = chunk.windows["features"][rows]
             amounts = features[:, BYTES] * (is_during & (features[:, BURST] > 0))
-            for leader, amount in zip(
+            for top_client, amount in zip(
                 chunk.top_clients[rows].tolist(), amounts.tolist(), strict=True
             ):
-                if leader != UNKNOWN_CLIENT:
-                    sent[key][chunk.clients[leader][1:]] += amount
+                if top_client != UNKNOWN_CLIENT:
+                    sent[key][chunk.clients[top_client][1:]] += amount
     bystanders = {}
-    for key, own in incidents.items():
-        clients = {bytes.fromhex(ip) for _, incident in own for ip in incident.evidence.clients}
+    for key, key_incidents in incidents.items():
+        clients = {
+            bytes.fromhex(ip) for _, incident in key_incidents for ip in incident.evidence.clients
+        }
         small = {ip for ip in clients | sent[key].keys() if sent[key][ip] < NOTABLE_BYTES}
-        bystanders[key] = small.difference(*(senders(*pair) for pair in own))
+        bystanders[key] = small.difference(*(senders(*pair) for pair in key_incidents))
     return asked_in_learning, bystanders

@@ -1,4 +1,7 @@
-"""Where below its domain an incident's tunnel lies. Its evidence holds ordinary queries too."""
+"""Finds the subtrees of an incident's domain that carry the tunnel.
+
+An incident's evidence includes ordinary queries too, which must not be taken for the tunnel.
+"""
 
 import math
 from itertools import takewhile
@@ -17,24 +20,25 @@ _MIN_SAMPLES = 3
 
 
 def is_below(name: bytes, parent: bytes) -> bool:
-    """Whether the name is the parent with one or more labels before it."""
+    """Return whether `name` is a subdomain of `parent`, and not `parent` itself."""
     labels = labels_of(name)
     return any(wire_name(labels[start:]) == parent for start in range(1, len(labels) + 1))
 
 
 def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
-    """Each as deep as the evidence supports, with its share of the incident's bytes.
+    """Return the tunnel's subtrees, each with its share of the incident's bytes.
 
-    There is none if the data lies directly below the domain, or if the evidence is gone.
+    Each subtree is as deep as the evidence supports. The result is empty if the data is in the
+    labels directly below the domain, or if the evidence has expired.
     """
     trigger, evidence, domain = incident.trigger, incident.evidence, incident.key[1:]
     if not trigger:
         return {}
     sizes = {bytes.fromhex(name): size for name, size in evidence.subtrees.items()}
-    flagged_name = bytes.fromhex(trigger.name).lower()
+    trigger_name = bytes.fromhex(trigger.name).lower()
 
     # In a large incident the sizes come from a sample, in which one name stands for many.
-    one_name = evidence.costliest * (
+    max_name_bytes = evidence.costliest * (
         SUBTREE_SAMPLE_STRIDE if evidence.named_queries > EXACT_SUBTREE_NAMES else 1
     )
 
@@ -43,24 +47,33 @@ def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
         return [name for name in own if sizes[name] >= NOTABLE_BYTES]
 
     def deepest(name: bytes) -> list[bytes]:
-        """A name's heavy children stand for it if they hold most of it, or the flagged name."""
+        """Return the deepest subtrees that account for a name's traffic.
+
+        Heavy children replace the name if they hold most of its bytes, or the triggering query.
+        """
         large = [child for child in children(name) if sizes[child] >= _HEAVY_SHARE * sizes[name]]
-        flagged = [child for child in large if is_below(flagged_name, child)]
-        heavy = [child for child in large if child in flagged or sizes[child] > 2 * one_name]
-        if flagged or sum(sizes[child] for child in heavy) > sizes[name] / 2:
+        with_trigger = [child for child in large if is_below(trigger_name, child)]
+        heavy = [
+            child for child in large if child in with_trigger or sizes[child] > 2 * max_name_bytes
+        ]
+        if with_trigger or sum(sizes[child] for child in heavy) > sizes[name] / 2:
             return [found for child in heavy for found in deepest(child)]
         return [name]
 
     heavy_bytes = _HEAVY_SHARE * evidence.sampled_bytes
-    flagged_bytes = trigger.features[trigger_amount(trigger.features, trigger.window_seconds)[0]]
+    trigger_bytes = trigger.features[trigger_amount(trigger.features, trigger.window_seconds)[0]]
     seconds = (evidence.last_time - evidence.first_time) / SECOND + 1
     ordinary_bytes = evidence.total - evidence.parts["new_names"]
     ordinary_bytes += _allowed_bytes(incident.key, trigger, model, seconds)
 
     def is_tunnel(name: bytes) -> bool:
-        """It opened the incident, or is heavy beyond what repeats and the baseline explain."""
-        if is_below(flagged_name, name):
-            return sizes[name] >= min(heavy_bytes, flagged_bytes / 2)
+        """Return whether a subtree carries the tunnel.
+
+        The subtree must hold the triggering query and enough bytes, or be heavy beyond what
+        repeated names and the baseline explain.
+        """
+        if is_below(trigger_name, name):
+            return sizes[name] >= min(heavy_bytes, trigger_bytes / 2)
         return sizes[name] - ordinary_bytes >= heavy_bytes
 
     return {
@@ -72,7 +85,10 @@ def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
 
 
 def _allowed_bytes(key: bytes, trigger: Trigger, model: Model, seconds: float) -> float:
-    """What the domain's baseline covers in so long. The flag has it even if a verdict ended it."""
+    """Return how many bytes the domain's baseline permits in `seconds`.
+
+    If a verdict has removed the baseline from the model, the copy in the trigger is used.
+    """
     baselines = [(trigger.baseline["bytes"], trigger.window_seconds)]
     if (rows := model.rows_of([key]))[0] >= 0:
         baselines = [
@@ -85,7 +101,10 @@ def _allowed_bytes(key: bytes, trigger: Trigger, model: Model, seconds: float) -
 
 
 def _narrowed(subtree: bytes, incident: Incident) -> bytes:
-    """Below the counted levels, the labels that all of the sample names have in common."""
+    """Return the subtree, extended by the labels that all its sample names have in common.
+
+    This applies only at the deepest level that the evidence counts, and with enough samples.
+    """
     evidence = incident.evidence
     kept = evidence.first_name, evidence.costliest_name, *evidence.later_names
     names = {bytes.fromhex(name).lower() for name in kept if name}

@@ -1,4 +1,4 @@
-"""What a verdict teaches: a baseline for benign traffic, and nothing at all from an attack."""
+"""Records verdicts: benign traffic gets a baseline, and an attack is excluded from training."""
 
 from dataclasses import replace
 
@@ -17,11 +17,15 @@ from dnsguard.triage.subtrees import tunnel_subtrees
 def give_verdict(
     store: Store, config: Config, record: IncidentRecord, verdict: Verdict, note: str, now: int
 ) -> IncidentRecord:
-    """A second verdict undoes the first."""
-    # This reads the whole history, which must not happen while the daemon is locked out.
-    is_wholly_hostile = verdict != "benign" and _has_no_other_use(store, config, record)
+    """Close an incident with a verdict, and return the updated record.
+
+    A benign verdict gives the key a baseline, and any other excludes the traffic from training. A
+    second verdict on an incident undoes the first.
+    """
+    # This check reads the whole history, so it runs before the transaction blocks the daemon.
+    is_attacker_owned = verdict != "benign" and _has_no_other_use(store, config, record)
     with store.transaction():
-        # Another verdict, or `forget`, may have come since the caller read it.
+        # Another verdict, or `forget`, may have come since the caller read the record.
         record = store.incidents.by_id_prefix(record.id)
         evidence = (incident := load_incident(store, record)).evidence
         if evidence.queries and record.key[0] == DOMAIN:
@@ -38,7 +42,7 @@ def give_verdict(
                 store, record.key, first - first % WINDOW_SECONDS, closed
             )
         else:
-            span = (0, FOREVER) if is_wholly_hostile else (first, closed)
+            span = (0, FOREVER) if is_attacker_owned else (first, closed)
             exclusion = store.feedback.exclude(record.key, *span, f"{verdict}, {record.id[:8]}")
         judged = replace(record, closed=closed, verdict=verdict, note=note, judged=now)
         store.incidents.save_verdict(
@@ -48,11 +52,15 @@ def give_verdict(
 
 
 def _has_no_other_use(store: Store, config: Config, record: IncidentRecord) -> bool:
-    """A client, or a domain that many use, keeps what it taught outside the incident."""
+    """Return whether the incident's key is a domain that only the attacker seems to use.
+
+    Such a domain is excluded from training for ever. For a client or a shared domain, only the time
+    of the incident is excluded.
+    """
     if (key := record.key)[0] != DOMAIN:
         return False
     model = store.models.load(store.models.active_decision().generation)
     if key.hex() in model.learning.to_review:
         return True
-    own = [(other, load_incident(store, other)) for other in store.incidents.of_key(key)]
-    return not SharedNames(store, config, {key: own}).why(key[1:])
+    key_incidents = [(other, load_incident(store, other)) for other in store.incidents.of_key(key)]
+    return not SharedNames(store, config, {key: key_incidents}).why(key[1:])
