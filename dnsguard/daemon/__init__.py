@@ -1,1 +1,1 @@
-"""`dnsguard run`: the pipeline on live traffic, with its storage, retrains and metrics."""
+"""Implements `dnsguard run`: the pipeline on live traffic, with storage, retrains and metrics."""

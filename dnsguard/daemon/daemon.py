@@ -31,10 +31,12 @@ from dnsguard.store.store import Store
 
 log = logging.getLogger(__name__)
 
-SAVE_SECONDS = 30  # The changes only: a whole checkpoint is some 70 MB, and would wear a disk.
-_WHOLE_SECONDS, _HEALTH_SECONDS, _RETENTION_SECONDS = 1800, 5, 60
+# Most saves write only the changes: a full checkpoint is about 70 MB, and would wear out a disk.
+SAVE_SECONDS = 30
+_FULL_CHECKPOINT_SECONDS, _HEALTH_SECONDS, _RETENTION_SECONDS = 1800, 5, 60
 _CLOCK_STEP = 5 * SECOND
-_QUEUED_BATCHES = 16  # With a ring, this rides out a slow disk or a change of model.
+# Together with the capture ring, this queue absorbs a pause for a slow disk or a change of model.
+_QUEUED_BATCHES = 16
 
 
 class Daemon:
@@ -69,7 +71,7 @@ class Daemon:
         self._pipeline.resume(checkpoint, NEVER)
         self._scheduler = RetrainScheduler(store, self._recorder.flush, time.time())
         sources = open_sources(config, checkpoint or {}) + ([fleet] if fleet else [])
-        self._feed, self._noted = Feed(sources, checkpoint), ParseStats()
+        self._feed, self._recorded_stats = Feed(sources, checkpoint), ParseStats()
         self._metrics = Metrics(
             self._feed,
             self._pipeline,
@@ -78,17 +80,19 @@ class Daemon:
             self._recorder,
             bounds_of(model),
         )
-        self._metrics.fleet, self._whole_at = fleet, time.monotonic()
-        self._follow_clock()
-        # Where the sources resume, if the totals are saved as they now stand; None if unknown.
+        self._metrics.fleet, self._full_saved_at = fleet, time.monotonic()
+        self._check_clock()
+        # The source positions that match the current totals, or None if they are unknown.
         self._positions: Checkpoint | None = self._feed.positions()
-        self._save()  # Or a crash in the first seconds would skip to a log's end.
+        # Save at once, or the start after an early crash would skip to the end of a tailed log.
+        self._save()
 
     @property
     def _config(self) -> Config:
         return self._pipeline.config
 
     def run(self) -> None:
+        """Process live traffic until a signal or the end of the sources, then save the state."""
         if address := self._config.metrics_address():
             self._metrics.serve(*address)
         for stop in (signal.SIGTERM, signal.SIGINT):
@@ -98,13 +102,13 @@ class Daemon:
         self._log_allowances()
         notify("READY=1")
         try:
-            self._watch()
+            self._main_loop()
         finally:
             notify("STOPPING=1")
             self._feed.stop()
             self._scheduler.stop()
             self._persistence.report(self._pipeline.close_windows())
-            self._whole_at = -math.inf
+            self._full_saved_at = -math.inf
             self._save()
             self._persistence.close()
             log.info("%s; %d lost.", self._feed.stats, self._feed.stats.lost)
@@ -112,7 +116,8 @@ class Daemon:
     def _on_hangup(self, *_: object) -> None:
         self._wants_reload = True
 
-    def _watch(self) -> None:
+    def _main_loop(self) -> None:
+        """Feed each batch to the pipeline, and run the periodic tasks between batches."""
         periodic_tasks = {
             0.2: self._poll,
             _HEALTH_SECONDS: self._report_health,
@@ -129,21 +134,23 @@ class Daemon:
                 log.warning("The fleet's queries take time back. The totals carry on.")
                 self._persistence.report(self._pipeline.rewind(batch.replayed_from))
             self._persistence.report(self._pipeline.feed(batch, names))
-            self._after(batch)
+            self._after_batch(batch)
             for period, task in periodic_tasks.items():
                 if time.monotonic() - done_at[period] >= period:
                     task()
                     done_at[period] = time.monotonic()
 
-    def _after(self, batch: Batch) -> None:
-        self._follow_clock()
+    def _after_batch(self, batch: Batch) -> None:
+        """Check the clock, update the lag metric, and save if the batch has source positions."""
+        self._check_clock()
         self._metrics.fed_until = max(batch.watermark, self._pipeline.stats().meter_time) / SECOND
         if batch.positions is not None:
             self._positions = batch.positions
             if not self._feed.has_ended:
                 self._save()
 
-    def _follow_clock(self) -> None:
+    def _check_clock(self) -> None:
+        """Rewind the pipeline's time if the system clock has stepped backwards."""
         stats, now = self._pipeline.stats(), time.time_ns()
         if (step := max(stats.window_time, stats.meter_time) - now) > _CLOCK_STEP:
             log.warning("The clock went back by %d s. The totals carry on.", step // SECOND)
@@ -153,7 +160,8 @@ class Daemon:
                 self._persistence.on_clock_jump(now // SECOND)
 
     def _poll(self) -> None:
-        notify("WATCHDOG=1")  # From the loop itself, so that any hang is seen.
+        """Ping the systemd watchdog, and handle reloads, model changes and pending deliveries."""
+        notify("WATCHDOG=1")  # Sent from the main loop, so that systemd notices any hang.
         if self._wants_reload:
             self._wants_reload = False
             self._reload()
@@ -162,18 +170,19 @@ class Daemon:
         self._persistence.attempt("record deliveries", self._persistence.delivery.pump)
 
     def _poll_models(self) -> None:
+        """Notice pending commands, drive the retrain scheduler, and activate any changed model."""
         if self._persistence.has_commands():
             self._feed.request_positions()
-        if self._store.commands.is_forgetting():  # A retrain would write the name down again.
+        if self._store.commands.is_forgetting():  # A retrain would restore the erased key.
             self._scheduler.postpone()
-        # A second behind, so that the period's last window has closed.
+        # The scheduler runs a second late, so that the retrain period's last window has closed.
         elif model := self._scheduler.poll(self._config, time.time() - 1):
-            self._use(self._config, model)
+            self._reconfigure(self._config, model)
             self._persistence.faults.pop("load", None)
             log.info("%s", status_line(model))
         self._persistence.emit_decisions()
 
-    def _use(self, config: Config, model: Model) -> None:
+    def _reconfigure(self, config: Config, model: Model) -> None:
         self._pipeline.reconfigure(config, model)
         self._metrics.bounds = bounds_of(model)
 
@@ -182,6 +191,7 @@ class Daemon:
             log.info("%s", allowance_text(allowance))
 
     def _reload(self) -> None:
+        """Reload the configuration, keeping the old values of the keys that need a restart."""
         notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             config = self._load_config()
@@ -194,7 +204,7 @@ class Daemon:
                 log.warning("A change of %s takes a restart.", " or ".join(changed))
             if config.for_learning() != self._config.for_learning():
                 self._scheduler.request()
-            self._use(replace(config, **kept), self._pipeline.model)
+            self._reconfigure(replace(config, **kept), self._pipeline.model)
             self._persistence.attempt(
                 "add an output", lambda: self._persistence.delivery.reconfigure(config.outputs)
             )
@@ -204,13 +214,14 @@ class Daemon:
         notify("READY=1")
 
     def _report_health(self) -> None:
-        self._note_health()
-        if self._persistence.faults:  # To learn soon that the state can be written again.
+        self._record_health()
+        if self._persistence.faults:  # An early save shows whether the state is writable again.
             self._feed.request_positions()
 
-    def _note_health(self) -> None:
+    def _record_health(self) -> None:
+        """Store the health counters since the last call, and warn of lost packets or lines."""
         stats = self._feed.stats
-        recent, self._noted = ParseStats(stats.counts - self._noted.counts), stats
+        recent, self._recorded_stats = ParseStats(stats.counts - self._recorded_stats.counts), stats
         if recent.lost:
             log.warning(
                 "%d packets or lines were lost, so the leak bound is degraded.", recent.lost
@@ -224,9 +235,13 @@ class Daemon:
         )
 
     def _save(self) -> None:
-        """After a fault in mid-log the last checkpoint stays, so the lines since are read again."""
+        """Apply pending commands and save a checkpoint, if the sources' positions are known.
+
+        After a failure partway through a log the positions are unknown. The last checkpoint then
+        stays, so the next start reads the later lines again.
+        """
         persistence = self._persistence
-        self._note_health()
+        self._record_health()
         if self._positions is not None and self._store.is_persistent:
             persistence.attempt(
                 "apply a command",
@@ -235,11 +250,13 @@ class Daemon:
             persistence.attempt("save the totals", self._save_all)
 
     def _save_all(self) -> None:
+        """Store the history, the incidents and a checkpoint, then acknowledge the sources' data."""
         self._recorder.flush()
         self._persistence.save(self._pipeline.take_changed_incidents())
-        is_due = time.monotonic() - self._whole_at > _WHOLE_SECONDS
-        arrays = self._pipeline.checkpoint(only_changes=not is_due) | (self._positions or {})
-        whole_at, self._whole_at = self._whole_at, -math.inf  # If it fails, a whole one is due.
+        is_full_due = time.monotonic() - self._full_saved_at > _FULL_CHECKPOINT_SECONDS
+        arrays = self._pipeline.checkpoint(only_changes=not is_full_due) | (self._positions or {})
+        # If this save fails, the next one must be a full checkpoint.
+        full_saved_at, self._full_saved_at = self._full_saved_at, -math.inf
         self._store.save_checkpoint(arrays)
-        self._whole_at = time.monotonic() if is_due else whole_at
+        self._full_saved_at = time.monotonic() if is_full_due else full_saved_at
         self._feed.acknowledge(self._positions or {})

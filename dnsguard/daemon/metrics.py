@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label ever holds a domain or a client."""
+"""Serves the daemon's Prometheus metrics. No label ever holds a domain or a client."""
 
 import math
 import shutil
@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False)
 class Metrics(Collector):
-    """Reads the daemon's parts at each scrape. The daemon keeps the plain fields up to date."""
+    """A collector that reads the daemon's components at each scrape.
+
+    The daemon itself updates `bounds`, `reloads` and `fed_until`.
+    """
 
     feed: Feed
     pipeline: Pipeline
@@ -39,7 +42,8 @@ class Metrics(Collector):
     fleet: "FleetSource | None" = None
 
     def __post_init__(self) -> None:
-        # No decision dates the starter. It is as old as the state, so a restart makes it no newer.
+        # The starter model has no promotion time. The state's creation time is used instead, so
+        # that a restart does not make the model look newer.
         try:
             self._starter_since = (self.persistence.store.folder / "secret").stat().st_mtime
         except OSError:
@@ -50,7 +54,7 @@ class Metrics(Collector):
         scheduler, bounds, persistence = self.scheduler, self.bounds, self.persistence
         snapshot, model = pipeline.stats(), pipeline.model
         views = {v.name: 0 for v in pipeline.config.views} | {r.view.name: 1 for r in model.rules}
-        for name, about, value in [
+        for name, help_text, value in [
             ("queries_total", "Queries read.", stats.used),
             ("packets_dropped_total", "Packets or lines that were lost unread.", stats.lost),
             (
@@ -126,13 +130,13 @@ class Metrics(Collector):
                 bounds.is_degraded(persistence.health),
             ),
         ]:
-            yield _family(name, about, "", {"": value})
+            yield _family(name, help_text, "", {"": value})
         yield _family(
             "records_skipped_total", "Records that gave no query.", "reason", stats.skipped()
         )
         yield _family("retrains_total", "Retrains ended.", "outcome", scheduler.outcomes)
         yield _family("reloads_total", "Reloads of the configuration.", "outcome", self.reloads)
-        for name, about, field_name in (
+        for name, help_text, field_name in (
             ("output_events_total", "Events delivered.", "sent"),
             ("output_failures_total", "Tries that failed.", "failures"),
             ("output_dropped_total", "Events that it will never get.", "dropped"),
@@ -140,7 +144,7 @@ class Metrics(Collector):
         ):
             workers = persistence.delivery.workers.items()
             yield _family(
-                name, about, "output", {kind: getattr(c, field_name) for kind, c in workers}
+                name, help_text, "output", {kind: getattr(c, field_name) for kind, c in workers}
             )
         yield _family("view_in_force", "1 if the view is active.", "view", views)
         yield _family("source_up", "0 if it cannot be read.", "source", self.feed.source_status())
@@ -172,9 +176,10 @@ def _free_bytes(folder: Path) -> int:
         return 0
 
 
-def _family(name: str, about: str, label: str, values: Mapping[str, float]) -> Metric:
+def _family(name: str, help_text: str, label: str, values: Mapping[str, float]) -> Metric:
+    """Return a metric with one sample per label value: a counter if named *_total, else a gauge."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"dnsguard_{name}", about, labels=[label] if label else [])
+    family = kind(f"dnsguard_{name}", help_text, labels=[label] if label else [])
     for label_value, value in values.items():
         family.add_metric([label_value], float(value))
     return family

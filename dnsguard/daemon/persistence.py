@@ -1,4 +1,4 @@
-"""The daemon's side of the state. No fault of the disk stops detection, or the events."""
+"""Writes the daemon's data to the state, so that no storage fault stops detection or events."""
 
 import logging
 import sqlite3
@@ -25,27 +25,35 @@ from dnsguard.triage.incident_io import load_incident, save_incident
 
 log = logging.getLogger(__name__)
 
-_REST_SECONDS = 5  # After a fault, since each try at a locked database waits.
+_BACKOFF_SECONDS = 5  # The pause after finding the database locked, since each attempt blocks.
 _MAX_PENDING_CHUNKS, _MAX_PENDING_INCIDENTS = 16, 1000
 _LAST_DELIVERY_SECONDS, _ESTABLISHED_HOURS = 5, 18
 
 
 class Persistence:
+    """Queues history, incidents and events for the store, and retries the writes that fail."""
+
     def __init__(self, store: Store, config: Config) -> None:
         self.store, self._draws = store, Draws(store.secret)
         self.delivery = Delivery(store.outbox, config.outputs)
         self.health, self.size = store.health.last_day(), store.size()
-        self.faults: dict[str, str] = {}  # What cannot be done of late, and why.
-        self.actions = Counter[str]()  # Events, since the start.
-        self.last_incident_time = store.incidents.last_opened(int(time.time()))  # Or escalated.
-        self._fits, self._rests_until, self._earliest = True, 0.0, 0
+        self.faults: dict[str, str] = {}  # The error of each task whose last attempt failed.
+        self.actions = Counter[str]()  # Incident events by action, since the daemon started.
+        # When an incident last opened or escalated.
+        self.last_incident_time = store.incidents.last_opened(int(time.time()))
+        self._is_within_size, self._backoff_until, self._earliest_accepted = True, 0.0, 0
         self._chunks: deque[Chunk] = deque()
-        self._losses: dict[int, Span] = {}  # By hour: the chunks that could not be stored.
-        self._has_refused = False
+        self._losses: dict[int, Span] = {}  # By hour, the time span of the dropped chunks.
+        self._has_warned_of_old_traffic = False
         self._incidents: dict[str, tuple[Incident, int | None]] = {}
 
     def attempt(self, task: str, action: Callable[[], object]) -> bool:
-        if time.monotonic() < self._rests_until:
+        """Run a storage action, and return whether it succeeded.
+
+        A failure is logged and kept in `faults` under `task`. For a few seconds after the database
+        was found locked, no action is run.
+        """
+        if time.monotonic() < self._backoff_until:
             return False
         try:
             action()
@@ -54,7 +62,7 @@ class Persistence:
                 log.error("Cannot %s in %s: %s. Detection goes on.", task, self.store.folder, error)
             self.faults[task] = str(error)
             if getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_BUSY:
-                self._rests_until = time.monotonic() + _REST_SECONDS
+                self._backoff_until = time.monotonic() + _BACKOFF_SECONDS
             return False
         if self.faults.pop(task, None):
             log.info("It can %s again.", task)
@@ -64,10 +72,11 @@ class Persistence:
         return [load_incident(self.store, record) for record in self.store.incidents.still_open()]
 
     def add_history(self, chunk: Chunk) -> None:
-        if not self.store.is_persistent or chunk.span()[0] < self._earliest:
+        """Queue a chunk and try to write it. Chunks that overflow the queue count as lost."""
+        if not self.store.is_persistent or chunk.span()[0] < self._earliest_accepted:
             return
         self._chunks.append(chunk)
-        while len(self._chunks) > _MAX_PENDING_CHUNKS * self._fits:
+        while len(self._chunks) > _MAX_PENDING_CHUNKS * self._is_within_size:
             lost = self._chunks.popleft().span()
             hour = lost[0] // HOUR_SECONDS
             self._losses[hour] = covering_span(lost, self._losses.get(hour))
@@ -87,11 +96,15 @@ class Persistence:
         self.health = self.store.health.last_day()
 
     def save(self, incidents: Sequence[Incident]) -> None:
+        """Queue the current state of open incidents, and try to write all that is queued."""
         self._incidents |= {incident.id: (incident, None) for incident in incidents}
         self.attempt("write", self._write_pending)
 
     def report(self, alerts: Sequence[Alert]) -> None:
-        """An incident and its event are stored as one, before any output hears of it."""
+        """Store the alerts' incidents and events in one transaction, then deliver the events.
+
+        If the write fails, the events are sent to the outputs without being stored.
+        """
         lines = [event_line(incident_event(alert)) for alert in alerts]
         self.actions.update(alert.action for alert in alerts)
         if any(alert.action in ("opened", "escalated") for alert in alerts):
@@ -106,6 +119,7 @@ class Persistence:
             self.attempt("record deliveries", self.delivery.pump)
 
     def _write_pending(self, lines: Sequence[str] = ()) -> None:
+        """Write the queued incidents, with the event `lines` if any, or else the queued history."""
         with self.store.transaction():
             for incident, closed in self._incidents.values():
                 save_incident(self.store, incident, closed)
@@ -122,14 +136,15 @@ class Persistence:
         for lost in self._losses.values():
             self.store.history.add_loss(lost)
         for chunk in self._chunks:
-            if self.store.history.add_after_learning(chunk) and not self._has_refused:
-                self._has_refused = True
+            if self.store.history.add_after_learning(chunk) and not self._has_warned_of_old_traffic:
+                self._has_warned_of_old_traffic = True
                 log.warning(
                     "Traffic has come that is dated before the end of the learning period. It is "
                     "judged, but not kept in the history."
                 )
 
     def emit_decisions(self) -> None:
+        """Add an event to the outbox for each model decision that has not been reported."""
         store = self.store
         for decision in store.models.unreported():
             event_id = self._draws.event_id(f"decision {decision.id} {decision.seconds}")
@@ -138,6 +153,7 @@ class Persistence:
                 store.models.mark_reported(decision)
 
     def has_commands(self) -> bool:
+        """Return whether a command or a verdict is waiting to be applied."""
         return bool(self.store.commands.pending() or self.store.incidents.pending())
 
     def apply_commands(self, pipeline: Pipeline, save_all: Callable[[], None]) -> None:
@@ -163,36 +179,44 @@ class Persistence:
                 store.commands.mark_applied(command)
 
     def _verdict_event(self, record: IncidentRecord) -> str:
+        """Return the JSON line of the event that closes an incident with its verdict."""
         event_id = self._draws.event_id(f"{record.id} {record.verdict} {record.judged}")
         incident = load_incident(self.store, record)
         alert = incident.alert(event_id, "closed", (record.judged or 0) * SECOND, "verdict")
         return event_line(incident_event(alert, record))
 
     def on_clock_jump(self, now: int) -> None:
-        """It has gone far back, and either time may be the wrong one, so history stays.
+        """Protect the state after the clock has jumped far back to `now`.
 
-        What now comes must not pass for the start of the learning period.
+        Either time may be the wrong one, so the history is kept. Unless the history is still short,
+        traffic dated before its start is no longer stored, so that such traffic cannot become the
+        start of the learning period.
         """
-        self.attempt("read", self._note_first_hour)
+        self.attempt("read", self._set_earliest_accepted)
         self.attempt("write", lambda: self.store.health.delete_after(now + DAY_SECONDS))
         self.last_incident_time = min(self.last_incident_time, now)
 
-    def _note_first_hour(self) -> None:
+    def _set_earliest_accepted(self) -> None:
+        """Refuse chunks from before the start of the history, unless the history is still short."""
         spans = self.store.history.spans()
-        self._earliest = spans[0][0] if spans[_ESTABLISHED_HOURS:] else 0
+        self._earliest_accepted = spans[0][0] if spans[_ESTABLISHED_HOURS:] else 0
 
     def enforce_retention(self, config: Config) -> None:
+        """Delete old data, and raise OSError if the state still exceeds `state_mib`."""
         now = int(time.time())
-        if not self.store.is_persistent:  # The files are not its own.
+        if not self.store.is_persistent:  # An in-memory fallback must not touch the state's files.
             self.store.outbox.expire(now - DAY_SECONDS)
             self.store.incidents.expire(now)
             return
-        self._fits, self.size = enforce_retention(self.store, config, now), self.store.size()
-        if not self._fits:
+        self._is_within_size, self.size = (
+            enforce_retention(self.store, config, now),
+            self.store.size(),
+        )
+        if not self._is_within_size:
             raise OSError("the learning period alone fills it, so no more history is kept")
 
     def close(self) -> None:
-        """Give the outputs that are up a moment. What is left waits for the next start."""
+        """Give working outputs a few seconds to finish. Other events wait for the next start."""
         deadline = time.monotonic() + _LAST_DELIVERY_SECONDS
         self.attempt("record deliveries", self.delivery.pump)
         while self.delivery.is_busy() and time.monotonic() < deadline:

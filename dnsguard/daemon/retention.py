@@ -1,4 +1,4 @@
-"""Keeping the state within its age and its size."""
+"""Deletes old data, to keep the state within its limits on age and size."""
 
 import logging
 from collections.abc import Iterator
@@ -12,19 +12,19 @@ log = logging.getLogger(__name__)
 
 
 def enforce_retention(store: Store, config: Config, now: int) -> bool:
-    """Delete what is too old, then what is least needed. Return whether the state fits its cap."""
-    # A clock that has just leapt ahead must not age everything at once.
-    day_before = store.history.spans()[-24:]
-    now = min(now, day_before[0][0] + 2 * DAY_SECONDS) if day_before else now
+    """Delete expired data, then the least needed. Return whether the state fits `state_mib`."""
+    # Limit `now` by the history, so that a forward clock jump does not expire everything at once.
+    last_day = store.history.spans()[-24:]
+    now = min(now, last_day[0][0] + 2 * DAY_SECONDS) if last_day else now
     _expire_evidence(store, now - int(config.evidence_days * DAY_SECONDS))
     record_learning_end(store, config)
     delete_unused_history(store, config)
-    cuts, said = _cuts(store, config, now), None
+    steps, last_logged = _deletion_steps(store, config, now), None
     while store.size() > config.state_mib * 2**20:
-        if (cut := next(cuts, None)) is None:
+        if (step := next(steps, None)) is None:
             return False
-        if cut != said:
-            log.warning("The state is past state_mib, so %s.", said := cut)
+        if step != last_logged:
+            log.warning("The state is past state_mib, so %s.", last_logged := step)
     return True
 
 
@@ -33,8 +33,11 @@ def _expire_evidence(store: Store, seconds: int) -> None:
     store.outbox.expire(seconds)
 
 
-def _cuts(store: Store, config: Config, now: int) -> Iterator[str]:
-    """The learning period stays: every baseline rests on it."""
+def _deletion_steps(store: Store, config: Config, now: int) -> Iterator[str]:
+    """Delete data one step at a time, least needed first, and yield a description of each step.
+
+    The learning period is never deleted, because the baselines are computed from it.
+    """
     while store.models.delete_oldest():
         yield "older models are deleted"
     timeline = Timeline.from_store(store, config)

@@ -1,4 +1,4 @@
-"""Running the retrain worker when it is due, without ever waiting for it."""
+"""Runs the retrain worker process when a retrain is due, without blocking the daemon."""
 
 import json
 import logging
@@ -24,24 +24,29 @@ _WORKER = [sys.executable, "-P", "-m", "dnsguard.train.worker"]
 
 
 class RetrainScheduler:
-    """Retrains fall on multiples of the period, so daily ones fix baselines for a UTC day."""
+    """Starts and supervises retrains, and notices when the active model changes.
+
+    Retrains start at multiples of the period, so daily retrains fix the baselines for a UTC day.
+    """
 
     def __init__(self, store: Store, flush_history: Callable[[], None], now: float) -> None:
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
-        self.last_seconds = 0.0  # How long the last one took.
+        self.last_seconds = 0.0  # How long the last retrain took.
         self._store, self._flush_history = store, flush_history
         self._worker: subprocess.Popen[bytes] | None = None
         firsts = (first for first, _ in store.history.spans())
         self._started = store.models.last_retrain().seconds or min(firsts, default=now)
-        self._has_failed = self._is_wanted = self._is_rewritten = False
+        self._has_failed = self._is_requested = self._is_rewritten = False
         self._retrain_before = store.models.last_retrain()
-        self._edits, self._sources = store.data_version(), self._model_sources()
+        self._data_version, self._sources = store.data_version(), self._model_sources()
 
     @property
     def promoted_at(self) -> int:
+        """When the active model was activated, in epoch seconds, or 0 if there was no decision."""
         return self._sources[0].seconds
 
     def _model_sources(self) -> tuple[Decision, list[tuple[int, bool, float]], list[Exclusion]]:
+        """Return what determines the active model: decision, verdict baselines, exclusions."""
         feedback = self._store.feedback
         verdict_baselines = [
             (one.id, one.is_final, one.weight) for one in feedback.verdict_baselines()
@@ -49,21 +54,24 @@ class RetrainScheduler:
         return self._store.models.active_decision(), verdict_baselines, feedback.exclusions()
 
     def request(self) -> None:
-        """Retrain at once, as after a change of the configuration."""
+        """Stop any running retrain and start one at the next poll, as after a reload."""
         self.stop()
-        self._is_wanted = True
+        self._is_requested = True
 
     def postpone(self) -> None:
-        """While `forget` rewrites the models. The next poll loads the active one again."""
+        """Stop any running retrain while `forget` rewrites the models.
+
+        The next poll restarts that retrain, and loads the active model again.
+        """
         self._is_rewritten = True
         if self._worker:
             self.request()
 
     def poll(self, config: Config, now: float) -> Model | None:
-        """The active model, if a retrain or a command has just changed it."""
+        """Start, reap or time out the worker. Return the active model if it has just changed."""
         if self._worker is None:
             period = min(config.retrain_seconds, HOUR_SECONDS if self._has_failed else float("inf"))
-            if self._is_wanted or now // period != self._started // period:
+            if self._is_requested or now // period != self._started // period:
                 self._start(config, now)
         elif (status := self._worker.poll()) is not None:
             self._worker = None
@@ -74,7 +82,7 @@ class RetrainScheduler:
         return self._changed_model()
 
     def _start(self, config: Config, now: float) -> None:
-        self._started, self._is_wanted = now, False
+        self._started, self._is_requested = now, False
         self._retrain_before = self._store.models.last_retrain()
         self._flush_history()
         try:
@@ -88,12 +96,13 @@ class RetrainScheduler:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
-                start_new_session=True,  # Signals for the daemon's terminal are not for it.
+                start_new_session=True,  # Terminal signals must not reach the worker.
             )
         except OSError as error:
             self._fail(str(error), now)
 
     def _finish(self, config: Config, status: int, now: float) -> None:
+        """Record the outcome of a worker that has exited: a failure if it logged no decision."""
         if (decision := self._store.models.last_retrain()) == self._retrain_before:
             self._fail(f"exit status {status}", now)
             return
@@ -107,10 +116,14 @@ class RetrainScheduler:
         self.last_seconds, self._has_failed = now - self._started, True
 
     def _changed_model(self) -> Model | None:
+        """Return the active model if another process has changed it, and otherwise None.
+
+        A change to the exclusions also requests a retrain.
+        """
         is_rewritten, self._is_rewritten = self._is_rewritten, False
-        if (edits := self._store.data_version()) == self._edits and not is_rewritten:
+        if (version := self._store.data_version()) == self._data_version and not is_rewritten:
             return None
-        self._edits, before, self._sources = edits, self._sources, self._model_sources()
+        self._data_version, before, self._sources = version, self._sources, self._model_sources()
         if self._sources[2] != before[2]:
             self.request()
         try:

@@ -1,4 +1,4 @@
-"""Telling systemd how the service is (sd_notify(3))."""
+"""Reports the service's status to systemd, as sd_notify(3) does."""
 
 import os
 import socket
