@@ -1,6 +1,7 @@
-"""The classification game, its solvers and its evaluators. Nothing here knows of DNS.
+"""The classification game, its solvers and its evaluators. No code here is specific to DNS.
 
-Petrova et al., Discovering Imperfectly Observable Adversarial Actions using Anomaly Detection.
+Sections, equations and algorithms are those of Petrova et al., Discovering Imperfectly Observable
+Adversarial Actions using Anomaly Detection.
 """
 
 import importlib
@@ -29,9 +30,12 @@ _MODULES = {"cfs": "cfs", "lp": "lp", "eda": "eda", "printed-eda": "printed_eda"
 
 
 def solve(game: Game, solver: Solver = "eda", *, seed: int = 0, **options: Any) -> Solution:
-    """A classifier that keeps `game.phi`. Each solver's own `solve` lists its options."""
+    """Return a classifier for `game`, solved for the false-positive budget `game.phi`.
+
+    The `solve` function in each solver's module lists the options of that solver.
+    """
     if solver not in _MODULES:
         raise GameError(f"There is no solver {solver!r}. Give one of: {', '.join(_MODULES)}.")
-    # By name, since torch and scipy take seconds to import.
+    # Only the chosen solver is imported, because torch and scipy take seconds to import.
     module = importlib.import_module(f"{__name__}.{_MODULES[solver]}")
     return module.solve(game, seed=seed, **options)

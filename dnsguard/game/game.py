@@ -1,4 +1,4 @@
-"""The generalized classification game (section 3), checked as it is made."""
+"""The generalized classification game (section 3), with validation of its inputs."""
 
 import copy
 from collections.abc import Callable
@@ -11,22 +11,25 @@ from numpy.typing import ArrayLike
 from dnsguard.errors import InputError
 from dnsguard.game.sample import Sample
 
-Classifier = Callable[[np.ndarray], np.ndarray]  # Rows of observations to probabilities.
-Reward = Callable[[np.ndarray], np.ndarray]  # Rows of actions to what each gains.
-Observation = Callable[[np.ndarray, np.ndarray], np.ndarray]  # Of rows of actions and of cover.
+Classifier = Callable[[np.ndarray], np.ndarray]  # Maps observations to inspection probabilities.
+Reward = Callable[[np.ndarray], np.ndarray]  # Maps actions to the attacker's reward for each.
+# Maps rows of actions and rows of cover traffic to the rows that the defender sees.
+Observation = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class GameError(InputError, ValueError):
-    """A game, or a request of a solver, that makes no sense."""
+    """A game or a solver's options are invalid, or a solver failed."""
 
 
 @dataclass(frozen=True)
 class Solution:
+    """A solver's result, which can be called as a classifier."""
+
     classifier: Classifier
-    details: dict[str, Any] = field(default_factory=dict)  # What the solver found on the way.
+    details: dict[str, Any] = field(default_factory=dict)  # Diagnostics, which vary by solver.
 
     def __call__(self, observations: ArrayLike) -> np.ndarray:
-        """The probability of inspecting each row."""
+        """Return the probability of inspecting each row."""
         return self.classifier(np.atleast_2d(np.asarray(observations, float)))
 
 
@@ -38,6 +41,8 @@ _OBSERVATIONS: dict[str, Observation] = {"identity": _identity, "additive": np.a
 
 
 class Game:
+    """A defender inspects observations within a false-positive budget; an attacker evades."""
+
     def __init__(
         self,
         lower: ArrayLike,
@@ -50,11 +55,12 @@ class Game:
         cover: ArrayLike | Sample | None = None,
         certain_from: float = np.inf,
     ) -> None:
-        """The attacker picks an action between `lower` and `upper`.
+        """Define a game in which the attacker picks an action between `lower` and `upper`.
 
-        The defender sees `observation(action, row)` for a random row of `cover`, which is `benign`
-        unless given, and may flag a share `phi` of benign rows. An observation whose reward
-        reaches `certain_from` is inspected whatever the classifier says.
+        The defender sees `observation(action, row)` for a random row of `cover`, the traffic that
+        the attacker hides in, which defaults to `benign`. The defender may flag a share `phi` of
+        benign rows. An observation whose reward reaches `certain_from` is inspected whatever the
+        classifier says.
         """
         self.lower, self.upper = (np.atleast_1d(_finite("the bounds", x)) for x in (lower, upper))
         if self.lower.ndim != 1 or self.lower.shape != self.upper.shape or not len(self.lower):
@@ -71,16 +77,17 @@ class Game:
             _OBSERVATIONS[observation] if isinstance(observation, str) else observation
         )
         self.phi, self.certain_from, self._reward = float(phi), certain_from, reward
-        self._take_samples(benign, cover)
+        self._set_samples(benign, cover)
         self._check_functions()
 
-    def _take_samples(self, benign: ArrayLike | Sample, cover: ArrayLike | Sample | None) -> None:
+    def _set_samples(self, benign: ArrayLike | Sample, cover: ArrayLike | Sample | None) -> None:
         self.benign = self._sample("the benign sample", benign)
         sample = self.benign if cover is None else self._sample("the cover", cover)
-        # In order of reward, so that a few evenly spaced rows stand for it well.
+        # The cover is sorted by reward, so that a few evenly spaced rows represent it well.
         self.cover = sample[np.argsort(self.observed_reward(sample.rows))]
 
     def _sample(self, what: str, given: ArrayLike | Sample) -> Sample:
+        """Validate `given` and return it as a `Sample`. `what` names it in error messages."""
         rows = _finite(what, given.rows if isinstance(given, Sample) else given)
         if not rows.size:
             raise GameError(f"There are no rows in {what}.")
@@ -95,6 +102,7 @@ class Game:
         return Sample(rows, weights)
 
     def _check_functions(self) -> None:
+        """Try the reward and observation functions on many actions, so that a bad one fails now."""
         shares = np.random.default_rng(0).uniform(-0.3, 1.3, (1000, self.dimensions)).clip(0, 1)
         actions = self.lower + (self.upper - self.lower) * np.vstack(
             [shares, 0 * shares[0], 0 * shares[0] + 1]
@@ -110,6 +118,7 @@ class Game:
 
     @property
     def is_exact(self) -> bool:
+        """Whether the defender observes the action itself, with no cover traffic mixed in."""
         return self.observation is _identity
 
     def reward(self, actions: np.ndarray) -> np.ndarray:
@@ -124,30 +133,37 @@ class Game:
         return rewards
 
     def observed_reward(self, observations: np.ndarray) -> np.ndarray:
-        """The reward of the nearest action, since what is observed may lie outside the bounds."""
+        """Return the reward of each observation, first clipped to the bounds of the actions."""
         return self.reward(observations.clip(self.lower, self.upper))
 
     def observe(self, actions: np.ndarray, cover: np.ndarray) -> np.ndarray:
-        """Each action with each row of cover, action by action."""
+        """Return the observation of each action with each row of `cover`, grouped by action."""
         return self.observation(
             actions.repeat(len(cover), axis=0), np.tile(cover, (len(actions), 1))
         )
 
     def draw_cover(self, size: int, random: np.random.Generator) -> np.ndarray:
+        """Return `size` representative rows of cover, or one row if observation is exact."""
         return self.cover.stratified(1 if self.is_exact else size, random)
 
     def false_positive_rate(self, classifier: Classifier) -> float:
         return self.benign.mean(classifier(self.benign.rows))
 
     def on(self, benign: ArrayLike | Sample, phi: float | None = None) -> "Game":
-        """The same game with other benign rows, which are its cover too: a test set, say."""
+        """Return a copy of this game with other benign rows, such as a test set.
+
+        The new rows are also the cover of the copy.
+        """
         other = copy.copy(self)
-        other._take_samples(benign, None)
+        other._set_samples(benign, None)
         other.phi = self.phi if phi is None else phi
         return other
 
     def split(self, random: np.random.Generator) -> tuple["Game", "Game"]:
-        """Two thirds for training and one for validation, as in section 6."""
+        """Return games on two thirds (training) and one third (validation) of the benign rows.
+
+        The proportions are those of section 6. Both games keep the whole cover.
+        """
         if len(self.benign) < 3:
             raise GameError(
                 "This solver keeps a third of the benign rows apart, so needs 3 or more."
@@ -161,13 +177,17 @@ class Game:
         return training, validation
 
     def trivial_solution(self) -> Solution | None:
-        """At phi = 1 all is inspected. At 0 nothing is, by a net that is never quite 0."""
+        """Return a classifier that inspects all if phi is 1 or nothing if phi is 0, else None.
+
+        A net's output is never exactly 0 or 1, so these two budgets cannot be trained for.
+        """
         if 0 < self.phi < 1:
             return None
         return Solution(lambda rows: np.full(len(rows), self.phi))
 
 
 def _finite(what: str, numbers: ArrayLike) -> np.ndarray:
+    """Return `numbers` as a float array. Raise `GameError` unless all are finite numbers."""
     try:
         array = np.asarray(numbers, float)
     except (TypeError, ValueError) as error:

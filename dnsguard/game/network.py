@@ -1,4 +1,4 @@
-"""What both forms of EDA train: `Net`, in torch."""
+"""The neural net that both EDA solvers train: a torch version of the numpy `Net`."""
 
 import itertools
 import math
@@ -13,10 +13,11 @@ from dnsguard.model.classifier import Net
 
 
 class Network(nn.Module):
-    """It reads points of a `Space`, and gives logits.
+    """A net that maps points of a `Space` to logits of the inspection probability.
 
-    A concave unit is a ReLU with its signs turned, so with free weights this is a ReLU net. With
-    non-negative weights it is monotone, and can still bend either way.
+    Half of the hidden units are ReLUs, and half are concave: min(x, 0). With free weights this is
+    equivalent to a plain ReLU net. With non-negative weights the net is monotone, yet can still be
+    convex or concave.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Network(nn.Module):
         return torch.tensor(np.ascontiguousarray(array), dtype=torch.float32, device=self.device)
 
     def read(self, observations: np.ndarray) -> Tensor:
+        """Convert observations to the net's input tensor."""
         return self.tensor(self.space.points(observations))
 
     def forward(self, points: Tensor) -> Tensor:
@@ -62,16 +64,18 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def probabilities(self, observations: np.ndarray) -> np.ndarray:
-        """As a `Classifier`, on this net's device."""
+        """Return each observation's inspection probability, computed on this net's device."""
         return to_array(self(self.read(observations)).sigmoid())
 
     @torch.no_grad()
     def constrain(self) -> None:
+        """Clamp negative weights to 0, if the net must be monotone."""
         if self.is_monotone:
             for weight in (*self.weights, self.skip):
                 weight.clamp_(min=0)
 
     def export(self, extra_bias: float = 0.0) -> Net:
+        """Return an equivalent numpy `Net`, with `extra_bias` added to the output logit."""
         weights, biases = ([to_array(p) for p in part] for part in (self.weights, self.biases))
         weights[0] /= self.space.spread[:, None]
         skip = to_array(self.skip) / self.space.spread

@@ -1,6 +1,6 @@
-"""A one-class SVM on Random Kitchen Sinks, and its poisoning.
+"""A one-class SVM on Random Kitchen Sinks features, and a poisoning attack on that SVM.
 
-Weerasinghe et al., Adversarial Anomaly Detection.
+Equations and theorems are those of Weerasinghe et al., Adversarial Anomaly Detection.
 """
 
 import math
@@ -14,13 +14,14 @@ from dnsguard.game.game import GameError
 
 @dataclass(frozen=True)
 class KitchenSinks:
-    """C = cos(XA + B), with the cosines unscaled."""
+    """Random Fourier features, C = cos(XA + B), with the cosines unscaled."""
 
     matrix: np.ndarray
     phases: np.ndarray
 
     @staticmethod
     def draw(dimensions: int, size: int, random: np.random.Generator) -> "KitchenSinks":
+        """Return a random projection from `dimensions` inputs to `size` features."""
         return KitchenSinks(
             random.normal(size=(dimensions, size)), random.uniform(0, 2 * math.pi, size)
         )
@@ -31,16 +32,19 @@ class KitchenSinks:
 
 @dataclass(frozen=True)
 class OneClass:
+    """A linear one-class SVM on random features."""
+
     sinks: KitchenSinks
-    weights: np.ndarray  # w and rho of Eq. 1.
-    offset: float
+    weights: np.ndarray  # w in Eq. 1.
+    offset: float  # rho in Eq. 1.
 
     @staticmethod
     def fit(rows: np.ndarray, sinks: KitchenSinks, nu: float) -> "OneClass":
         if not len(rows) or not np.isfinite(rows).all() or not 0 < nu < 1:
             raise GameError("A one-class SVM needs some rows, no NaN, and nu between 0 and 1.")
         machine = OneClassSVM(kernel="linear", nu=nu, tol=1e-5).fit(sinks(rows))
-        total = nu * len(rows)  # What scikit-learn's dual coefficients sum to; Eq. 2's sum to 1.
+        # scikit-learn's dual coefficients sum to this total, whereas those of Eq. 2 sum to 1.
+        total = nu * len(rows)
         return OneClass(sinks, machine.coef_[0] / total, float(machine.offset_[0]) / total)
 
     @property
@@ -52,7 +56,11 @@ class OneClass:
 
 
 def poison(rows: np.ndarray, target: np.ndarray, share: float, severity: float) -> np.ndarray:
-    """X + D. The slides leave D open: here the rows nearest the target move towards it."""
+    """Return the poisoned training set X + D.
+
+    The authors' slides leave D open. Here the `share` of rows nearest to `target` move towards it,
+    by the fraction `severity` of the distance.
+    """
     nearest = np.argsort(np.linalg.norm(rows - target, axis=1))[: round(share * len(rows))]
     poisoned = rows.copy()
     poisoned[nearest] += severity * (target - rows[nearest])
@@ -60,5 +68,8 @@ def poison(rows: np.ndarray, target: np.ndarray, share: float, severity: float) 
 
 
 def norm_change_bound(size: int) -> float:
-    """Theorem 1. As no w is longer than the root of the size, it cannot fail."""
+    """Return Theorem 1's bound on how far poisoning can change the norm of w.
+
+    The bound holds trivially, because no w is longer than the square root of `size`.
+    """
     return 1.5 * math.sqrt(size)

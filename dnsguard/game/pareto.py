@@ -12,11 +12,11 @@ from dnsguard.game.game import Classifier
 class Candidate:
     classifier: Classifier
     false_positive_rate: float
-    utility: float  # Of the best response to it; for a mix, an upper limit.
+    utility: float  # The attacker's best utility; for a mix, an upper limit on that utility.
 
 
 def mix(first: Candidate, second: Candidate, share: float) -> Candidate:
-    """Use `first` with probability `share`."""
+    """Return the classifier that uses `first` with probability `share`, and otherwise `second`."""
 
     def classifier(rows: np.ndarray) -> np.ndarray:
         return share * first.classifier(rows) + (1 - share) * second.classifier(rows)
@@ -29,15 +29,19 @@ def mix(first: Candidate, second: Candidate, share: float) -> Candidate:
 
 
 class Frontier:
+    """The candidates that no other beats in both false-positive rate and attacker's utility."""
+
     def __init__(self) -> None:
         self.candidates: list[Candidate] = []
 
     def would_take(self, rate: float, utility: float) -> bool:
+        """Return whether no candidate is at least as good in both `rate` and `utility`."""
         return not any(
             c.false_positive_rate <= rate and c.utility <= utility for c in self.candidates
         )
 
     def add(self, new: Candidate) -> None:
+        """Add `new`, and drop the candidates that it dominates."""
         self.candidates = [
             *(
                 c
@@ -48,6 +52,7 @@ class Frontier:
         ]
 
     def best_within(self, phi: float) -> Candidate | None:
+        """Return the candidate or mix of two with the least utility at a rate of at most `phi`."""
         within = [c for c in self.candidates if c.false_positive_rate <= phi]
         over = [c for c in self.candidates if c.false_positive_rate > phi]
         mixes = (

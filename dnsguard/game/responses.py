@@ -1,4 +1,4 @@
-"""What an attacker can get against a classifier: Eq. 1, its maximum, and Eq. 16."""
+"""The attacker's utility (Eq. 1), best response and regret (Eq. 16) against a classifier."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,8 @@ _RANDOM_MOVES, _SLOPE_MOVES = 6, np.array([0.1, 0.3, 1, 3])
 
 @dataclass(frozen=True)
 class Response:
+    """An attacker's action. Its utility is its reward times the chance of not being inspected."""
+
     utility: float
     reward: float
     action: np.ndarray
@@ -21,7 +23,7 @@ class Response:
 def utilities(
     game: Game, classifier: Classifier, actions: np.ndarray, cover: np.ndarray
 ) -> np.ndarray:
-    """Eq. 1 for each action, with the expectation taken over the rows of `cover`."""
+    """Return each action's utility (Eq. 1), with the expectation over the rows of `cover`."""
     passing, step = np.empty(len(actions)), max(_ROWS_AT_ONCE // len(cover), 1)
     for start in range(0, len(actions), step):
         observed = game.observe(actions[start : start + step], cover)
@@ -49,7 +51,10 @@ def sampled_best_response(
     covers: int = 256,
     seed: int = 0,
 ) -> Response:
-    """The paper's evaluator (section 6): the best of 2,000 n uniform actions."""
+    """Return the best of uniformly random actions, as the paper's evaluator does (section 6).
+
+    By default 2,000 actions are tried for each feature.
+    """
     random = np.random.default_rng(seed)
     cover = game.draw_cover(covers, random)
     actions = uniform_actions(game, samples or 2000 * game.dimensions, random)
@@ -66,23 +71,25 @@ def best_response(
     steps: int = 40,
     seed: int = 0,
 ) -> Response:
-    """A stronger one: those samples and as many at every scale, then a climb from the best.
+    """Return the attacker's best action, by a stronger search than `sampled_best_response`.
 
-    It needs no gradient, so treats every classifier alike.
+    The search tries uniform actions and as many more at every scale, then hill-climbs from the
+    best. It needs no gradient from the classifier, so it treats every classifier alike.
     """
     random, space = np.random.default_rng(seed), Space.from_game(game)
     cover, count = game.draw_cover(covers, random), samples or 2000 * game.dimensions
     low, high = space.ends
 
-    def gains(points: np.ndarray) -> np.ndarray:
+    def utilities_at(points: np.ndarray) -> np.ndarray:
         actions = space.actions(points.reshape(-1, game.dimensions))
         return utilities(game, classifier, actions, cover).reshape(points.shape[:-1])
 
     points = np.vstack(
         [space.points(uniform_actions(game, count, random)), space.scatter(count, random)]
     )
-    found = gains(points)
-    # Half are the best, and half are further down the order, in case a higher hill starts lower.
+    found = utilities_at(points)
+    # Half of the starting points are the best found. The other half rank lower, in case a
+    # worse start leads to a higher local maximum.
     order = np.argsort(-found)
     chosen = np.unique(
         np.append(
@@ -93,13 +100,13 @@ def best_response(
     for size in np.geomspace(0.2, 0.001, steps):
         stride = size * (high - low)
         nudges = np.diag(1e-4 * (high - low))
-        rises = gains(points[:, None] + nudges) - gains(points[:, None] - nudges)
+        rises = utilities_at(points[:, None] + nudges) - utilities_at(points[:, None] - nudges)
         slopes = space.uphill(points, rises)
         shape = len(points), _RANDOM_MOVES, game.dimensions
         jumps = random.normal(size=shape) * (random.random(shape) < random.uniform(0.1, 1.5))
         moves = np.concatenate([jumps, slopes[:, None] * _SLOPE_MOVES[:, None]], axis=1)
         trials = np.clip(points[:, None] + stride * moves, low, high)
-        tried = gains(trials)
+        tried = utilities_at(trials)
         best = tried.argmax(axis=1)
         is_better = tried[rows, best] > found
         points[is_better], found[is_better] = (
@@ -110,5 +117,8 @@ def best_response(
 
 
 def relative_regret(response: Response, base: Response) -> float:
-    """Eq. 16, in percent. Below 0, the first classifier is the better."""
+    """Return by how many percent the utility of `response` exceeds that of `base` (Eq. 16).
+
+    Below 0, the classifier that `response` attacks is the better one.
+    """
     return 100 * (response.utility - base.utility) / base.utility

@@ -1,4 +1,4 @@
-"""Weighted samples of a distribution, and smaller ones that stand for them."""
+"""Weighted samples of a distribution, and ways to subsample them."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows, and how much of the distribution each stands for."""
+    """Rows, each with a weight that says how much of the distribution the row represents."""
 
     rows: np.ndarray
     weights: np.ndarray
@@ -19,10 +19,11 @@ class Sample:
         return Sample(self.rows[which], self.weights[which])
 
     def mean(self, values: np.ndarray) -> float:
+        """Return the weighted mean of `values`, which has one value for each row."""
         return float(np.average(values, weights=self.weights))
 
     def stratified(self, size: int, random: np.random.Generator) -> np.ndarray:
-        """Rows of equal weight, spread evenly over this sample in its order."""
+        """Return `size` rows that represent equal weights, evenly spaced in the sample's order."""
         shares = np.cumsum(self.weights) / self.weights.sum()
         places = np.searchsorted(shares, (np.arange(size) + random.random()) / size)
         return self.rows[np.minimum(places, len(shares) - 1)]
@@ -31,9 +32,10 @@ class Sample:
 def thin(
     sizes: np.ndarray, weights: np.ndarray, most: int, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows to keep, in order of size, and their weights: the tail whole, the bulk sampled.
+    """Subsample to about `most` rows. Return their indexes, by ascending size, and new weights.
 
-    Stride and weight double as size falls, so every level is about as well resolved.
+    The largest rows are all kept. Below those the sampling stride, and so the weight, doubles from
+    one level to the next, so that every tail probability is estimated about equally well.
     """
     order = np.argsort(sizes)[::-1]
     if len(order) <= most:
@@ -44,7 +46,7 @@ def thin(
         start, stride = edges[-1][-1] + stride, 2 * stride
         edges.append(np.arange(start, min(start + stride * level_size, len(order)), stride))
     starts = np.concatenate(edges)
-    # One row stands for each run, drawn in proportion to its weight.
+    # One row, drawn in proportion to its weight, represents each run of consecutive rows.
     masses, before = np.add.reduceat(weights[order], starts), np.cumsum(weights[order])
     picks = np.searchsorted(before, np.cumsum(masses) - masses * random.random(len(starts)))
     return order[np.minimum(picks, len(order) - 1)][::-1], masses[::-1]
