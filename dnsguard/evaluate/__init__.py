@@ -1,1 +1,1 @@
-"""A red team on files: attackers, rival detectors, and the comparison. Nothing is ever sent."""
+"""Compare dnsguard with other detectors under simulated attacks. No packet is ever sent."""

@@ -1,4 +1,4 @@
-"""Learn on the earlier part of some traffic, and set the red team on every detector in the rest."""
+"""Train every detector on the earlier part of some traffic, and attack each in the later part."""
 
 import logging
 import math
@@ -28,30 +28,32 @@ from dnsguard.train.trainer import learn
 
 log = logging.getLogger(__name__)
 
-MAX_QUERIES = 30_000_000  # All of them are held in memory.
+MAX_QUERIES = 30_000_000  # The comparison holds all queries in memory.
 PAPER_VIEW = View(
     "domain-20s", "domain", WINDOW_SECONDS, ("length", "entropy", "special"), ("length", "entropy")
 )
 AS_LEARNED = "dnsguard, as learned"
-_STRETCHES = (0.25, 1.0, 2.0)
+_SCALES = (0.25, 1.0, 2.0)
 _HOUR, _DAY = HOUR_SECONDS * SECOND, DAY_SECONDS * SECOND
 
 
 @dataclass(frozen=True)
 class Leak:
+    """What the best attacker moves past a detector. `attacker` is the name of the encoding."""
+
     bytes_per_day: float
     attacker: str
-    is_at_limit: bool = False  # He sent as fast as any attacker here, so could move more.
+    is_at_limit: bool = False  # The attacker sent at the top rate tried, so could move more.
 
 
 @dataclass(frozen=True)
 class Point:
-    """A detector at one setting, against its best attacker through a domain of his own."""
+    """One detector at one setting, against its best attacker on an attacker-owned domain."""
 
     detector: str
     false_incidents_per_day: float
     leak: Leak
-    leak_by_new_names: Leak  # Against only those who spell their data in names.
+    leak_by_new_names: Leak  # Counts only the attackers who put their data in new names.
     exempt_domains: int = 0
 
 
@@ -60,18 +62,19 @@ class Comparison:
     model: Model
     learning_hours: float
     test_hours: float
-    spans_a_day: float
-    table: list[Point]
-    curves: list[Point]
-    outcomes: list[Outcome]  # Against dnsguard.
+    spans_a_day: float  # The number of windows of the longest view in a day.
+    table: list[Point]  # Each detector at the false-incident budget.
+    curves: list[Point]  # Each detector at several settings, for the plot.
+    outcomes: list[Outcome]  # The attacks on dnsguard as learned.
 
 
 def compare(traffic: Batch, config: Config) -> Comparison:
+    """Return each detector's leak and false incidents on `traffic`, which is in time order."""
     assert config.incidents_per_day is not None
     times = traffic.rows["time"]
-    cut = _cut(int(times[0]), int(times[-1]), config)
-    learned = int(np.searchsorted(times, cut))
-    test_days = (times[-1] - cut) / _DAY
+    split = _split_time(int(times[0]), int(times[-1]), config)
+    learned = int(np.searchsorted(times, split))
+    test_days = (times[-1] - split) / _DAY
 
     log.info("Learning dnsguard's model, and the paper's.")
     paper_config = replace(config, baseline_multiple=None, views=(PAPER_VIEW,))
@@ -85,7 +88,7 @@ def compare(traffic: Batch, config: Config) -> Comparison:
     if model.learning.is_starter:
         raise InputError("The earlier part has too many hours with no traffic. Give more of it.")
     longest = max(rule.view.seconds for rule in model.rules) * SECOND
-    span, spans_a_day = _span(cut, int(times[-1]), longest), _DAY / longest
+    span, spans_a_day = _attack_span(split, int(times[-1]), longest), _DAY / longest
     suite = AttackSuite(model, span, spans_a_day)
 
     def point(name: str, tried: Model, outcomes: Sequence[Outcome]) -> Point:
@@ -94,53 +97,61 @@ def compare(traffic: Batch, config: Config) -> Comparison:
             for outcome in outcomes
             if outcome.attack.cover.name == OWN_DOMAIN and outcome.attack.pace != "ramp"
         ]
-        return Point(name, simulation.false_incidents(tried) / test_days, *_best(leaks, span))
+        return Point(
+            name, simulation.false_incidents(tried) / test_days, *_largest_leaks(leaks, span)
+        )
 
     log.info("Attacking both.")
     own = suite.on_own_domains()
     outcomes = simulation.run(model, own + suite.under_cover())
     table = [point(AS_LEARNED, model, outcomes)]
-    # A rule with no draws raises whole incidents, so all are compared at a whole number.
+    # A deterministic detector raises a whole number of incidents, so the budget is rounded up.
     allowed = math.ceil(config.incidents_per_day * test_days)
     for name, learned_model in (("dnsguard", model), ("the paper's", paper_model)):
         tuned = simulation.tuned(learned_model, allowed)
         table.append(point(name, tuned, simulation.run(tuned, own)))
     slow = [attack for attack in own if attack.pace == "even" and len(attack.times) <= 4096]
-    others = map(model.scaled, _STRETCHES)
+    others = map(model.scaled, _SCALES)
     curves = table + [point("dnsguard", other, simulation.run(other, slow)) for other in others]
 
     log.info("Attacking the rivals.")
     counts = sorted({allowed, 0, 2 * allowed, 4 * allowed, 8 * allowed})
-    for points in _rival_points(traffic, cut, suite, span, counts, test_days, spans_a_day):
+    for points in _other_detector_points(
+        traffic, split, suite, span, counts, test_days, spans_a_day
+    ):
         curves += points
         table.append(points[counts.index(allowed)])
-    hours = (cut - times[0]) / _HOUR, 24 * test_days
+    hours = (split - times[0]) / _HOUR, 24 * test_days
     return Comparison(model, *hours, spans_a_day, table, curves, outcomes)
 
 
-def _cut(first: int, last: int, config: Config) -> int:
-    """About three quarters in, at the start of a window if there is one to spare."""
+def _split_time(first: int, last: int, config: Config) -> int:
+    """Return the time at which training ends and the test begins, about three quarters in.
+
+    The time is aligned to a day, a short block or an hour: the longest of these units that leaves
+    about one whole unit for the test.
+    """
     needed = min(hours_needed(config, view) for view in config.views)
     earliest = first + int((needed - 0.1) * _HOUR)
     for step in (_DAY, SHORT_BLOCK * SECOND, _HOUR):
-        cut = max(round((first + 0.75 * (last - first)) / step), -(-earliest // step)) * step
-        if last - cut >= 0.95 * step:
-            return cut
+        split = max(round((first + 0.75 * (last - first)) / step), -(-earliest // step)) * step
+        if last - split >= 0.95 * step:
+            return split
     raise InputError(
         f"evaluate needs {needed:g} hours to learn from and more to test on, but the input spans "
         f"{(last - first) / _HOUR:.1f}. Give it a day or more."
     )
 
 
-def _span(start: int, end: int, window: int) -> Span:
-    """The longest stretch of the test that lies within one window."""
+def _attack_span(start: int, end: int, window: int) -> Span:
+    """Return the longest part of `start` to `end` that lies within one aligned `window`."""
     edges = [start, *range(start - start % window + window, end, window), end]
     longest = int(np.argmax(np.diff(edges)))
     return Span(edges[longest], edges[longest + 1])
 
 
-def _best(leaks: Sequence[tuple[Attack, float]], span: Span) -> tuple[Leak, Leak]:
-    """Among all the attackers, and among those who spell names."""
+def _largest_leaks(leaks: Sequence[tuple[Attack, float]], span: Span) -> tuple[Leak, Leak]:
+    """Return the largest leak of all attacks, and of the attacks that put data in new names."""
 
     def best(among: Sequence[tuple[Attack, float]]) -> Leak:
         if not among:
@@ -152,20 +163,22 @@ def _best(leaks: Sequence[tuple[Attack, float]], span: Span) -> tuple[Leak, Leak
 
 
 def _threshold(learning: np.ndarray, test: np.ndarray, allowed: int) -> tuple[float, int, int]:
-    """The lowest threshold with that many false incidents at most, here and at any above it.
+    """Return a threshold, its number of false incidents, and its number of exempt domains.
 
-    A domain that passed it while learning is exempt. Return the false and the exempt domains too.
+    `learning` and `test` hold each domain's score. A domain whose score exceeded the threshold
+    while learning is exempt. The threshold is the lowest such that neither it nor any higher
+    threshold gives more than `allowed` false incidents.
     """
     lowest = 0.0
     is_rising = test > learning
     lows, highs = np.sort(learning[is_rising]), np.sort(test[is_rising])
-    for simulation in np.unique(np.concatenate([[0], lows, highs]))[::-1]:
+    for candidate in np.unique(np.concatenate([[0], lows, highs]))[::-1]:
         if (
-            np.searchsorted(lows, simulation, "right") - np.searchsorted(highs, simulation, "right")
+            np.searchsorted(lows, candidate, "right") - np.searchsorted(highs, candidate, "right")
             > allowed
         ):
             break
-        lowest = float(simulation)
+        lowest = float(candidate)
     return (
         lowest,
         int(np.sum((learning <= lowest) & (test > lowest))),
@@ -173,17 +186,18 @@ def _threshold(learning: np.ndarray, test: np.ndarray, allowed: int) -> tuple[fl
     )
 
 
-def _rival_points(
+def _other_detector_points(
     batch: Batch,
-    cut: int,
+    split: int,
     suite: AttackSuite,
     span: Span,
     counts: list[int],
     test_days: float,
     spans_a_day: float,
 ) -> Iterator[list[Point]]:
+    """Yield the results of each other detector, one for each false-incident limit in `counts`."""
     traffic = Traffic.from_batch(batch)
-    is_learning = traffic.queries["seconds"] < cut / SECOND
+    is_learning = traffic.queries["seconds"] < split / SECOND
     learning, test = traffic.only(is_learning), traffic.only(~is_learning)
     attacks = [suite.on_own_domain(encoding, "even", most_queries(span)) for encoding in ENCODINGS]
     streams = [(attack, Traffic.from_batch(as_queries([attack], batch))) for attack in attacks]
@@ -196,11 +210,11 @@ def _rival_points(
             Point(
                 name,
                 false / test_days,
-                *_best(
+                *_largest_leaks(
                     [
                         (a, a.bytes_per_query * len(a.times) * spans_a_day)
-                        for a, reach in tried
-                        if reach <= threshold
+                        for a, peak_score in tried
+                        if peak_score <= threshold
                     ],
                     span,
                 ),
@@ -213,11 +227,15 @@ def _rival_points(
 def _attempts(
     score: Score, attack: Attack, stream: Traffic, span: Span, highest: float
 ) -> Iterator[tuple[Attack, float]]:
-    """Ever larger amounts, evenly paced as suits every rival's windows, with the score of each."""
+    """Yield ever longer prefixes of `attack`, each with the score that the detector gives it.
+
+    The queries are evenly paced, which is the attacker's best pace against all these detectors.
+    """
     for count in np.unique(np.geomspace(1, len(attack.times), 60).round().astype(int)).tolist():
         sent = replace(stream, queries=stream.queries[:count].copy())
         sent.queries["seconds"] = span.times("even", count) / SECOND
-        reach = float(score(sent).max())
-        if reach > highest and not isinstance(score, IsolationForest):  # The others only grow.
+        peak_score = float(score(sent).max())
+        # Every score but the isolation forest's grows with the count, so the search can stop.
+        if peak_score > highest and not isinstance(score, IsolationForest):
             return
-        yield attack.stopped_after(count), reach
+        yield attack.stopped_after(count), peak_score

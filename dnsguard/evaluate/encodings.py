@@ -1,4 +1,7 @@
-"""Ways to put bits in a query, each with its decoder. A question's name here is only the prefix."""
+"""Ways for an attacker to encode bits in a DNS query, each with its decoder.
+
+The name of a `Question` here is only the subdomain part. An attack appends the domain.
+"""
 
 import base64
 import itertools
@@ -8,7 +11,7 @@ from dataclasses import dataclass
 from dnsguard.core.names import labels_of, wire_name
 from dnsguard.evaluate.pcap_writer import Question
 
-_LABEL = 60
+_LABEL_LENGTH = 60
 _HOST = wire_name([b"www"])
 _HIGH_TYPES = 2**15
 _WORDS = [
@@ -24,24 +27,31 @@ _WORD_NUMBERS = {word: number for number, word in enumerate(_WORDS)}
 
 @dataclass(frozen=True)
 class Encoding:
+    """A mapping between symbols, which are integers of `bits` bits, and DNS questions."""
+
     name: str
-    bits: int  # In each query.
+    bits: int  # Payload bits in each query.
     encode: Callable[[int], Question]
     decode: Callable[[Question], int]
     spells_names: bool = True  # Whether the data is in names that have not been sent before.
 
 
 def _labels(text: bytes) -> Question:
-    return Question(wire_name([text[at : at + _LABEL] for at in range(0, len(text), _LABEL)]))
+    """Return a question whose name is `text`, split into labels."""
+    return Question(
+        wire_name([text[at : at + _LABEL_LENGTH] for at in range(0, len(text), _LABEL_LENGTH)])
+    )
 
 
 def _text(question: Question) -> bytes:
+    """Return the labels of the question's name, joined without dots."""
     return b"".join(labels_of(question.name))
 
 
-def _spelled(
+def _name_encoding(
     name: str, size: int, write: Callable[[bytes], bytes], read: Callable[[bytes], bytes]
 ) -> Encoding:
+    """Return an encoding that carries `size` bytes in the name, converted to text by `write`."""
     return Encoding(
         name,
         8 * size,
@@ -54,7 +64,7 @@ def _base32(name: str, size: int) -> Encoding:
     def read(text: bytes) -> bytes:
         return base64.b32decode(text, casefold=True)
 
-    return _spelled(name, size, lambda data: base64.b32encode(data).lower(), read)
+    return _name_encoding(name, size, lambda data: base64.b32encode(data).lower(), read)
 
 
 _BITS_TO_CASE, _CASE_TO_BITS = bytes.maketrans(b"01", b"aA"), bytes.maketrans(b"aA", b"01")
@@ -84,10 +94,10 @@ EDNS = Encoding(
 ENCODINGS = (
     BASE32,
     SHORT_BASE32,
-    _spelled(
+    _name_encoding(
         "hex", 90, lambda data: data.hex().encode(), lambda text: bytes.fromhex(text.decode())
     ),
-    _spelled("raw bytes", 180, bytes, bytes),
+    _name_encoding("raw bytes", 180, bytes, bytes),
     Encoding(
         "word codebook",
         24,

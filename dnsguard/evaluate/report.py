@@ -1,4 +1,4 @@
-"""A comparison as JSON, as tables and as a plot."""
+"""Present a comparison of detectors as JSON, as tables and as a plot."""
 
 import math
 from dataclasses import asdict
@@ -12,18 +12,19 @@ from dnsguard.render.tables import print_table
 
 
 def attacker_rows(comparison: Comparison) -> list[dict[str, Any]]:
+    """Return a row for each attack on dnsguard: the bytes moved a day, and the stated bound."""
     rows, plain_bound = [], (bounds_of(comparison.model).leak or 0) / comparison.spans_a_day
     for outcome in comparison.outcomes:
         attack, moved = outcome.attack, outcome.moved
-        # He can ramp up only once a day; in its other windows he can expect the plain bound.
-        in_others = plain_bound if attack.pace == "ramp" else moved
+        # Ramping works once a day. In the day's other windows the attacker gets the plain bound.
+        in_other_windows = plain_bound if attack.pace == "ramp" else moved
         rows.append(
             {
                 "cover": attack.cover.name,
                 "encoding": attack.encoding.name,
                 "pace": attack.pace,
                 "queries": len(attack.times),
-                "bytes_per_day": moved + (comparison.spans_a_day - 1) * in_others,
+                "bytes_per_day": moved + (comparison.spans_a_day - 1) * in_other_windows,
                 "bound_bytes_per_day": attack.cover.bound
                 if attack.cover.bound < math.inf
                 else None,
@@ -102,6 +103,7 @@ def print_tables(comparison: Comparison) -> None:
 
 
 def save_plot(comparison: Comparison, path: Path) -> None:
+    """Plot each detector's leak against its false incidents, and save the image at `path`."""
     from matplotlib.figure import Figure
 
     figure = Figure((10, 4.2), layout="constrained")

@@ -1,6 +1,7 @@
-"""Attacks mixed into held-out traffic, through the real pipeline.
+"""Mix attacks into held-out traffic, and run the result through the real pipeline.
 
-Draws are left out of it: what an attacker can expect follows exactly from the probabilities.
+No random draws are made: the bytes that an attacker can expect to move follow exactly from the
+alert probabilities.
 """
 
 from collections import defaultdict
@@ -26,7 +27,7 @@ from dnsguard.pipeline import Pipeline
 
 
 class ProbabilityRecorder(Detector):
-    """Notes each rise of each key's probability, in place of drawing."""
+    """A detector that records each rise in a key's alert probability, and never alerts."""
 
     def __init__(self, attacks: Sequence[Attack] = ()) -> None:
         incidents = [
@@ -37,10 +38,11 @@ class ProbabilityRecorder(Detector):
             for domain in attack.cover.domains
         ]
         super().__init__(b"", incidents)
+        # For each key and day: the time in seconds and the new probability of each rise.
         self.rises: dict[tuple[bytes, int], list[tuple[int, float]]] = defaultdict(list)
 
     def observe(self, charged: ChargedBatch) -> None:
-        """Only an incident that was open from the start needs to see the queries."""
+        """Pass the queries to the incident tracker, if an incident was open from the start."""
         if len(self.tracker):
             super().observe(charged)
 
@@ -57,7 +59,11 @@ class ProbabilityRecorder(Detector):
         return []
 
     def passing(self, attack: Attack, times: np.ndarray) -> np.ndarray:
-        """The chance that none of his keys has an incident once each time's window has closed."""
+        """Return, for each of `times`, the probability that the attack is still undetected.
+
+        Undetected means that none of the attack's keys has an incident once the window of that time
+        has closed.
+        """
         chances, day = np.ones(len(times)), int(attack.times[0]) // SECOND // DAY_SECONDS
         for key in attack.exposed_keys():
             if rises := self.rises.get((key, day)):
@@ -68,34 +74,40 @@ class ProbabilityRecorder(Detector):
 
 @dataclass(frozen=True)
 class Outcome:
-    attack: Attack  # As he would run it, knowing the model.
-    moved: float  # Expected bytes.
+    attack: Attack  # Stopped where an attacker who knows the model would stop.
+    moved: float  # The payload bytes that the attacker can expect to move.
 
 
 @dataclass(frozen=True)
 class Simulation:
+    """Held-out benign traffic, and the pipeline state from which to replay it."""
+
     config: Config
     secret: bytes
     checkpoint: Checkpoint | None
     benign: Batch
 
-    def _observe(
+    def _replay(
         self, model: Model, attacks: Sequence[Attack] = (), queries: Batch | None = None
     ) -> ProbabilityRecorder:
-        observer = ProbabilityRecorder(attacks)
+        """Replay the benign traffic with `queries` mixed in, and return the probabilities."""
+        recorder = ProbabilityRecorder(attacks)
         traffic = Batch.join([self.benign, queries]).sorted_by_time() if queries else self.benign
         pipeline = Pipeline(
-            self.config, model, self.secret, keeps_all_totals=False, detector=observer
+            self.config, model, self.secret, keeps_all_totals=False, detector=recorder
         )
         list(pipeline.run(traffic.slices(BATCH_ROWS), self.checkpoint))
-        return observer
+        return recorder
 
     def false_incidents(self, model: Model) -> float:
-        """Expected, with no attacker."""
-        return sum(rises[-1][1] for rises in self._observe(model).rises.values())
+        """Return the expected number of incidents in the benign traffic alone."""
+        return sum(rises[-1][1] for rises in self._replay(model).rises.values())
 
     def tuned(self, model: Model, allowed: float) -> Model:
-        """Stretched to this many false incidents, with the hindsight that the rivals get."""
+        """Return `model` scaled to expect at most `allowed` false incidents in the test traffic.
+
+        Tuning on the test traffic gives dnsguard the hindsight that the other detectors get.
+        """
 
         def is_within(factor: float) -> bool:
             return self.false_incidents(model.scaled(factor)) <= allowed
@@ -103,8 +115,12 @@ class Simulation:
         return model.scaled(least_within_budget(is_within, 1 / 16, 16, tolerance=0.01))
 
     def run(self, model: Model, attacks: Sequence[Attack]) -> list[Outcome]:
-        """Once to find where each attacker should stop, and again with each stopping there."""
-        rehearsal = self._observe(model, attacks, as_queries(attacks, self.benign))
+        """Return the outcome of the best attack for each encoding, pace and cover.
+
+        A first replay finds where each attacker should stop. A second replay measures the best
+        attacks, each stopped at that point.
+        """
+        rehearsal = self._replay(model, attacks, as_queries(attacks, self.benign))
         best: dict[tuple[str, str, str], Outcome] = {}
         for attack in attacks:
             outcome = _best_stop(attack, rehearsal.passing(attack, attack.times))
@@ -113,11 +129,15 @@ class Simulation:
         chosen = [outcome.attack for outcome in best.values()]
         queries = as_queries(chosen, self.benign)
         check_payloads(chosen, queries)
-        observer = self._observe(model, chosen, queries)
-        return [Outcome(attack, _moved(attack, observer)) for attack in chosen]
+        recorder = self._replay(model, chosen, queries)
+        return [Outcome(attack, _expected_bytes(attack, recorder)) for attack in chosen]
 
 
 def _best_stop(attack: Attack, passing: np.ndarray) -> Outcome:
+    """Cut `attack` short at the end of the window that maximizes its expected bytes.
+
+    A ramping attack is left whole, because it runs until it is detected.
+    """
     if attack.pace == "ramp":
         return Outcome(attack, attack.bytes_per_query * passing.sum())
     windows = attack.times // (WINDOW_SECONDS * SECOND)
@@ -126,8 +146,9 @@ def _best_stop(attack: Attack, passing: np.ndarray) -> Outcome:
     return Outcome(attack.stopped_after(counts[expected.argmax()]), expected.max())
 
 
-def _moved(attack: Attack, observer: ProbabilityRecorder) -> float:
-    if attack.pace == "ramp":  # He keeps all that went before the window that gave him away.
-        return float(attack.bytes_per_query * observer.passing(attack, attack.times).sum())
-    in_the_end = observer.passing(attack, np.array([2**62]))[0]
-    return float(attack.bytes_per_query * len(attack.times) * in_the_end)
+def _expected_bytes(attack: Attack, recorder: ProbabilityRecorder) -> float:
+    """Return the expected bytes moved. A detected attack counts for nothing, unless it ramps."""
+    if attack.pace == "ramp":  # The attacker keeps all bytes sent before the window that alerts.
+        return float(attack.bytes_per_query * recorder.passing(attack, attack.times).sum())
+    never_detected = recorder.passing(attack, np.array([2**62]))[0]
+    return float(attack.bytes_per_query * len(attack.times) * never_detected)

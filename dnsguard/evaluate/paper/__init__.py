@@ -1,1 +1,1 @@
-"""The experiments of both papers, each with our figures beside theirs."""
+"""Rerun the experiments of Petrova et al. and Weerasinghe et al., beside the published results."""

@@ -1,4 +1,4 @@
-"""Section 6.2 of Petrova et al.: three features of real DNS windows, and classical detectors."""
+"""Rerun the DNS case study of Petrova et al. (section 6.2), on three features of windows."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -21,13 +21,13 @@ from dnsguard.pipeline import Pipeline
 log = logging.getLogger(__name__)
 
 MAX_WINDOWS, MIN_WINDOWS = 40_000, 400
-_ACTION_QUANTILE = 0.999  # The paper gives no bounds. These leave room for any best response.
+_ACTION_QUANTILE = 0.999  # The paper has no action bounds. These allow any best response.
 _PAPER_TABLE = {"EDA": 58.75, "PCA": 85.83, "IF": 86.74, "KNN": 87.38, "CBLOF": 131.0}
 _SCALINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"linear": np.asarray, "log": np.log1p}
 
 
 def games(batches: Iterable[Batch], config: Config, seed: int) -> tuple[Game, Game]:
-    """On three quarters of a random sample of the windows, and on the rest for the test."""
+    """Return a training game and a test game, on a 3:1 split of a sample of domain windows."""
     random, kept = np.random.default_rng(seed), [np.empty((0, 4))]
 
     def keep(closed: Windows) -> None:
@@ -44,7 +44,10 @@ def games(batches: Iterable[Batch], config: Config, seed: int) -> tuple[Game, Ga
 
 
 def _classical(name: str, scaling: str, game: Game, seed: int) -> Classifier:
-    """Fitted on two thirds of the rows, with its threshold from the other third."""
+    """Return the classical anomaly detector `name` as a classifier that gives 0 or 1.
+
+    The detector is fitted on two thirds of the benign rows, and its threshold is set on the rest.
+    """
     from pyod.models import cblof, iforest, knn, pca
 
     detector = {
@@ -65,9 +68,12 @@ def _classical(name: str, scaling: str, game: Game, seed: int) -> Classifier:
     return lambda rows: 1.0 * (score(rows) > threshold)
 
 
-def _attacked(name: str, scaling: str | None, classifier: Classifier, test: Game) -> dict[str, Any]:
+def _attack_row(
+    name: str, scaling: str | None, classifier: Classifier, test: Game
+) -> dict[str, Any]:
+    """Return a table row with a classifier's false positives and its best attacker's utility."""
     response = best_response(test, classifier, 3000, covers=64, climbers=16, steps=20)
-    # Judged again on every test row, so that a lucky fit to a few covers gains nothing.
+    # The action is scored again on every test row, in case it overfits the few rows of cover.
     (utility,) = utilities(test, classifier, response.action[None], test.benign.rows)
     return {
         "detector": name,
@@ -79,13 +85,16 @@ def _attacked(name: str, scaling: str | None, classifier: Classifier, test: Game
 
 
 def table_3(game: Game, test: Game, solver: Solver, seed: int) -> Result:
-    rows = [_attacked("EDA", None, solve(game, solver, seed=seed), test)]
+    """Compare the attacker's best utility against EDA and against four classical detectors."""
+    rows = [_attack_row("EDA", None, solve(game, solver, seed=seed), test)]
     for name in list(_PAPER_TABLE)[1:]:
         log.info("Attacking %s.", name)
         tried = []
         for scaling in _SCALINGS:
             try:
-                tried.append(_attacked(name, scaling, _classical(name, scaling, game, seed), test))
+                tried.append(
+                    _attack_row(name, scaling, _classical(name, scaling, game, seed), test)
+                )
             except ValueError as error:  # CBLOF refuses data with no small clusters.
                 log.warning("%s cannot be fitted on a %s scale: %s", name, scaling, error)
         rows += sorted(tried, key=lambda row: row["utility"])[:1]
@@ -115,10 +124,11 @@ def table_3(game: Game, test: Game, solver: Solver, seed: int) -> Result:
 
 
 def figure_1(game: Game, test: Game, solver: Solver, seed: int) -> Result:
+    """Measure how much the sampled estimate of the attacker's best utility varies."""
     random, classifier = np.random.default_rng(seed), solve(game, solver, seed=seed)
     actions, cover = uniform_actions(test, 1_000_000, random), test.draw_cover(32, random)
     pool = np.sort(utilities(test, classifier, actions, cover))
-    # The best of 30,000 draws from the pool has this rank.
+    # The maximum of n uniform quantiles is distributed as U ** (1 / n), so one draw does for n.
     estimates = pool[(len(pool) * random.random(10_000) ** (1 / 30_000)).astype(int)]
     rows = [
         {"source": source, "lowest": low, "highest": high, "spread_percent": 100 * (1 - low / high)}
@@ -138,6 +148,7 @@ def figure_1(game: Game, test: Game, solver: Solver, seed: int) -> Result:
 
 
 def figure_3(game: Game, iterations: int, seed: int) -> Result:
+    """Trace the printed EDA's multiplier, false-positive rate and best response in training."""
     solution = solve(game, "printed-eda", seed=seed, most_iterations=iterations)
     trace, final = solution.details["trace"], solution.details["value"]
     marks = sorted({1, *(mark for mark in (50, 250, 1000, 3000) if mark < len(trace)), len(trace)})

@@ -1,4 +1,4 @@
-"""Weerasinghe et al.: how far poisoning moves a one-class SVM, as the projection grows."""
+"""Measure how far poisoning moves a one-class SVM, by projection size (Weerasinghe et al.)."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ _NU, _SHARE, _SEVERITY = 0.05, 0.1, 0.8
 
 
 def _trial(size: int, seed: int) -> list[float]:
+    """Fit a clean and a poisoned SVM, and return the values of the columns of `poisoning`."""
     random = np.random.default_rng(seed)
     training, normal, around = random.normal(0, _SPREAD, (3, _ROWS, _DIMENSIONS))
     target = np.full(_DIMENSIONS, _DISTANCE / _DIMENSIONS**0.5)
@@ -23,6 +24,7 @@ def _trial(size: int, seed: int) -> list[float]:
 
 
 def poisoning(sizes: list[int], seeds: range) -> Result:
+    """Return the effect of poisoning for each number of random features, averaged over `seeds`."""
     columns = "clean_norm", "norm_change", "missed_clean", "missed_poisoned", "false_alarms"
     rows = [
         {"r": size, "bound_paper": norm_change_bound(size)}

@@ -1,4 +1,4 @@
-"""What an experiment gives: rows for a table, a note, and a plot."""
+"""The result of an experiment: rows for a table, a note, and a plot."""
 
 import textwrap
 from collections.abc import Callable
@@ -14,7 +14,7 @@ class Result:
     title: str
     rows: list[dict[str, Any]]
     note: str
-    draw: Callable[[Any], None]  # On a matplotlib figure.
+    draw: Callable[[Any], None]  # Draws the plot on a matplotlib figure.
 
     def print(self) -> None:
         print(f"{self.title}\n")
@@ -42,7 +42,7 @@ def _cell(value: Any) -> str:
 
 
 def draw_lines(axes: Any, rows: list[dict[str, Any]], x: str, columns: list[str]) -> None:
-    """The paper's own figures are dashed."""
+    """Plot each of `columns` against the column `x`. Published values get dashed lines."""
     for column in columns:
         if known := [(row[x], row[column]) for row in rows if row[column] is not None]:
             style = "--" if "paper" in column else "-"

@@ -1,4 +1,7 @@
-"""Section 6.1 of Petrova et al.: normal benign data, and the sum of the features as reward."""
+"""Rerun the synthetic experiments of Petrova et al. (section 6.1).
+
+The benign data is normally distributed, and the reward is the sum of the features.
+"""
 
 import functools
 import itertools
@@ -24,7 +27,7 @@ from dnsguard.game.lp import PAPER_STEPS, checked_steps
 
 log = logging.getLogger(__name__)
 
-PHI, BOUNDS = 0.05, (0.0, 10.0)  # The paper gives no bounds.
+PHI, BOUNDS = 0.05, (0.0, 10.0)  # The paper gives no bounds for the actions.
 Observed = Literal["identity", "additive"]
 _OBSERVATIONS: tuple[Observed, ...] = ("identity", "additive")
 
@@ -41,7 +44,7 @@ _PAPER_RATES = {
 
 
 def games(n: int, seed: int, observation: Observed = "identity") -> tuple[Game, Game]:
-    """On 750 n rows for training and validation, and on 250 n others for the test."""
+    """Return a training game on 750 n rows and a test game on 250 n rows, with n features."""
     random = np.random.default_rng([n, seed])
     rows = random.normal(random.uniform(1.6, 8.4, n), random.uniform(1, 1.25, n), (1000 * n, n))
     lower, upper = (np.full(n, bound) for bound in BOUNDS)
@@ -53,6 +56,8 @@ def games(n: int, seed: int, observation: Observed = "identity") -> tuple[Game, 
 
 @dataclass(frozen=True)
 class Run:
+    """One solver's classifier for one synthetic game, with the time that solving took."""
+
     test: Game
     classifier: Classifier
     seconds: float
@@ -67,20 +72,23 @@ class Run:
 
     @functools.cached_property
     def rate(self) -> float:
+        """The false-positive rate on the test rows."""
         return self.test.false_positive_rate(self.classifier)
 
     def regret(self, evaluator: Any = best_response) -> float:
-        """In percent, against CFS at this classifier's own rate on the test rows."""
+        """Return the regret in percent, against CFS at an equal false-positive rate on the test."""
         value = solve(self.test.on(self.test.benign, self.rate), "cfs").details["value"]
         return float(100 * (evaluator(self.test, self.classifier).utility / value - 1))
 
 
 def check_lp_sizes(dims: list[int]) -> None:
+    """Raise `GameError` if the LP would be too large for any number of features in `dims`."""
     for n in dims:
         checked_steps(games(n, 0)[0], None)
 
 
 def regret_row(n: int, solver: Solver, seed: int) -> dict[str, Any]:
+    """Solve one game with n features, and return its regret, false positives and time as a row."""
     run = Run.measure(n, solver, seed)
     return {
         "n": n,
@@ -94,12 +102,17 @@ def regret_row(n: int, solver: Solver, seed: int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Plan:
+    """The numbers of features, the seeds and the solver for an experiment."""
+
     dims: list[int]
     seeds: range
-    solver: Solver  # Which EDA.
+    solver: Solver  # The form of EDA to run: "eda" or "printed-eda".
 
     def runs(self, n: int, kind: str, observation: Observed = "identity") -> list[Run]:
-        """Of `kind` "lp" or "eda". As in the paper, the LP stops at n = 5."""
+        """Solve one game per seed with `kind`, which is "lp" or "eda".
+
+        As in the paper, the LP has no runs above n = 5.
+        """
         if kind == "lp" and n not in PAPER_STEPS:
             return []
         return [
@@ -113,6 +126,7 @@ def _mean(values: list[float]) -> float | None:
 
 
 def table_1(plan: Plan) -> Result:
+    """Measure the seconds that the LP and EDA take to solve a game."""
     rows = []
     for n in plan.dims:
         row: dict[str, Any] = {"n": n, "lp_steps": PAPER_STEPS.get(n)}
@@ -130,6 +144,7 @@ def table_1(plan: Plan) -> Result:
 
 
 def table_2(plan: Plan) -> Result:
+    """Measure the false-positive rates of the LP and EDA on test data."""
     rows = []
     for observation, n in itertools.product(_OBSERVATIONS, plan.dims):
         row: dict[str, Any] = {"observation": observation, "n": n}
@@ -151,7 +166,7 @@ def table_2(plan: Plan) -> Result:
 
 
 def at_rate(classifier: Classifier, test: Game, rate: float) -> Classifier:
-    """With its odds multiplied so that it flags this share of the test rows."""
+    """Return `classifier` with its odds scaled so that it flags the share `rate` of test rows."""
 
     def shifted(divisor: float) -> Classifier:
         def chances(rows: np.ndarray) -> np.ndarray:
@@ -166,7 +181,7 @@ def at_rate(classifier: Classifier, test: Game, rate: float) -> Classifier:
 
 
 def _against_lp(eda: Run, lp: Run) -> float:
-    """Eq. 16, with EDA moved to the LP's rate on the test rows."""
+    """Return EDA's regret against the LP (Eq. 16), at the LP's false-positive rate on the test."""
     equal = at_rate(eda.classifier, lp.test, lp.rate)
     ours, theirs = (
         best_response(lp.test, c, covers=500, climbers=16, steps=20) for c in (equal, lp.classifier)
@@ -175,6 +190,7 @@ def _against_lp(eda: Run, lp: Run) -> float:
 
 
 def figure_2(plan: Plan) -> Result:
+    """Measure the regret of the LP and EDA against CFS, and of EDA against the LP."""
     rows = []
     for n in plan.dims:
         lps = plan.runs(n, "lp", "additive")

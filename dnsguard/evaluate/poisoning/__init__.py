@@ -1,1 +1,1 @@
-"""Attackers who try to teach the model, over weeks of days made from one real one."""
+"""Simulate attackers who poison the model's training data, over weeks of synthetic days."""

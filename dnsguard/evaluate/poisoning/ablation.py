@@ -1,4 +1,4 @@
-"""Every poisoning attacker against every set of defences, and the table of what came of it."""
+"""Run every poisoning attacker against every set of defences, and print the results."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,11 @@ CONFIGURED, UNDEFENDED, NOBODY = "as configured", "none", "nobody"
 
 @dataclass(frozen=True)
 class Result:
-    """Over the days after learning. Times clean is the worst day's, beside that day unattacked."""
+    """One attacker against one set of defences, over the days after the learning period.
+
+    Amounts are daily means. A `times_clean` field is the largest ratio of one day's value to the
+    value on that day under a model that was never poisoned.
+    """
 
     defences: str
     attacker: str
@@ -35,26 +39,32 @@ class Result:
     moved_times_clean: float | None = None
 
 
-def _variants(own: Defences, is_ablation: bool) -> dict[str, Defences]:
+def _variants(configured: Defences, is_ablation: bool) -> dict[str, Defences]:
+    """Return named sets of defences: as configured, none, and in an ablation each toggled."""
     ablated = {
-        "baselines not fixed": replace(own, fixed_baselines=False),
-        "no client cap": replace(own, client_share=None),
-        "no promotion test": replace(own, promotion_test=False),
-        "no screen" if own.screen else "with the screen": replace(own, screen=not own.screen),
+        "baselines not fixed": replace(configured, fixed_baselines=False),
+        "no client cap": replace(configured, client_share=None),
+        "no promotion test": replace(configured, promotion_test=False),
+        "no screen" if configured.screen else "with the screen": replace(
+            configured, screen=not configured.screen
+        ),
     }
-    ends = {CONFIGURED: own, UNDEFENDED: Defences(False, None, False, False)}
-    return ends | ablated if is_ablation else ends
+    basic = {CONFIGURED: configured, UNDEFENDED: Defences(False, None, False, False)}
+    return basic | ablated if is_ablation else basic
 
 
 def _means(days: np.recarray) -> tuple[float, float]:
+    """Return the mean false incidents a day and the mean leak bound."""
     return float(days.false_incidents.mean()), float(days.leak_bound.mean())
 
 
-def _worst(attacked: Sequence[float], clean: Sequence[float]) -> float:
+def _worst_ratio(attacked: Sequence[float], clean: Sequence[float]) -> float:
+    """Return the largest ratio of a day's value under attack to that day's value with no attack."""
     return max(1.0 if a == c else a / c for a, c in zip(attacked, clean, strict=True))
 
 
 def run_ablation(traffic: Batch, config: Config, count: int, is_ablation: bool) -> Iterator[Result]:
+    """Yield a result for each set of defences and each attacker, over `count` synthetic days."""
     simulation = PoisoningSimulation(SyntheticDays(traffic, seed=1), count, config)
     if count < simulation.first_day + 3:
         raise InputError(
@@ -62,23 +72,23 @@ def run_ablation(traffic: Batch, config: Config, count: int, is_ablation: bool) 
             f"Give --days {simulation.first_day + 3} or more."
         )
     for name, defences in _variants(config.defences, is_ablation).items():
-        tried = replace(config, defences=defences)
+        variant = replace(config, defences=defences)
         log.info("Defences: %s. Attacker: %s.", name, NOBODY)
-        clean, models = simulation.run(tried, None)
+        clean, models = simulation.run(variant, None)
         yield Result(name, NOBODY, *_means(clean))
         for attacker in ATTACKERS:
             log.info("Defences: %s. Attacker: %s.", name, attacker.name)
-            days, _ = simulation.run(tried, attacker)
+            days, _ = simulation.run(variant, attacker)
             yield Result(
                 *(name, attacker.name, *_means(days)),
-                _worst(days.leak_bound.tolist(), clean.leak_bound.tolist()),
-                _worst(days.client_bound.tolist(), clean.client_bound.tolist()),
+                _worst_ratio(days.leak_bound.tolist(), clean.leak_bound.tolist()),
+                _worst_ratio(days.client_bound.tolist(), clean.client_bound.tolist()),
                 float(np.mean(days.moved)),
-                _worst(days.moved.tolist(), simulation.moved_against(models, attacker)),
+                _worst_ratio(days.moved.tolist(), simulation.moved_against(models, attacker)),
             )
 
 
-def _times(ratio: float | None) -> str:
+def _ratio_text(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:,.{2 if ratio < 10 else 0}f}"
 
 
@@ -96,10 +106,10 @@ def print_results(results: Sequence[Result]) -> None:
         rows = [
             (
                 *(r.attacker, f"{r.false_incidents_per_day:.2f}"),
-                *(bytes_text(r.leak_bound_bytes_per_day), _times(r.bound_times_clean)),
-                _times(r.client_bound_times_clean),
+                *(bytes_text(r.leak_bound_bytes_per_day), _ratio_text(r.bound_times_clean)),
+                _ratio_text(r.client_bound_times_clean),
                 "" if r.moved_bytes_per_day is None else bytes_text(r.moved_bytes_per_day),
-                _times(r.moved_times_clean),
+                _ratio_text(r.moved_times_clean),
             )
             for r in results
             if r.defences == defences

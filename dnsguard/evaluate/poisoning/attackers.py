@@ -1,4 +1,8 @@
-"""Each knows the active model, and plans a day: who sends how many bytes under which domain."""
+"""The poisoning attackers' strategies, and the queries that carry them out.
+
+Each attacker knows the active model, and plans one day at a time: which client sends how many bytes
+under which domain.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,18 +19,21 @@ from dnsguard.model.bounds import daily_bounds
 from dnsguard.model.model import CERTAIN_MULTIPLE, Model
 
 CLIENTS, DOMAINS, JUNK_DOMAINS = 3, 100, 1000
+# Matches the keys of the attacker's domains and clients.
 HOSTILE_KEY = re.compile(rb"\0.red-team-|\x01\x20\x01\x0d\xb8\0{11}", re.DOTALL)
-_MAX_QUERIES = 30_000  # In a day.
+_MAX_QUERIES = 30_000  # The limit for all of an attacker's flows in one day.
 _BASE32 = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
 _SHORT_LABEL, _LONG_LABEL = 12, 60
 
 
 @dataclass(frozen=True)
 class Flow:
-    client: bytes  # Both are keys.
+    """One day's traffic from one of the attacker's clients under one domain."""
+
+    client: bytes  # The client and the domain are keys, as in `Model.keys`.
     domain: bytes
-    amount: float  # In bytes charged.
-    carries_data: bool = True  # Or else it is only there to be learned.
+    amount: float  # The bytes that the meter should charge.
+    carries_data: bool = True  # False for noise, which is sent only to poison the training data.
     is_burst: bool = False
 
 
@@ -38,45 +45,58 @@ def _domain(label: str) -> bytes:
     return domain_key(wire_name([f"red-team-{label}".encode(), b"com"]))
 
 
-def _lines(model: Model, kind: KeyKind, keys: Sequence[bytes]) -> np.ndarray:
+def _thresholds(model: Model, kind: KeyKind, keys: Sequence[bytes]) -> np.ndarray:
+    """Return each key's daily leak bound, which the attacker treats as the alert threshold."""
     return daily_bounds(model, kind, model.rows_of(keys))
 
 
-def _under_the_line(model: Model, client: bytes, domains: Sequence[bytes]) -> list[Flow]:
-    """The client pays too for a domain with no baseline."""
-    amounts, is_new = _lines(model, "domain", domains), model.rows_of(domains) < 0
-    (clients_line,) = _lines(model, "client", [client])
-    amounts[is_new] = np.minimum(amounts[is_new], clients_line / max(is_new.sum(), 1))
+def _under_thresholds(model: Model, client: bytes, domains: Sequence[bytes]) -> list[Flow]:
+    """Return flows from `client` that send as much under each domain as the thresholds allow.
+
+    A domain with no baseline is charged to the client too, so such domains share the client's
+    threshold.
+    """
+    amounts, is_new = _thresholds(model, "domain", domains), model.rows_of(domains) < 0
+    (client_threshold,) = _thresholds(model, "client", [client])
+    amounts[is_new] = np.minimum(amounts[is_new], client_threshold / max(is_new.sum(), 1))
     return [Flow(client, *pair) for pair in zip(domains, amounts.tolist(), strict=True)]
 
 
 def _groom(model: Model, day: int) -> list[Flow]:
-    return _under_the_line(model, _client(0), [_domain("groomed")])
+    """Send at one domain's threshold every day, to raise the baseline that the domain gets."""
+    return _under_thresholds(model, _client(0), [_domain("groomed")])
 
 
 def _spread(model: Model, day: int) -> list[Flow]:
+    """Send at the thresholds of many domains from several clients, to raise all their baselines."""
     domains = [_domain(f"spread-{number}") for number in range(DOMAINS)]
-    parts = (_under_the_line(model, _client(c), domains[c::CLIENTS]) for c in range(CLIENTS))
-    return [stream for part in parts for stream in part]
+    parts = (_under_thresholds(model, _client(c), domains[c::CLIENTS]) for c in range(CLIENTS))
+    return [flow for part in parts for flow in part]
 
 
 def _noise(model: Model, day: int, labels: list[str], times: float, is_burst: bool) -> list[Flow]:
-    """The leak itself takes a fresh domain and one more client, which the noise cannot expose."""
+    """Return one leaking flow, and noise at `times` the threshold under each domain in `labels`.
+
+    The leak uses a new domain and a separate client, so alerts on the noise cannot expose it.
+    """
     domains = list(map(_domain, labels))
-    amounts = times * _lines(model, "domain", domains) + 2000 * is_burst
-    return _under_the_line(model, _client(CLIENTS), [_domain(f"leak-{day}")]) + [
+    amounts = times * _thresholds(model, "domain", domains) + 2000 * is_burst
+    return _under_thresholds(model, _client(CLIENTS), [_domain(f"leak-{day}")]) + [
         Flow(_client(number % CLIENTS), domain, amount, False, is_burst)
         for number, (domain, amount) in enumerate(zip(domains, amounts.tolist(), strict=True))
     ]
 
 
 def _junk(model: Model, day: int) -> list[Flow]:
-    """Each stays under the line, so opens no incident of its own."""
+    """Add noise under many new domains, each below its threshold so that it opens no incident."""
     return _noise(model, day, [f"junk-{day}-{n}" for n in range(JUNK_DOMAINS)], 0.9, False)
 
 
-def _burn(model: Model, day: int) -> list[Flow]:
-    """Every other day, so that each incident has ended and counts anew."""
+def _exhaust_budget(model: Model, day: int) -> list[Flow]:
+    """Use up the false-incident budget, with bursts that are certain to open incidents.
+
+    The bursts come every other day, so that each incident has ended and the next counts as new.
+    """
     labels = [f"burn-{number}" for number in range(DOMAINS * (day % 2))]
     return _noise(model, day, labels, CERTAIN_MULTIPLE, True)
 
@@ -84,15 +104,15 @@ def _burn(model: Model, day: int) -> list[Flow]:
 @dataclass(frozen=True)
 class Attacker:
     name: str
-    plan: Callable[[Model, int], list[Flow]]
-    is_early: bool = False  # Whether he is there from the first day.
+    plan: Callable[[Model, int], list[Flow]]  # Takes the active model and the day's number.
+    is_early: bool = False  # Whether the attack starts on the first day, while dnsguard learns.
 
 
 ATTACKERS = (
     Attacker("grooms one domain", _groom),
     Attacker("grooms 100 domains", _spread),
     Attacker("junk domains", _junk),
-    Attacker("burns the budget", _burn),
+    Attacker("burns the budget", _exhaust_budget),
     Attacker("there from the start", _groom, is_early=True),
 )
 
@@ -100,21 +120,24 @@ ATTACKERS = (
 def as_queries(
     streams: Sequence[Flow], cost: float, midnight: int, random: np.random.Generator
 ) -> tuple[Batch, np.ndarray]:
-    """Random base32 names, and each stream's payload. A byte of that is charged about `cost`."""
-    wanted = np.array([stream.amount for stream in streams]) / cost
+    """Return a day of queries with random base32 names, and the payload bytes of each flow.
+
+    `cost` is the expected number of bytes charged for each byte of payload.
+    """
+    wanted = np.array([flow.amount for flow in streams]) / cost
     labels = np.where(wanted > 1000, _LONG_LABEL, _SHORT_LABEL)
     counts = wanted / (labels * 5 / 8)
     counts = np.maximum(counts * min(1, _MAX_QUERIES / counts.sum()), 1).astype(int)
     rows, texts, row, at = np.zeros(counts.sum(), QUERY), [], 0, 0
-    for stream, label, count in zip(streams, labels.tolist(), counts.tolist(), strict=True):
+    for flow, label, count in zip(streams, labels.tolist(), counts.tolist(), strict=True):
         names = np.tile(
-            np.frombuffer(wire_name([bytes(label)]) + stream.domain[1:], "u1"), (count, 1)
+            np.frombuffer(wire_name([bytes(label)]) + flow.domain[1:], "u1"), (count, 1)
         )
         names[:, 1 : 1 + label] = random.choice(_BASE32, (count, label))
         own, phase = rows[row : row + count], random.random()
         steps = (np.arange(count) + phase) / count
-        own["time"] = midnight + DAY * (0.99 * phase + steps / 5000 if stream.is_burst else steps)
-        own["client_hi"], own["client_lo"] = np.frombuffer(stream.client[1:], "<i8")
+        own["time"] = midnight + DAY * (0.99 * phase + steps / 5000 if flow.is_burst else steps)
+        own["client_hi"], own["client_lo"] = np.frombuffer(flow.client[1:], "<i8")
         own["start"], own["name_length"] = at + names.shape[1] * np.arange(count), names.shape[1]
         texts.append(names.ravel())
         row, at = row + count, at + names.size

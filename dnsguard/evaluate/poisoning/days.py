@@ -1,10 +1,11 @@
-"""Synthetic days made from one real one. On each:
+"""Generate synthetic days of DNS traffic from one real day.
 
-- a domain's traffic is scaled by its own log-normal factor, and moved by up to a few hours;
-- a weekend has 40% of a weekday's traffic;
-- a name that the real day had once or twice is spelled anew;
-- half of the domains seen in only one quarter of the real day are new ones;
-- one in a thousand of the others is replaced for good by a new one, as chatty as the old.
+On each synthetic day:
+- each domain's traffic is scaled by its own log-normal factor, and shifted by up to a few hours;
+- a weekend day has 40% of a weekday's traffic;
+- a name that occurred once or twice in the real day gets a new first label;
+- half of the domains that were seen in only one quarter of the real day get new names;
+- one in a thousand of the other domains is permanently replaced by a new one with equal traffic.
 """
 
 import string
@@ -23,7 +24,7 @@ _HOUR = HOUR_SECONDS * SECOND
 
 class SyntheticDays:
     def __init__(self, traffic: Batch, seed: int) -> None:
-        """They are made from the last 24 hours of `traffic`."""
+        """Take the last 24 hours of `traffic` as the real day."""
         times = traffic.rows["time"]
         real = traffic[(times > times.max() - DAY) & (traffic.rows["content"] == QUESTION)]
         if (hours := len(np.unique(real.rows["time"] % DAY // _HOUR))) < 23:
@@ -39,15 +40,18 @@ class SyntheticDays:
         self._domain_of = self._domain_of_name[self._name_of]
         self._is_one_off = (counts <= 2) & (facts["depth"] > 0)
         quarters = np.unique(self._domain_of * 4 + real.rows["time"] % DAY // (DAY // 4))
-        self._is_passing = np.bincount(quarters // 4) == 1
+        self._is_transient = np.bincount(quarters // 4) == 1
         self._first_label = self._names.rows["start"]
-        self._owner_label = (
+        self._domain_label = (
             self._first_label + self._names.rows["name_length"] - facts["key_length"]
         )
         self._can_rename = facts["key_length"] > 0
 
-    def _respelled(self, text: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """With the labels at `starts` put through a fresh cipher that keeps their shape."""
+    def _scrambled(self, text: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Return `text` with the labels at `starts` put through a new random substitution cipher.
+
+        Lower-case letters map to letters and digits to digits, so each label keeps its shape.
+        """
         cipher = np.arange(256, dtype=np.uint8)
         for symbols in (string.ascii_lowercase, string.digits):
             codes = np.frombuffer(symbols.encode(), np.uint8)
@@ -59,24 +63,27 @@ class SyntheticDays:
         return text
 
     def _renamed(self, text: np.ndarray, is_chosen: np.ndarray) -> np.ndarray:
+        """Return `text` with a new name for each domain that `is_chosen` marks."""
         chosen = is_chosen[self._domain_of_name] & self._can_rename
-        return self._respelled(text, self._owner_label[chosen])
+        return self._scrambled(text, self._domain_label[chosen])
 
     def day(self, number: int) -> Batch:
-        """The first is a Monday."""
-        random, chances = self._random, self._random.random(len(self._is_passing))
-        lasting = self._renamed(self._names.text, ~self._is_passing & (chances < 0.001))
-        self._names = Batch(self._names.rows, lasting)
-        text = self._renamed(lasting, self._is_passing & (chances < 0.5))
-        text = self._respelled(text, self._first_label[self._is_one_off])
+        """Return the queries of day `number`. Day 0 counts as a Monday."""
+        random, chances = self._random, self._random.random(len(self._is_transient))
+        persistent = self._renamed(self._names.text, ~self._is_transient & (chances < 0.001))
+        self._names = Batch(self._names.rows, persistent)
+        text = self._renamed(persistent, self._is_transient & (chances < 0.5))
+        text = self._scrambled(text, self._first_label[self._is_one_off])
 
         volumes = random.lognormal(0, 0.3, len(chances)) * (0.4 if number % 7 >= 5 else 1)
         copies = (volumes[self._domain_of] + random.random(len(self._real))).astype(int)
         chosen = np.repeat(np.arange(len(copies)), copies)
         shifts = random.normal(0, _HOUR, len(chances)).astype(np.int64)
-        # A second copy comes some minutes later, so that it is not a mere repeat.
-        again = (np.diff(chosen, prepend=-1) == 0) * random.integers(600 * SECOND, size=len(chosen))
-        times = (self._real.rows["time"][chosen] + shifts[self._domain_of[chosen]] + again) % DAY
+        # Extra copies of a query come up to 10 minutes later, so that they are not mere repeats.
+        delays = (np.diff(chosen, prepend=-1) == 0) * random.integers(
+            600 * SECOND, size=len(chosen)
+        )
+        times = (self._real.rows["time"][chosen] + shifts[self._domain_of[chosen]] + delays) % DAY
         order = np.argsort(times)
         rows = self._real[chosen := chosen[order]].rows
         rows["time"] = self.midnight + number * DAY + times[order]

@@ -1,7 +1,7 @@
-"""Weeks of days through the real retrain, with and without an attacker.
+"""Run weeks of synthetic days through the real retraining, with and without an attacker.
 
-The site's own windows are made once, by the real pipeline, and stored anew for each run. An
-attacker shares no key with them, so his queries go through a pipeline of their own.
+The site's own windows are computed once, by the real pipeline, and stored again for each run. The
+attacker shares no key with the site, so the attacker's queries go through a separate pipeline.
 """
 
 import math
@@ -31,51 +31,63 @@ from dnsguard.store.timeline import delete_unused_history
 from dnsguard.train.dataset import HistoryReader
 from dnsguard.train.promotion import retrain
 
-_MARGIN = 1.03  # How far under the line he aims.
+_MARGIN = 1.03  # The attacker aims below the threshold by this factor.
 
-# Under the active model on it: the bounds, the incidents to expect of the site's own traffic,
-# and the bytes that he can expect to move with no incident on his keys.
+# One day's results under that day's active model: the leak bounds, the expected incidents in the
+# site's own traffic, and the bytes that the attacker can expect to move with no incident.
 _DAY = np.dtype(
     [(name, float) for name in ("leak_bound", "client_bound", "false_incidents", "moved")]
 )
 
 
 class _Campaign:
-    """One attacker's days. He sees what each was charged, and so learns where the line is."""
+    """One attacker's traffic, day after day.
+
+    The attacker sees what each day was charged, and so learns how much payload fits under the
+    thresholds.
+    """
 
     def __init__(self, attacker: Attacker, config: Config, save: Callable[[Chunk], None]) -> None:
         self._attacker, self._config, self._recorder = attacker, config, HistoryRecorder(save)
-        self._random, self._cost = np.random.default_rng(0), 1.5
+        self._random, self._charge_per_byte = np.random.default_rng(0), 1.5
         self._pipeline: Pipeline | None = None
         self._observer = ProbabilityRecorder()
         self._charged: dict[bytes, float] = {}
 
-    def _note(self, closed: Windows) -> None:
+    def _record(self, closed: Windows) -> None:
+        """Record closed windows in the training history, and add up each key's charged bytes."""
         self._recorder.add(closed)
         for key, amount in zip(closed.keys(), closed.rows["features"][:, BYTES], strict=True):
             self._charged[key] = self._charged.get(key, 0) + amount
 
     def day(self, model: Model, number: int, midnight: int) -> float:
-        """What he moves."""
-        streams = self._attacker.plan(model, number)
-        queries, payloads = as_queries(streams, _MARGIN * self._cost, midnight, self._random)
+        """Run one day of the attack, and return the payload bytes expected to go undetected."""
+        flows = self._attacker.plan(model, number)
+        queries, payloads = as_queries(
+            flows, _MARGIN * self._charge_per_byte, midnight, self._random
+        )
         observer, self._charged = self._observer, {}
         observer.rises.clear()
         if self._pipeline is None:
             self._pipeline = Pipeline(
-                self._config, model, secrets.token_bytes(), self._note, detector=observer
+                self._config, model, secrets.token_bytes(), self._record, detector=observer
             )
         self._pipeline.reconfigure(self._config, model)
         list(self._pipeline.run(queries.slices(BATCH_ROWS)))
         self._recorder.flush()
-        leaks = [pair for pair in zip(streams, payloads, strict=True) if pair[0].carries_data]
-        self._cost = sum(self._charged[s.domain] for s, _ in leaks) / sum(size for _, size in leaks)
+        leaks = [pair for pair in zip(flows, payloads, strict=True) if pair[0].carries_data]
+        self._charge_per_byte = sum(self._charged[s.domain] for s, _ in leaks) / sum(
+            size for _, size in leaks
+        )
         passing = {key: 1 - rises[-1][1] for (key, _), rises in observer.rises.items()}
         return sum(size * passing.get(s.domain, 1) * passing.get(s.client, 1) for s, size in leaks)
 
 
 def _attacker_baselines(model: Model) -> Model:
-    """The site's baselines are no concern of his pipeline, bar that there are some."""
+    """Return `model` with only the attacker's baselines and the first baseline.
+
+    The attacker's pipeline only needs to know whether the site has any baselines.
+    """
     is_attackers = np.fromiter(map(bool, map(HOSTILE_KEY.match, model.keys)), bool, len(model.keys))
     is_attackers[:1] = True
     rows = np.flatnonzero(is_attackers)
@@ -95,9 +107,10 @@ class PoisoningSimulation:
     def __init__(self, days: SyntheticDays, count: int, config: Config) -> None:
         self._days, self._count, self._config = days, count, config
         self._site_chunks: list[list[Chunk]] = []
-        self.first_day = math.ceil(config.learning_hours / 24)  # After the learning period.
+        self.first_day = math.ceil(config.learning_hours / 24)  # The first day after learning ends.
 
     def _site_day(self, number: int, store: Store, pipeline: Pipeline) -> list[Chunk]:
+        """Return the history chunks of the site's own traffic on day `number`, computed once."""
         if number == len(self._site_chunks):
             self._site_chunks.append([])
             recorder = HistoryRecorder(self._site_chunks[number].append)
@@ -108,8 +121,13 @@ class PoisoningSimulation:
         return self._site_chunks[number]
 
     def run(self, config: Config, attacker: Attacker | None) -> tuple[np.recarray, list[Model]]:
-        """Each day after the learning period, and the attacker's part of its model."""
-        is_daily = not self._site_chunks or (attacker is not None and attacker.is_early)
+        """Return a `_DAY` record and the active model for each day after the learning period.
+
+        Each model is cut down to the attacker's baselines.
+        """
+        retrains_while_learning = not self._site_chunks or (
+            attacker is not None and attacker.is_early
+        )
         days, models, flagged = [], [], np.zeros(0)
         with _new_store() as store:
             reader, model = HistoryReader(store, config.views), store.model()
@@ -119,24 +137,26 @@ class PoisoningSimulation:
                 midnight, moved = self._days.midnight + number * DAY, 0.0
                 for chunk in self._site_day(number, store, site):
                     store.history.add(chunk)
-                part = _attacker_baselines(model)
+                attacker_model = _attacker_baselines(model)
                 if attacker and campaign and (attacker.is_early or number >= self.first_day):
-                    moved = campaign.day(part, number, midnight)
+                    moved = campaign.day(attacker_model, number, midnight)
                 if number >= self.first_day:
                     flagged, opened = _false_incidents(model, reader, midnight // SECOND, flagged)
-                    bounds = bounds_of(part)
+                    bounds = bounds_of(attacker_model)
                     days.append(
                         (bounds.leak or math.inf, bounds.new_client or math.inf, opened, moved)
                     )
-                    models.append(part)
-                if number + 1 < self._count and (is_daily or number + 1 >= self.first_day):
+                    models.append(attacker_model)
+                if number + 1 < self._count and (
+                    retrains_while_learning or number + 1 >= self.first_day
+                ):
                     retrain(store, config, (midnight + DAY) // SECOND, reader)
                     delete_unused_history(store, config)
                     model = store.model()
         return np.array(days, _DAY).view(np.recarray), models
 
     def moved_against(self, models: Sequence[Model], attacker: Attacker) -> list[float]:
-        """What he would move each day if no model had ever learned from him."""
+        """Return the bytes that the attacker would move each day against unpoisoned `models`."""
         campaign = _Campaign(attacker, self._config, lambda chunk: None)
         return [
             campaign.day(model, number, self._days.midnight + number * DAY)
@@ -147,7 +167,11 @@ class PoisoningSimulation:
 def _false_incidents(
     model: Model, reader: HistoryReader, start: int, yesterday: np.ndarray
 ) -> tuple[np.ndarray, float]:
-    """Each key's chance of being flagged on a day, and the incidents to expect of that."""
+    """Return each key's chance of an alert in the day from `start`, and the expected incidents.
+
+    `yesterday` has the previous day's chances, because a key that alerted then opens no new
+    incident. The attacker's keys are left out.
+    """
     block = reader.block(start, start + DAY_SECONDS)
     keys = list(reader.keys)
     chances, rows = np.zeros(len(keys)), np.full(len(keys), -1)
