@@ -1,1 +1,4 @@
-"""Many sensors and one detector, joined by NATS JetStream. Only `connection` needs the extra."""
+"""Connects many sensors to one detector through NATS JetStream.
+
+The modules that talk to NATS need the optional `fleet` extra.
+"""

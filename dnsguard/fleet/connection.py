@@ -1,4 +1,4 @@
-"""A thread that keeps a connection to JetStream for one task, and says what stands in its way."""
+"""Keeps a JetStream connection alive on a background thread, and explains connection failures."""
 
 import asyncio
 import itertools
@@ -23,22 +23,28 @@ from dnsguard.errors import InputError
 
 log = logging.getLogger(__name__)
 
-STREAM, SUBJECT = "DNSGUARD", "dnsguard.queries."  # The sensor's name ends the subject.
-FULL_SUBJECT = "dnsguard.full"  # Where a sensor says that the store has no room for its batch.
+# A sensor publishes to SUBJECT followed by its own name.
+STREAM, SUBJECT = "DNSGUARD", "dnsguard.queries."
+# A sensor publishes here when JetStream's storage has no room for its batch.
+FULL_SUBJECT = "dnsguard.full"
 KEPT_SECONDS = 7 * DAY_SECONDS
-FIRST_CONTACT_SECONDS = 15  # An address that is silent so long from the start counts as wrong.
+# A server that has not answered this long after startup is taken to be misconfigured.
+FIRST_CONTACT_SECONDS = 15
 REPLY_SECONDS = 10
 _RETRY_SECONDS = 0.5
 _REFUSALS = re.compile("authorization|authentication|permissions violation", re.IGNORECASE)
-_NO_ROOM = (10002, 10023)  # JetStream's codes for an account's limit and for the server's.
-_NOT_STORED, _BAD_STREAM = 10077, 10052  # Codes with several causes, which the description tells.
+# JetStream's error codes for an account's and the server's storage limit.
+_NO_ROOM = (10002, 10023)
+# These error codes have several causes, which only the error's description tells apart.
+_NOT_STORED, _BAD_STREAM = 10077, 10052
 
 
 class SmallLimitError(Exception):
-    """The server takes no message as large as an empty batch."""
+    """The server's message size limit is too small even for an empty batch."""
 
 
 def is_store_full(error: Exception) -> bool:
+    """Return whether an error means that JetStream has reached a storage limit."""
     return isinstance(error, APIError) and (
         error.err_code in _NO_ROOM
         or (error.err_code == _NOT_STORED and "maximum" in str(error.description))
@@ -46,23 +52,23 @@ def is_store_full(error: Exception) -> bool:
 
 
 class Connection:
-    """Subclasses give the task. It starts again with each connection."""
+    """A JetStream connection that reconnects by itself, and restarts `work` on each connection."""
 
     client: nats.NATS
 
-    def __init__(self, settings: Fleet, name: str, consumer: str = "_INBOX") -> None:
+    def __init__(self, settings: Fleet, name: str, inbox_prefix: str = "_INBOX") -> None:
         self.address, self.is_up, self.has_worked = settings.shown_server(), False, False
         self._settings, self._started = settings, time.monotonic()
         self._options = _credentials(settings)
-        self._options |= {"name": name, "inbox_prefix": consumer, "tls": _tls_context(settings)}
-        self._trouble, self._is_refused = "it has not answered", False
-        self._said, self._reported = set[str](), list[Exception]()
+        self._options |= {"name": name, "inbox_prefix": inbox_prefix, "tls": _tls_context(settings)}
+        self._problem, self._is_refused = "it has not answered", False
+        self._logged, self._callback_errors = set[str](), list[Exception]()
         self._loop = asyncio.new_event_loop()
-        self._task = self._loop.create_task(self._keep())
+        self._task = self._loop.create_task(self._reconnect_forever())
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     async def work(self, stream: StreamInfo, jetstream: JetStreamContext) -> None:
-        """Call `note_success` once it is seen to work."""
+        """Run the subclass's task on one connection. Call `note_success` once the task works."""
         raise NotImplementedError
 
     def start(self) -> None:
@@ -73,19 +79,24 @@ class Connection:
         self._thread.join(REPLY_SECONDS)
 
     def note_success(self) -> None:
-        if self._said:
+        """Mark the connection as up, and log the recovery if a failure was logged before."""
+        if self._logged:
             log.info("NATS at %s is reached again.", self.address)
-            self._said.clear()
+            self._logged.clear()
         self.is_up = self.has_worked = True
 
     def check(self, patience: float = FIRST_CONTACT_SECONDS) -> None:
-        """Raise if it has never worked, and is refused or out of patience."""
+        """Raise InputError if the connection has never worked, and was refused or timed out.
+
+        The timeout, `patience`, is in seconds since the connection was created.
+        """
         if not self.has_worked and (
             self._is_refused or time.monotonic() - self._started > patience
         ):
-            raise InputError(f"Cannot use NATS at {self.address}: {self._trouble}.")
+            raise InputError(f"Cannot use NATS at {self.address}: {self._problem}.")
 
     def wait_until_it_works(self) -> None:
+        """Block until the first success. Raise InputError on a refusal or a timeout."""
         while not self.has_worked:
             self.check()
             time.sleep(0.01)
@@ -94,15 +105,18 @@ class Connection:
         with suppress(asyncio.CancelledError):
             self._loop.run_until_complete(self._task)
 
-    async def _keep(self) -> None:
+    async def _reconnect_forever(self) -> None:
+        """Connect to each server in turn and run `work`, retrying until cancelled."""
+
         async def report(error: Exception) -> None:
-            self._reported.append(error)
-            if _REFUSALS.search(str(error)):  # The request that it refuses only times out.
+            self._callback_errors.append(error)
+            # A refusal is reported only to this callback; the refused request just times out.
+            if _REFUSALS.search(str(error)):
                 self._note_failure([error], url)
 
         for url in itertools.cycle(self._settings.servers()):
             self.client = client = nats.NATS()
-            self._reported = []
+            self._callback_errors = []
             try:
                 await client.connect(
                     without_credentials(url),
@@ -111,12 +125,12 @@ class Connection:
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
                     ping_interval=REPLY_SECONDS // 2,
-                    **self._options | _login_in(url),
+                    **self._options | _login_from_url(url),
                 )
                 jetstream = client.jetstream(timeout=REPLY_SECONDS)
-                await self.work(await _stream(jetstream), jetstream)
-            except Exception as error:  # Whatever it is, the next connection may do better.
-                self._note_failure([*self._reported, error], url)
+                await self.work(await _ensure_stream(jetstream), jetstream)
+            except Exception as error:  # After any error, the next connection may succeed.
+                self._note_failure([*self._callback_errors, error], url)
             finally:
                 self.is_up = False
                 with suppress(Exception):
@@ -124,15 +138,18 @@ class Connection:
             await asyncio.sleep(_RETRY_SECONDS)
 
     def _note_failure(self, errors: list[Exception], url: str) -> None:
-        """The first error is the cause of the others, unless the last is JetStream's own answer."""
+        """Record why the connection failed and how to fix it, and log each distinct failure once.
+
+        The first error is taken as the cause, unless the last is an error reply from JetStream.
+        """
         settings, error = self._settings, errors[-1 if isinstance(errors[-1], APIError) else 0]
         text = str(error).removeprefix("nats: ").strip("'. ") or "it did not answer"
         is_refused, fix = True, "Check the address, and that nats-server runs"
         if _REFUSALS.search(text) and FULL_SUBJECT in text:
             is_refused, fix = False, "Allow that subject, or a full store stays full"
         elif _REFUSALS.search(text):
-            origin = "in the address" if _login_in(url) else f"in {settings.credentials}"
-            is_given = _login_in(url) or settings.credentials
+            origin = "in the address" if _login_from_url(url) else f"in {settings.credentials}"
+            is_given = _login_from_url(url) or settings.credentials
             fix = f"Check the credentials {origin}" if is_given else "Give --credentials FILE"
         elif isinstance(error, ssl.SSLError | nats.errors.SecureConnWantedError):
             fix = "Check --tls-ca and --tls-cert, and that the server has TLS"
@@ -140,7 +157,7 @@ class Connection:
             text, fix = "it has no JetStream", "Start nats-server with --jetstream"
         elif isinstance(error, SmallLimitError | nats.errors.MaxPayloadError):
             fix = "Raise the server's max_payload, or the stream's max_msg_size"
-        elif isinstance(error, APIError):  # It has answered, so the address is right.
+        elif isinstance(error, APIError):  # The server has answered, so the address is right.
             is_refused, text = False, error.description or text
             fix = "See JetStream's limits, and the server's log"
             if is_store_full(error):
@@ -148,13 +165,15 @@ class Connection:
                 fix = "Start the detector, which makes room, or give JetStream more storage"
         else:
             is_refused = False
-        self._trouble, self._is_refused = f"{text}. {fix}", is_refused
-        if self._trouble not in self._said and (self.has_worked or not is_refused):
-            self._said.add(self._trouble)
-            log.warning("Cannot use NATS at %s: %s. Trying on.", self.address, self._trouble)
+        self._problem, self._is_refused = f"{text}. {fix}", is_refused
+        if self._problem not in self._logged and (self.has_worked or not is_refused):
+            self._logged.add(self._problem)
+            log.warning("Cannot use NATS at %s: %s. Trying on.", self.address, self._problem)
 
 
 class _Probe(Connection):
+    """A connection that only checks that the stream can be reached."""
+
     async def work(self, stream: StreamInfo, jetstream: JetStreamContext) -> None:
         self.note_success()
 
@@ -169,8 +188,8 @@ def probe(settings: Fleet) -> None:
         connection.stop()
 
 
-async def _stream(jetstream: JetStreamContext) -> StreamInfo:
-    """One that the operator has made is left as it is."""
+async def _ensure_stream(jetstream: JetStreamContext) -> StreamInfo:
+    """Return the stream's info, creating the stream if needed. An existing one is not changed."""
     try:
         return await jetstream.stream_info(STREAM)
     except NotFoundError:
@@ -178,7 +197,10 @@ async def _stream(jetstream: JetStreamContext) -> StreamInfo:
 
 
 async def _make_stream(jetstream: JetStreamContext, window: int) -> StreamInfo:
-    """A server may limit the duplicate window. The API does not tell how far, so it is halved."""
+    """Create the stream, halving the duplicate window (in seconds) until the server accepts it.
+
+    A server may limit the duplicate window, and the API does not reveal the limit.
+    """
     config = StreamConfig(
         name=STREAM,
         subjects=[f"{SUBJECT}>"],
@@ -201,19 +223,21 @@ async def _make_stream(jetstream: JetStreamContext, window: int) -> StreamInfo:
     return stream
 
 
-def _login_in(url: str) -> dict[str, Any]:
+def _login_from_url(url: str) -> dict[str, Any]:
+    """Return the nats-py options for the credentials in a URL, if it has any."""
     parts = urlsplit(url)
     login = parts.username and ":".join(filter(None, (parts.username, parts.password)))
     return _login(unquote(login)) if login else {}
 
 
 def _login(text: str) -> dict[str, Any]:
+    """Return the nats-py options for USER:PASSWORD, or for a token if there is no colon."""
     user, colon, password = text.partition(":")
     return {"user": user, "password": password} if colon else {"token": text}
 
 
 def _credentials(settings: Fleet) -> dict[str, Any]:
-    """A file's kind goes by its content."""
+    """Return the nats-py options for the credentials file, whose type is told by its content."""
     if not settings.credentials:
         return {}
     try:
@@ -235,7 +259,10 @@ def _credentials(settings: Fleet) -> dict[str, Any]:
 
 
 def _tls_context(settings: Fleet) -> ssl.SSLContext | None:
-    """With one, nats-py refuses a server that offers no TLS."""
+    """Return a TLS context, or None if neither a CA nor a certificate is configured.
+
+    When given a context, nats-py refuses a server that offers no TLS.
+    """
     files = [settings.tls_ca, settings.tls_cert, settings.tls_key]
     ca, certificate, key = (file and str(Path(file).expanduser()) for file in files)
     if not ca and not certificate:

@@ -1,4 +1,4 @@
-"""`dnsguard forward`: batches into the spool, and from there to JetStream, one at a time."""
+"""Implements `dnsguard forward`: spools batches, and publishes them to JetStream one at a time."""
 
 import asyncio
 import base64
@@ -35,15 +35,20 @@ from dnsguard.ingest.stats import LOST, ParseStats
 
 log = logging.getLogger(__name__)
 
-BATCH_SECONDS = 2  # A longer wait compresses better. An empty batch says that the sensor lives.
+# How often a live sensor sends a batch. A longer interval compresses better. An empty batch serves
+# as a heartbeat.
+BATCH_SECONDS = 2
 _POLL_SECONDS = 0.02
-_LAST_SECONDS = 5  # After a stop. What is left then waits in the spool.
+_DRAIN_SECONDS = 5  # How long publishing continues after a stop. Unsent messages stay in the spool.
 _HEADER_BYTES = 128  # A message's NATS header counts towards the server's limit too.
 
 
 class _Publisher(Connection):
+    """A connection that publishes spooled messages in order, and removes the acknowledged ones."""
+
     def __init__(self, settings: Fleet, sensor: str, spool: Spool) -> None:
-        # With the usual prefix, a user that may hear its replies could hear the detector's too.
+        # Each sensor has its own inbox prefix. With the default prefix, a NATS user that may
+        # subscribe to its own replies could also read the detector's.
         super().__init__(settings, f"dnsguard forward {sensor}", f"_INBOX_{sensor}")
         self._subject, self._spool = SUBJECT + sensor, spool
         self.sent_bytes = self.known_records = 0
@@ -58,7 +63,7 @@ class _Publisher(Connection):
                 continue
             number, message = oldest
             if len(message.content) + _HEADER_BYTES > limit:
-                self._spool.replace_oldest(number, _smaller(message, limit))
+                self._spool.replace_oldest(number, _split_message(message, limit))
                 continue
             try:
                 reply = await jetstream.publish(
@@ -77,19 +82,23 @@ class _Publisher(Connection):
             self._spool.remove(number)
 
 
-def _smaller(message: SpooledMessage, limit: int) -> list[SpooledMessage]:
-    """Its two halves. One row that is too large counts as lost, or it would block all others."""
-    (flags, until, _), (batch, stats) = header_of(message.content), unpack(message.content, 0)
+def _split_message(message: SpooledMessage, limit: int) -> list[SpooledMessage]:
+    """Split a message that exceeds the server's size limit into halves.
+
+    A single row that is too large is dropped and counted as lost, because it would block all later
+    messages. Raise SmallLimitError if the message has no rows.
+    """
+    (flags, watermark, _), (batch, stats) = header_of(message.content), unpack(message.content, 0)
     if half := len(batch) // 2:
-        middle = min(until, int(batch.rows["time"][half]))
+        middle = min(watermark, int(batch.rows["time"][half]))
         parts = [
             *pack(batch[:half], ParseStats(), flags, middle),
-            *pack(batch[half:], stats, flags, until),
+            *pack(batch[half:], stats, flags, watermark),
         ]
     elif len(batch):
         log.warning("A query is too large for the %d bytes that NATS takes, and is lost.", limit)
         stats.counts[LOST] += 1
-        parts = [*pack(Batch.join([]), stats, flags, until)]
+        parts = [*pack(Batch.join([]), stats, flags, watermark)]
     else:
         raise SmallLimitError(f"it takes no message of over {limit} bytes")
     return [
@@ -99,8 +108,10 @@ def _smaller(message: SpooledMessage, limit: int) -> list[SpooledMessage]:
 
 
 class Forwarder:
+    """Sends one sensor's queries to JetStream through a spool. Use it as a context manager."""
+
     def __init__(self, settings: Fleet, sensor: str) -> None:
-        self._sensor, self._told, self._chain = sensor, ParseStats(), b""
+        self._sensor, self._reported_stats, self._hash_chain = sensor, ParseStats(), b""
         self._was_full = False
         self.spool = Spool(_spool_folder(settings, sensor), settings.spool_mib * 2**20)
         self.connection = _Publisher(settings, sensor, self.spool)
@@ -116,20 +127,29 @@ class Forwarder:
         self.spool.close()
 
     def _messages(
-        self, batch: Batch, stats: ParseStats, flags: Flags, until: int
+        self, batch: Batch, stats: ParseStats, flags: Flags, watermark: int
     ) -> Iterator[SpooledMessage]:
-        """An id stands for all that was sent up to it, so the same files get the same ids."""
-        news, self._told = ParseStats(stats.counts - self._told.counts), stats
-        for content, records in pack(batch, news, flags, until):
-            subject = self._chain + self._sensor.encode() + content
-            self._chain = hashlib.blake2b(subject, digest_size=12).digest()
-            yield SpooledMessage(base64.b64encode(self._chain).decode(), records, content)
+        """Yield a batch as messages, with the record counts that are new since the last call.
+
+        Each id is a hash chained over all messages so far, so forwarding the same files again gives
+        the same ids, and the server discards the duplicates.
+        """
+        new_stats, self._reported_stats = (
+            ParseStats(stats.counts - self._reported_stats.counts),
+            stats,
+        )
+        for content, records in pack(batch, new_stats, flags, watermark):
+            hashed = self._hash_chain + self._sensor.encode() + content
+            self._hash_chain = hashlib.blake2b(hashed, digest_size=12).digest()
+            yield SpooledMessage(base64.b64encode(self._hash_chain).decode(), records, content)
 
     def _announce(self, flags: Flags) -> None:
+        """Spool an empty message that only carries flags, without an id for deduplication."""
         ((content, _),) = pack(Batch.join([]), ParseStats(), flags, 0)
         self.spool.add([SpooledMessage(None, 0, content)])
 
     def _wait_while(self, condition: Callable[[], object]) -> None:
+        """Block while the condition holds. Raise InputError if NATS has proved to be unusable."""
         while condition():
             try:
                 self.connection.check()
@@ -138,19 +158,24 @@ class Forwarder:
             time.sleep(_POLL_SECONDS)
 
     def _end_files(self, stats: ParseStats) -> None:
+        """Send the final counts and the ENDED flag, and wait until the spool is empty."""
         self.spool.add(self._messages(Batch.join([]), stats, Flags(0), 0))
         self._announce(Flags.ENDED)
         self._wait_while(self.spool.oldest)
 
     def send_files(self, inputs: Inputs, batches: Iterator[Batch]) -> None:
-        """Return once all are acknowledged. Files can wait, so a full spool drops nothing."""
+        """Forward batches read from files, and return once the server has acknowledged them all.
+
+        When the spool is full, reading pauses and nothing is dropped.
+        """
         self._announce(Flags(0))
         try:
             for batch in batches:
                 self._wait_while(self.spool.is_full)
-                until = int(batch.rows["time"][-1])
-                self.spool.add(list(self._messages(batch, inputs.stats, Flags(0), until)))
-        except InputError:  # Or the detector would take this sensor for one that fell silent.
+                watermark = int(batch.rows["time"][-1])
+                self.spool.add(list(self._messages(batch, inputs.stats, Flags(0), watermark)))
+        # Announce the end anyway, or the detector would report this sensor as silent.
+        except InputError:
             self._end_files(inputs.stats)
             raise
         self._end_files(inputs.stats)
@@ -159,32 +184,39 @@ class Forwarder:
             log.info("It had %s of these records already, and they count once.", f"{known:,}")
 
     def send_live(self, feed: Feed, notify: Callable[[str], None]) -> None:
-        """Return once the feed has been stopped."""
-        self._chain = secrets.token_bytes(16)
-        waiting, rows, until, sent_at = list[Batch](), 0, 0, -math.inf
-        self._spool_live(feed, Batch.join([]), 0, feed.positions())  # Or a kill would skip lines.
+        """Forward a live feed until it is stopped. `notify` receives systemd's status messages."""
+        self._hash_chain = secrets.token_bytes(16)
+        waiting, rows, watermark, sent_at = list[Batch](), 0, 0, -math.inf
+        # Save the starting positions now, or a restart after a crash would skip log lines.
+        self._spool_live(feed, Batch.join([]), 0, feed.positions())
         log.info("Forwarding %s to %s.", feed.source_names(), self.connection.address)
         notify("READY=1")
         for batch in feed:
             self.connection.check(math.inf)
             waiting.append(batch)
-            rows, until = rows + len(batch), batch.watermark or until
+            rows, watermark = rows + len(batch), batch.watermark or watermark
             if batch.positions is not None:
-                self._spool_live(feed, Batch.join(waiting), until, batch.positions)
+                self._spool_live(feed, Batch.join(waiting), watermark, batch.positions)
                 notify("WATCHDOG=1")
                 waiting, rows, sent_at = [], 0, time.monotonic()
             elif rows >= MAX_ROWS or time.monotonic() - sent_at >= BATCH_SECONDS:
                 feed.request_positions()
-        deadline = time.monotonic() + _LAST_SECONDS
+        deadline = time.monotonic() + _DRAIN_SECONDS
         self._wait_while(
             lambda: self.connection.is_up and time.monotonic() < deadline and self.spool.oldest()
         )
 
-    def _spool_live(self, feed: Feed, batch: Batch, until: int, positions: Checkpoint) -> None:
+    def _spool_live(self, feed: Feed, batch: Batch, watermark: int, positions: Checkpoint) -> None:
+        """Spool a live batch with the feed's positions, and report earlier drops as lost.
+
+        An empty heartbeat is left out while older messages are still waiting to be sent.
+        """
         flags = Flags.LIVE if all(feed.source_status().values()) else Flags.LIVE | Flags.SOURCE_DOWN
-        self._told.counts[LOST] -= self.spool.dropped()
-        is_idle = not len(batch) and feed.stats.lost == self._told.lost and self.spool.oldest()
-        messages = [] if is_idle else list(self._messages(batch, feed.stats, flags, until))
+        self._reported_stats.counts[LOST] -= self.spool.dropped()
+        is_idle = (
+            not len(batch) and feed.stats.lost == self._reported_stats.lost and self.spool.oldest()
+        )
+        messages = [] if is_idle else list(self._messages(batch, feed.stats, flags, watermark))
         is_full = bool(self.spool.add_live(messages, positions))
         if is_full and not self._was_full:
             log.warning(
@@ -194,7 +226,10 @@ class Forwarder:
 
 
 def _spool_folder(settings: Fleet, sensor: str) -> Path:
-    """By default, what was meant for one server never goes to another."""
+    """Return the configured spool folder, or a default named after the sensor and the server.
+
+    The default ensures that messages spooled for one server are never sent to another.
+    """
     if settings.spool:
         return Path(settings.spool).expanduser()
     server = settings.shown_server().split(",")[0].partition("//")[2]

@@ -1,4 +1,4 @@
-"""One sensor as its detector knows it: what it has sent that is not merged yet, and its health."""
+"""Holds the detector's state for one sensor: its unmerged messages and its health."""
 
 import time
 from collections import deque
@@ -13,23 +13,27 @@ from dnsguard.fleet.consumer import StreamMessage, StreamPosition
 from dnsguard.fleet.wire import Flags, Header, unpack
 from dnsguard.ingest.stats import ParseStats
 
-CLOCK_TOLERANCE = 4 * SECOND  # Less than would make the daemon think that its own clock went back.
+# The clock skew that is left uncorrected. It is smaller than the jump that the daemon would take
+# for its own clock going back.
+CLOCK_TOLERANCE = 4 * SECOND
 
 
 class Arrival(NamedTuple):
+    """A message in a sensor's queue, with what was noted when it arrived."""
+
     stream_message: StreamMessage
     header: Header
-    order: int  # Among all sensors'.
-    seconds: float  # By the monotonic clock.
-    skew: int
+    order: int  # The message's rank in order of arrival, across all sensors.
+    seconds: float  # The arrival time, on the monotonic clock.
+    skew: int  # How far the sensor's clock was ahead of the server's; 0 if within the tolerance.
 
 
 @dataclass
 class Sensor:
     name: str
     number: int
-    flags: Flags = Flags.ENDED  # Of its latest message.
-    last_stored: int = 0
+    flags: Flags = Flags.ENDED  # The flags of the sensor's latest message.
+    last_stored: int = 0  # When the server stored the sensor's latest message.
     # The last message that was opened, and how many of its rows are merged: -1 for all.
     position: StreamPosition = field(default_factory=StreamPosition)
     merged_rows: int = -1
@@ -39,16 +43,23 @@ class Sensor:
         self.watermark = self.skew = 0
         self._last_skew: int | None = None
         self.is_late = self.is_ahead = False
-        self._rest: Batch | None = None  # Of the first in the queue, once that is open.
-        self._due = np.empty(0, np.int64)
+        # The unmerged rows of the first queued message, once that message is unpacked.
+        self._unmerged: Batch | None = None
+        # The merge time of each unmerged row: the running maximum of the rows' timestamps.
+        self._merge_times = np.empty(0, np.int64)
 
     def has_merged(self, position: StreamPosition) -> bool:
+        """Return whether all rows of the message at this stream position were merged already."""
         return self.position.covers(position) and (
             position != self.position or self.merged_rows < 0
         )
 
     def receive(self, stream_message: StreamMessage, header: Header, order: int) -> None:
-        """A slow link can make one message's clock seem wrong, so it takes two."""
+        """Queue a message, and update the estimate of the sensor's clock skew.
+
+        A slow link can make one message's clock seem wrong, so the estimate is the smaller skew of
+        the last two messages.
+        """
         skew = header.clock - stream_message.position.stored if header.flags & Flags.LIVE else 0
         least = skew if self._last_skew is None else min(skew, self._last_skew, key=abs)
         self.skew, self._last_skew = least * (abs(least) > CLOCK_TOLERANCE), skew
@@ -61,56 +72,69 @@ class Sensor:
 
     @property
     def is_open(self) -> bool:
-        return self._rest is not None
+        """Whether the first queued message has been unpacked."""
+        return self._unmerged is not None
 
     @property
     def first_due(self) -> int:
-        return int(self._due[0])
+        """The merge time of the next unmerged row."""
+        return int(self._merge_times[0])
 
     def open(self) -> ParseStats:
-        """Unpack the first message, move the watermark to its end, and return its new counts."""
+        """Unpack the first queued message, correct its times, and move the watermark to its end.
+
+        Return the message's record counts, or zeros if they were counted before a restart.
+        """
         stream_message, header, _, _, skew = self.queue[0]
         batch, stats = unpack(stream_message.content, self.number)
         times, latest = batch.rows["time"], time.time_ns() + CLOCK_TOLERANCE
         if skew:
             np.maximum(times - skew, 0, out=times)
-        due = np.maximum.accumulate(times)
-        if len(due):
-            self.is_ahead = bool(due[-1] > latest)
+        merge_times = np.maximum.accumulate(times)
+        if len(merge_times):
+            self.is_ahead = bool(merge_times[-1] > latest)
         if self.is_ahead:
             np.minimum(times, latest, out=times)
-            np.minimum(due, latest, out=due)
+            np.minimum(merge_times, latest, out=merge_times)
         is_resumed = stream_message.position == self.position
         self.position, self.merged_rows = (
             stream_message.position,
             self.merged_rows if is_resumed else 0,
         )
-        self._rest, self._due = batch[self.merged_rows :], due[self.merged_rows :]
-        self.watermark = max(min(header.watermark - skew, latest), int(due[-1]) if len(due) else 0)
+        self._unmerged, self._merge_times = (
+            batch[self.merged_rows :],
+            merge_times[self.merged_rows :],
+        )
+        self.watermark = max(
+            min(header.watermark - skew, latest), int(merge_times[-1]) if len(merge_times) else 0
+        )
         return ParseStats() if is_resumed else stats
 
     def take(self, until: int) -> tuple[Batch, np.ndarray]:
-        """The open message's rows up to and at a time, and when each is due."""
-        assert self._rest is not None
-        count = int(np.searchsorted(self._due, until, "right"))
-        taken = self._rest[:count], self._due[:count]
-        self._rest, self._due, self.merged_rows = (
-            self._rest[count:],
-            self._due[count:],
+        """Remove and return the open message's rows due by `until`, with their merge times."""
+        assert self._unmerged is not None
+        count = int(np.searchsorted(self._merge_times, until, "right"))
+        taken = self._unmerged[:count], self._merge_times[:count]
+        self._unmerged, self._merge_times, self.merged_rows = (
+            self._unmerged[count:],
+            self._merge_times[count:],
             self.merged_rows + count,
         )
         return taken
 
     @property
     def is_drained(self) -> bool:
-        return not len(self._due)
+        """Whether no unpacked row is left to merge."""
+        return not len(self._merge_times)
 
     def pop(self) -> StreamMessage:
+        """Remove and return the first queued message, and record it as fully merged."""
         stream_message = self.queue.popleft().stream_message
-        self.position, self.merged_rows, self._rest = stream_message.position, -1, None
+        self.position, self.merged_rows, self._unmerged = stream_message.position, -1, None
         return stream_message
 
     def health_problem(self, wait_seconds: float) -> str:
+        """Return the sensor's problem as a phrase for the log, or "" if the sensor is healthy."""
         if self.skew:
             return "has a wrong clock, so its times are moved to the server's"
         if self.is_ahead:

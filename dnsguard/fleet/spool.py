@@ -1,4 +1,4 @@
-"""The messages that the server has yet to acknowledge, in a folder with a cap."""
+"""A size-limited queue on disk for the messages that the NATS server has not acknowledged."""
 
 import io
 import os
@@ -30,16 +30,20 @@ CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value);
 
 
 class SpooledMessage(NamedTuple):
-    id: str | None  # By which the server knows one that it has already.
-    records: int
+    id: str | None  # The Nats-Msg-Id, by which the server recognises a duplicate.
+    records: int  # How many records count as lost if this message is dropped.
     content: bytes
 
 
 class Spool:
-    """Messages and the place in a followed log are saved as one, so a kill repeats no line."""
+    """A forwarder's queue of messages, in SQLite.
 
-    def __init__(self, folder: Path, most_bytes: float) -> None:
-        self.folder, self._most_bytes, self._guard = folder, most_bytes, threading.Lock()
+    Messages and the positions in tailed logs are saved in one transaction, so that no log line is
+    sent twice after a crash.
+    """
+
+    def __init__(self, folder: Path, max_bytes: float) -> None:
+        self.folder, self._max_bytes, self._mutex = folder, max_bytes, threading.Lock()
         path = folder / "spool.db"
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -54,30 +58,31 @@ class Spool:
             raise InputError(f"Cannot spool to {folder}: {error}. Give another --spool.") from None
 
     def close(self) -> None:
-        with self._guard:
+        with self._mutex:
             self._database.close()
         os.close(self._lock)
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._guard, self._database:
+            with self._mutex, self._database:
                 yield self._database
         except sqlite3.Error as error:
             raise OSError(f"Cannot use the spool {self.folder}: {error}.") from None
 
-    def _fact(self, name: str) -> bytes | int | None:
+    def _saved_value(self, name: str) -> bytes | int | None:
         with self._transaction() as database:
             row = database.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
         return row and row[0]
 
     def positions(self) -> Checkpoint:
-        saved = self._fact("positions")
+        """Return the sources' positions that were saved with the latest messages."""
+        saved = self._saved_value("positions")
         return dict(np.load(io.BytesIO(saved))) if isinstance(saved, bytes) else {}
 
     def dropped(self) -> int:
-        """The records that were dropped since a message last told of any."""
-        return int(self._fact("dropped") or 0)
+        """Return the number of dropped records that no message has reported yet."""
+        return int(self._saved_value("dropped") or 0)
 
     def is_full(self) -> bool:
         with self._transaction() as database:
@@ -86,14 +91,19 @@ class Spool:
     def _is_full(self, database: sqlite3.Connection) -> bool:
         query = """SELECT (page_count - freelist_count) * page_size
             FROM pragma_page_count, pragma_freelist_count, pragma_page_size"""
-        return bool(database.execute(query).fetchone()[0] > self._most_bytes)
+        return bool(database.execute(query).fetchone()[0] > self._max_bytes)
 
     def add(self, messages: Iterable[SpooledMessage]) -> None:
+        """Append messages, without enforcing the size limit."""
         with self._transaction() as database:
             database.executemany("INSERT INTO messages VALUES (NULL, ?, ?, ?)", messages)
 
     def add_live(self, messages: list[SpooledMessage], positions: Checkpoint) -> int:
-        """They must tell of `dropped()`. The oldest make room; return the records in those."""
+        """Append messages and save the positions; drop the oldest messages while the spool is full.
+
+        Return the number of records dropped. That number replaces `dropped()`, so `messages` must
+        already report the previous value as lost.
+        """
         saved, dropped = io.BytesIO(), 0
         np.savez(saved, allow_pickle=False, **positions)
         with self._transaction() as database:
@@ -106,6 +116,7 @@ class Spool:
         return dropped
 
     def oldest(self) -> tuple[int, SpooledMessage] | None:
+        """Return the oldest message's number and the message, or None if the spool is empty."""
         with self._transaction() as database:
             return self._oldest(database)
 
@@ -115,7 +126,7 @@ class Spool:
         return row and (row[0], SpooledMessage(*row[1:]))
 
     def replace_oldest(self, number: int, messages: list[SpooledMessage]) -> None:
-        """They take its place at the front, unless it has been dropped meanwhile."""
+        """Put `messages` in place of the oldest one, `number`, unless it was dropped already."""
         with self._transaction() as database:
             if database.execute("DELETE FROM messages WHERE number = ?", (number,)).rowcount:
                 rows = [(n, *one) for n, one in enumerate(messages, number - len(messages) + 1)]
