@@ -1,1 +1,1 @@
-"""Reading interfaces, growing logs and dnstap sockets as traffic arrives."""
+"""Reads network interfaces, growing logs and dnstap sockets as traffic arrives."""

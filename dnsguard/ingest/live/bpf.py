@@ -1,4 +1,4 @@
-"""The kernel's packet filter, in classic BPF: all that is DNS, or that may hide some."""
+"""Builds the classic BPF filter that keeps DNS packets and any packets that may contain DNS."""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -19,23 +19,26 @@ from dnsguard.ingest.packets.protocols import (
 ETHERNET_HARDWARE, LOOPBACK_HARDWARE = 1, 772  # ARPHRD_ETHER, ARPHRD_LOOPBACK.
 _OUTGOING = 4
 
-# From linux/filter.h. A is the accumulator; X holds the offset of the header in hand.
+# From linux/filter.h. A is the accumulator; X holds the offset of the current header.
 _LOAD_WORD, _LOAD_HALF, _LOAD_HALF_AT_X, _LOAD_BYTE_AT_X, _SET_X = 0x20, 0x28, 0x48, 0x50, 0x01
 _AND, _SHIFT_LEFT, _ADD_X, _A_TO_X, _SET = 0x54, 0x64, 0x0C, 0x07, 0x00
 _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x15, 0x45, 0x06
 _PROTOCOL, _PACKET_TYPE, _HARDWARE_TYPE = (-0x1000 + offset for offset in (0, 4, 28))
 _NETWORK_HEADER = -0x100000
 
-# A label, or an operation, its constant, and the labels to jump to if true and if false.
+# A line of assembly is either a label or a tuple: the opcode, its constant, and optionally the
+# labels to jump to if true and if false. An empty label means the next instruction.
 _Line = str | tuple[int, int] | tuple[int, int, str] | tuple[int, int, str, str]
 
 
 def _if_in(values: Iterable[int], then: str, otherwise: str = "") -> list[_Line]:
+    """Return instructions that jump to `then` if A is among `values`, else to `otherwise`."""
     *most, last = values
     return [*((_IF_EQUAL, value, then) for value in most), (_IF_EQUAL, last, then, otherwise)]
 
 
 def _program(ports: Sequence[int]) -> list[_Line]:
+    """Return the filter as assembly lines, with labels for jump targets."""
     is_ip: list[_Line] = [(_IF_EQUAL, IPV4, "ipv4"), (_IF_EQUAL, IPV6, "ipv6")]
     lines: list[_Line] = [
         (_LOAD_WORD, _HARDWARE_TYPE),
@@ -45,11 +48,14 @@ def _program(ports: Sequence[int]) -> list[_Line]:
         (_LOAD_WORD, _PROTOCOL),
         *is_ip,
         (_RETURN, 0),
-        "loopback",  # It shows each packet twice. Elsewhere the outgoing copy is the only one.
+        # Loopback shows each packet twice, so its outgoing copy is dropped. On other interfaces an
+        # outgoing packet appears only once.
+        "loopback",
         (_LOAD_WORD, _PACKET_TYPE),
         (_IF_EQUAL, _OUTGOING, "drop"),
     ]
-    for tags in range(3):  # The kernel has already moved the outermost tag of a received frame.
+    # The kernel has already stripped the outermost VLAN tag of a received frame.
+    for tags in range(3):
         lines += [f"tags {tags}", (_SET_X, 14 + 4 * tags), (_LOAD_HALF, 12 + 4 * tags), *is_ip]
         lines += _if_in((*MPLS, PPPOE), "keep")
         lines += _if_in(VLAN_TAGS, f"tags {tags + 1}" if tags < 2 else "keep", "drop")
@@ -65,7 +71,7 @@ def _program(ports: Sequence[int]) -> list[_Line]:
         *_if_in((UDP, TCP), "past ipv4", "drop"),
         "past ipv4",
         (_LOAD_HALF_AT_X, 6),
-        (_IF_ANY_BIT, 0x1FFF, "keep"),  # A later fragment has no port.
+        (_IF_ANY_BIT, 0x1FFF, "keep"),  # Only the first fragment has ports.
         *((_LOAD_BYTE_AT_X, 0), (_AND, 15), (_SHIFT_LEFT, 2)),
         (_IF_EQUAL, 0, "drop", "ports"),
         "past ipv6",
@@ -83,16 +89,16 @@ def _program(ports: Sequence[int]) -> list[_Line]:
 
 
 def dns_filter(ports: Sequence[int]) -> bytes:
-    """An array of `struct sock_filter`."""
-    places: dict[str, int] = {}
+    """Return the assembled filter for these DNS ports, as an array of `struct sock_filter`."""
+    label_indexes: dict[str, int] = {}
     operations: list[tuple[Any, ...]] = []
     for line in _program(ports):
         if isinstance(line, str):
-            places[line] = len(operations)
+            label_indexes[line] = len(operations)
         else:
             operations.append((*line, "", "")[:4])
     code = b""
-    for place, (operation, constant, *labels) in enumerate(operations):
-        jumps = [places[label] - place - 1 if label else 0 for label in labels]
+    for index, (operation, constant, *labels) in enumerate(operations):
+        jumps = [label_indexes[label] - index - 1 if label else 0 for label in labels]
         code += struct.pack("HBBi", operation, *jumps, constant)
     return code

@@ -1,4 +1,7 @@
-"""A socket to which any number of resolvers send dnstap. A bad one loses only its connection."""
+"""Listens on a socket for dnstap from many resolvers.
+
+A sender that breaks the protocol loses only its own connection.
+"""
 
 import errno
 import logging
@@ -27,21 +30,27 @@ log = logging.getLogger(__name__)
 MAX_SENDERS = 256
 HANDSHAKE_SECONDS = 10
 _READ_BYTES = 2**18
-_TURN_SECONDS = 0.1
-_REFILL_SECONDS = 0.002  # A socket's buffer is small, so a busy sender needs reading often.
+_MAX_READ_SECONDS = 0.1  # One call of `read` keeps receiving for about this long at most.
+# How long `read` waits for more data. A socket's buffer is small, so a busy sender must be read
+# often.
+_REFILL_SECONDS = 0.002
 _WARNING_SECONDS = 10
-_STARTING_SECONDS = 60  # A resolver asks the root before any client asks it.
+# Warnings about a new sender wait this long. A resolver queries the root servers before any client
+# queries it, so at first it seems to log only its own queries.
+_STARTING_SECONDS = 60
 
 
 @dataclass
 class _Sender:
     name: str
     frames: FrameStream = field(default_factory=FrameStream)
-    since: float = field(default_factory=time.monotonic)
-    unread: bytes = b""
+    connected_at: float = field(default_factory=time.monotonic)
+    unread: bytes = b""  # The start of a frame that has not fully arrived.
 
 
 class DnstapServer(LiveSource):
+    """A live source that accepts dnstap connections on a Unix or TCP socket."""
+
     is_log = True
 
     def __init__(self, address: Path | tuple[str, int]) -> None:
@@ -59,23 +68,23 @@ class DnstapServer(LiveSource):
         self._selector.register(self._server, selectors.EVENT_READ)
 
     def notes(self) -> list[str]:
-        settled = time.monotonic() - _STARTING_SECONDS
-        senders = (sender for sender in self._senders.values() if sender.since < settled)
+        cutoff = time.monotonic() - _STARTING_SECONDS
+        senders = (sender for sender in self._senders.values() if sender.connected_at < cutoff)
         return [note for sender in senders for note in fallback_notes(sender.frames.best)]
 
     def read(self) -> Iterator[Batch]:
-        started, patience = time.monotonic(), 0.0
+        started, timeout = time.monotonic(), 0.0
         self.watermark = time.time_ns() - WRITING_DELAY
-        while time.monotonic() < started + _TURN_SECONDS:
-            if not (ready := [key.fileobj for key, _ in self._selector.select(patience)]):
+        while time.monotonic() < started + _MAX_READ_SECONDS:
+            if not (ready := [key.fileobj for key, _ in self._selector.select(timeout)]):
                 break
             for connection in [one for one in self._senders if one in ready]:
                 yield from self._receive(connection)
             if self._server in ready:
                 self._accept()
-            patience = _REFILL_SECONDS
+            timeout = _REFILL_SECONDS
         for connection, sender in list(self._senders.items()):
-            if not sender.frames.has_started and sender.since < started - HANDSHAKE_SECONDS:
+            if not sender.frames.has_started and sender.connected_at < started - HANDSHAKE_SECONDS:
                 self._drop(connection, f"it sent no START in {HANDSHAKE_SECONDS} s")
         yield self.with_corrected_times(self.sink.take())
 
@@ -98,6 +107,7 @@ class DnstapServer(LiveSource):
                 self._drop(connection, f"the limit is {MAX_SENDERS} senders")
 
     def _receive(self, connection: socket.socket) -> Iterator[Batch]:
+        """Parse what one sender has sent, and answer its handshake. Drop the sender on an error."""
         sender = self._senders[connection]
         try:
             if not (received := connection.recv(_READ_BYTES)):
@@ -122,6 +132,7 @@ class DnstapServer(LiveSource):
             self._drop(connection)
 
     def _drop(self, connection: socket.socket, fault: str = "") -> None:
+        """Close a sender's connection, and log the fault, if any, with a rate limit."""
         sender = self._senders.pop(connection)
         self._selector.unregister(connection)
         connection.close()
@@ -131,18 +142,20 @@ class DnstapServer(LiveSource):
 
 
 def _listen(address: Path | tuple[str, int]) -> socket.socket:
+    """Return a listening TCP or Unix socket, replacing a stale Unix socket file."""
     if not isinstance(address, Path):
         family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         return socket.create_server(address, family=family)
     if address.is_socket():
         with socket.socket(socket.AF_UNIX) as probe:
             probe.setblocking(False)
-            if probe.connect_ex(os.fspath(address)) == errno.ECONNREFUSED:  # A crash left it.
+            # Nothing listens, so the socket file is left over from a crash.
+            if probe.connect_ex(os.fspath(address)) == errno.ECONNREFUSED:
                 address.unlink()
     server = socket.socket(socket.AF_UNIX)
     try:
         server.bind(os.fspath(address))
-        address.chmod(0o660)  # Whoever can write to it can make up queries.
+        address.chmod(0o660)  # Anyone who can write to the socket can forge queries.
         server.listen()
     except OSError:
         server.close()

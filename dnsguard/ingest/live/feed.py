@@ -1,4 +1,4 @@
-"""Any number of live sources as one stream of batches in order of time."""
+"""Merges any number of live sources into one stream of batches in time order."""
 
 import hashlib
 import logging
@@ -23,44 +23,52 @@ from dnsguard.ingest.stats import LOST, ParseStats
 
 log = logging.getLogger(__name__)
 
-MAX_DELAY_SECONDS = 15  # No row waits longer for a source that is behind.
-_BEHIND = 5 * SECOND
+MAX_DELAY_SECONDS = 15  # The longest that a row waits for a source that is behind.
+_BEHIND = 5 * SECOND  # A source whose watermark is older than this is catching up.
 _PAUSE_SECONDS = 0.05  # Larger batches cost less than waking for each packet.
-_JUDGED_RECORDS, _RECORDS_WITHOUT_QUERY = 100, 1000
+# The fewest records from which to judge a source's error rate, and the number of records after
+# which a source without any query gets a warning.
+_MIN_SAMPLE_RECORDS, _RECORDS_WITHOUT_QUERY = 100, 1000
 
 
-class _Watch:
-    """Tells the operator when a source gives no queries, or starts to give broken records."""
+class _SourceMonitor:
+    """Warns the operator when a source yields no queries, or starts to yield unparsable records."""
 
     def __init__(self, source: LiveSource) -> None:
-        self._source, self._said = source, set[str]()
-        self._judged, self._was_broken, self._unreadable_periods = ParseStats(), False, 0
+        self._source, self._logged = source, set[str]()
+        self._last_stats, self._was_broken, self._unreadable_periods = ParseStats(), False, 0
 
-    def look(self) -> None:
+    def check(self) -> None:
+        """Log any new warnings about the source, and count a log without queries as a loss."""
         source = self._source
-        notes, recent = source.notes(), ParseStats(source.stats.counts - self._judged.counts)
+        notes, recent = source.notes(), ParseStats(source.stats.counts - self._last_stats.counts)
         if source.stats.read >= _RECORDS_WITHOUT_QUERY and not source.stats.used:
             notes.append(f"It has given no query. {hint(source.stats)}")
-            if source.is_log and recent.read >= _JUDGED_RECORDS:
-                source.stats.counts[LOST] += 1  # How many is unknown, but the bound is degraded.
+            if source.is_log and recent.read >= _MIN_SAMPLE_RECORDS:
+                # The number of lost queries is unknown, but any loss marks the bound as degraded.
+                source.stats.counts[LOST] += 1
         if source.stats.unreadable_periods > self._unreadable_periods:
             self._unreadable_periods = source.stats.unreadable_periods
             log.warning("%s: %s", source.name, BECAME_UNREADABLE)
         for note in notes:
-            if note not in self._said:
-                self._said.add(note)
+            if note not in self._logged:
+                self._logged.add(note)
                 log.warning("%s: %s", source.name, note)
-        if recent.read >= _JUDGED_RECORDS:
+        if recent.read >= _MIN_SAMPLE_RECORDS:
             if recent.is_largely_unparsed and not self._was_broken:
                 log.warning("Much of %s has recently been unreadable: %s.", source.name, recent)
-            self._judged, self._was_broken = (
+            self._last_stats, self._was_broken = (
                 ParseStats.total([source.stats]),
                 recent.is_largely_unparsed,
             )
 
 
 class Feed:
-    """Iterate once. A batch comes about 20 times a second, even if empty, so that time moves on."""
+    """The merged batches of all live sources, deduplicated unless `keeps_copies` is set.
+
+    A feed can be iterated only once. It yields a batch about 20 times a second, even an empty one,
+    so that the detector's time advances.
+    """
 
     def __init__(
         self,
@@ -69,15 +77,19 @@ class Feed:
         *,
         keeps_copies: bool = False,
     ) -> None:
-        self._sources, self._watches = sources, list(map(_Watch, sources))
-        self._held, self._deduplicator = ReorderBuffer(), Deduplicator(is_on=not keeps_copies)
+        self._sources, self._monitors = sources, list(map(_SourceMonitor, sources))
+        self._reorder_buffer, self._deduplicator = (
+            ReorderBuffer(),
+            Deduplicator(is_on=not keeps_copies),
+        )
         self._deduplicator.resume(checkpoint := checkpoint or {})
         self._source_clocks = [SourceClock(checkpoint.get(_clock_key(s))) for s in sources]
         # The time that detection has reached. Rows from well before it are a backlog.
         self._current = int(checkpoint["clock"]["now"][0]) if "clock" in checkpoint else 0
         self._rewind(time.time_ns())
-        self._clock = time.time_ns()
-        self._arrivals: deque[tuple[float, int]] = deque()  # When rows came, and their last time.
+        self._wall_clock = time.time_ns()
+        # For each buffered batch: its monotonic arrival time and its newest timestamp.
+        self._arrivals: deque[tuple[float, int]] = deque()
         self._read_at = [-np.inf] * len(sources)
         self._is_stopping = self._wants_positions = self.has_ended = False
 
@@ -91,22 +103,28 @@ class Feed:
         return ", ".join(source.name for source in self._sources)
 
     def source_status(self) -> dict[str, bool]:
+        """Return whether each source is up, by name."""
         return {source.name: source.is_up for source in self._sources}
 
     def stop(self) -> None:
-        """End the batches once all that has arrived is read. A signal handler may call it."""
+        """End the iteration once all that has arrived is read. Safe in a signal handler."""
         self._is_stopping = True
 
     def request_positions(self) -> None:
-        """A coming batch will carry them, as the last one always does."""
+        """Ask for the sources' positions in an upcoming batch. The final batch always has them."""
         self._wants_positions = True
 
     def acknowledge(self, positions: Checkpoint) -> None:
+        """Tell every source that a checkpoint with these positions has been saved."""
         for source in self._sources:
             source.acknowledge(positions)
 
     def positions(self) -> Checkpoint:
-        """Only before the first batch: later, rows are in flight."""
+        """Return the checkpoint from which the sources would resume.
+
+        Call this only before the first batch. Later, rows may be buffered, so use
+        `request_positions`.
+        """
         found = {key: array for source in self._sources for key, array in source.position().items()}
         for source, clock in zip(self._sources, self._source_clocks, strict=True):
             found[_clock_key(source)] = clock.newest.copy()
@@ -117,70 +135,85 @@ class Feed:
         fault = None
         try:
             while not self._is_stopping:
-                yield from self._round()
-        except (OSError, InputError) as error:  # The other sources' rows are still owed.
+                yield from self._poll()
+        except (OSError, InputError) as error:  # Deliver the other sources' rows before raising.
             fault = error
         for index, source in enumerate(self._sources):
-            yield from self._hold(index, source.close())
+            yield from self._buffer(index, source.close())
         self.has_ended = True
         yield from self._release(NEVER)
-        yield self._tick(0, self.positions())
+        yield self._heartbeat(0, self.positions())
         if fault:
             raise fault
 
-    def _round(self) -> Iterator[Batch]:
-        earlier, self._clock = self._clock, time.time_ns()
-        if self._clock < earlier:  # It was set back, and what is held would wait for it.
+    def _poll(self) -> Iterator[Batch]:
+        """Poll the sources once; yield the rows that are ready, and then a heartbeat batch."""
+        earlier, self._wall_clock = self._wall_clock, time.time_ns()
+        # The system clock was set back. Release the buffered rows, which would otherwise wait for
+        # the clock to catch up.
+        if self._wall_clock < earlier:
             self._arrivals.clear()
             yield from self._release(NEVER)
-            self._rewind(self._clock)
-        slowest, lagging = self._until(), self._clock - _BEHIND
+            self._rewind(self._wall_clock)
+        slowest, lagging = self._watermark(), self._wall_clock - _BEHIND
         overdue = time.monotonic() - MAX_DELAY_SECONDS
         for index, source in enumerate(self._sources):
-            can_wait = slowest < source.watermark < lagging  # Of two old logs, the later one.
+            # When several sources are catching up, read the one that is furthest behind first.
+            can_wait = slowest < source.watermark < lagging
             if not can_wait or self._read_at[index] < overdue:
                 self._read_at[index] = time.monotonic()
-                yield from self._hold(index, source.read())
-                self._watches[index].look()
-        before = until = self._until()
+                yield from self._buffer(index, source.read())
+                self._monitors[index].check()
+        before = watermark = self._watermark()
         while self._arrivals and self._arrivals[0][0] < overdue:
             before = max(before, self._arrivals.popleft()[1] + 1)
         wants_positions, self._wants_positions = self._wants_positions, False
         yield from self._release(NEVER if wants_positions else before)
-        yield self._tick(until, self.positions() if wants_positions else None)
-        if until == slowest or until >= lagging:
+        yield self._heartbeat(watermark, self.positions() if wants_positions else None)
+        if watermark == slowest or watermark >= lagging:
             time.sleep(_PAUSE_SECONDS)
 
     def _rewind(self, time: int) -> None:
+        """Move the feed's time and every source's clock back to `time`, if they are later."""
         self._current = min(self._current, time)
         for clock in self._source_clocks:
             clock.rewind(time)
 
-    def _tick(self, until: int, positions: Checkpoint | None) -> Batch:
-        self._current = max(self._current, until)
-        return Batch(np.empty(0, QUERY), np.empty(0, np.uint8), until, positions)
+    def _heartbeat(self, watermark: int, positions: Checkpoint | None) -> Batch:
+        """Return an empty batch that carries the watermark and any positions."""
+        self._current = max(self._current, watermark)
+        return Batch(np.empty(0, QUERY), np.empty(0, np.uint8), watermark, positions)
 
-    def _until(self) -> int:
+    def _watermark(self) -> int:
+        """Return the earliest watermark of all the sources."""
         return min(source.watermark for source in self._sources)
 
-    def _hold(self, index: int, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _buffer(self, index: int, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Flag a source's backlog rows, and buffer its batches for merging.
+
+        If the only source is already in time order, yield its batches at once instead.
+        """
         for batch in filter(len, batches):
-            if 0 < batch.replayed_from < self._current - TIME_JUMP:  # Detection goes back with it.
+            # The batch replays older traffic, and the detector's time goes back to its start.
+            if 0 < batch.replayed_from < self._current - TIME_JUMP:
                 self._rewind(batch.replayed_from)
             self._source_clocks[index].mark_backlog(batch, self._current)
             if len(self._sources) == 1 and self._sources[0].is_in_order:
-                yield self._pass_on(batch)
+                yield self._emit(batch)
             else:
-                self._held.add(index, batch, batch.rows["time"].copy())
+                self._reorder_buffer.add(index, batch, batch.rows["time"].copy())
                 self._arrivals.append((time.monotonic(), int(batch.rows["time"].max())))
 
     def _release(self, before: int) -> Iterator[Batch]:
-        return map(self._pass_on, self._held.release(before))
+        """Return the buffered rows that are earlier than `before`, in order and deduplicated."""
+        return map(self._emit, self._reorder_buffer.release(before))
 
-    def _pass_on(self, batch: Batch) -> Batch:
+    def _emit(self, batch: Batch) -> Batch:
+        """Advance the feed's time to the batch's newest row, and return the batch deduplicated."""
         self._current = max(self._current, int(batch.rows["time"].max()))
         return self._deduplicator.deduplicate(batch)
 
 
 def _clock_key(source: LiveSource) -> str:
+    """Return the checkpoint key under which a source's newest timestamps are saved."""
     return f"newest-{hashlib.sha256(os.fsencode(source.name)).hexdigest()[:16]}"

@@ -1,4 +1,7 @@
-"""The live sources that a configuration names. Only their own kernels are loaded."""
+"""Checks and opens the live sources that a configuration names.
+
+Imports are deferred so that only the configured sources' JIT kernels are loaded.
+"""
 
 import importlib
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ from dnsguard.jit import load_all
 
 
 def check_sources(config: Config) -> None:
-    """Refuse at once, before any compiling, what can be seen to be wrong."""
+    """Raise InputError for an unusable interface or log, before any slow JIT compilation."""
     for interface in config.interfaces():
         from dnsguard.ingest.live.af_packet import check_interface
 
@@ -22,6 +25,7 @@ def check_sources(config: Config) -> None:
 
 
 def open_sources(config: Config, checkpoint: Checkpoint) -> list[LiveSource]:
+    """Load the JIT kernels, then open every configured source. Logs resume at the checkpoint."""
     for module, is_needed in (
         ("live.af_packet", config.interfaces()),
         ("logs.lines", config.follow),
@@ -30,7 +34,7 @@ def open_sources(config: Config, checkpoint: Checkpoint) -> list[LiveSource]:
     ):
         if is_needed:
             importlib.import_module(f"dnsguard.ingest.{module}")
-    load_all()  # Before anything opens, so that no packet waits for a compiler.
+    load_all()  # Compile before any source opens, so that no packet waits for the compiler.
     return list(_open(config, checkpoint))
 
 

@@ -1,4 +1,4 @@
-"""Finding the files that rotation has made of a log."""
+"""Finds the rotated and archived files of a log."""
 
 import re
 from collections.abc import Iterator
@@ -7,23 +7,29 @@ from pathlib import Path
 
 from dnsguard.core.times import DAY_SECONDS, SECOND
 
-_STAMP = r"[._-]+\d[\d.:_T+-]*"  # A number, a date, or the times of opening and closing.
-_PACKED = r"(\.(gz|bz2|xz|zst))?"
-_THREAD_FILE = re.compile(r"\.\d{1,3}\.json")  # Suricata's threads write these side by side.
+# A rotation suffix: a number, a date, or the times at which the file was opened and closed.
+_ROTATION = r"[._-]+\d[\d.:_T+-]*"
+_COMPRESSED = r"(\.(gz|bz2|xz|zst))?"
+# Suricata writes one such file for each thread; they are not rotated files.
+_THREAD_FILE = re.compile(r"\.\d{1,3}\.json")
 
 
 def is_rotated_name(log: Path, name: str) -> bool:
-    """Whether the name is the log's with a stamp, either after it or before its extension."""
+    """Return whether `name` is the log's name plus a rotation number or date.
+
+    The number or date may come before or after the extension, and the file may be compressed.
+    """
     stem, suffix = re.escape(log.stem), re.escape(log.suffix)
     if _THREAD_FILE.fullmatch(name.removeprefix(log.stem)):
         return False
-    return bool(re.fullmatch(f"{stem}({suffix}{_STAMP}|{_STAMP}{suffix}){_PACKED}", name))
+    return bool(re.fullmatch(f"{stem}({suffix}{_ROTATION}|{_ROTATION}{suffix}){_COMPRESSED}", name))
 
 
 def related_files(log: Path, since: int) -> list[tuple[int, Path]]:
-    """List the files that are named after the log, each with its time, the newest first.
+    """Return (modification time, path) for each file named after the log, newest first.
 
-    They lie beside the log, or in those of Zeek's archive folders that have changed since then.
+    The search covers the log's folder, and Zeek's archive folders that have changed recently enough
+    to hold a file written after `since`.
     """
     found = {}
     for folder in (log.parent, *_archive_folders(log, since)):
@@ -37,7 +43,10 @@ def related_files(log: Path, since: int) -> list[tuple[int, Path]]:
 
 
 def _archive_folders(log: Path, since: int) -> Iterator[Path]:
-    """Zeek writes to spool/NODE, which logs/current links to, and archives to logs/DATE."""
+    """Yield Zeek's daily archive folders that were modified later than a day before `since`.
+
+    Zeek writes to spool/NODE, which logs/current links to, and archives to logs/DATE.
+    """
     spool = log.parent.resolve().parent
     roots = [log.parent.parent] if log.parent.name == "current" else []
     roots += [spool.parent / "logs"] if spool.name == "spool" else []
