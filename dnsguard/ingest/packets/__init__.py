@@ -1,1 +1,1 @@
-"""Captured packets to DNS messages."""
+"""Extracts DNS messages from captured packets."""

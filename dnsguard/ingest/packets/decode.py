@@ -1,4 +1,7 @@
-"""Captured frames to rows: the link layer, IP and UDP. Checksums are never verified."""
+"""Decodes captured frames into query rows: the link layer, IP and UDP.
+
+Checksums are never verified.
+"""
 
 from typing import Annotated
 
@@ -53,25 +56,30 @@ from dnsguard.ingest.stats import CUT_SHORT, MALFORMED, OTHER_TRAFFIC, RESPONSE,
 from dnsguard.jit import Bytes, inline, kernel, noinline
 from dnsguard.jit.primitives import big_endian_16, big_endian_32, byte, load, to_i64
 
-# Where each frame lies. A link below 0 is minus the outcome of a record that cannot be read.
+# A frame's time, its bounds in the buffer, its link type, and the offset of the next record. For a
+# record that cannot be read, `link` is the negated outcome, such as -MALFORMED.
 FRAME = np.dtype([("time", "i8"), ("start", "i4"), ("end", "i4"), ("link", "i4"), ("next", "i4")])
 Frames = Annotated[np.ndarray, FRAME]
 
 
 @kernel
 def read_frames(
-    data: Bytes, frames: Frames, now: int, settled: int, sink: Sink, reassembly: ReassemblyTable
+    data: Bytes, frames: Frames, now: int, expiry_time: int, sink: Sink, reassembly: ReassemblyTable
 ) -> int:
-    """Read frames until the sink is full, and return how many.
+    """Decode frames until they run out or the sink is full, and return how many were decoded.
 
-    Then, at time `now`, give up on the pieces that have waited too long by `settled`.
+    After the last frame, abandon the streams and datagrams that have timed out by `expiry_time`. An
+    abandoned stream's bytes are charged at time `now`.
     """
     done = 0
     while has_room_for_record(sink):
-        if reassembly.marks[JOINED]:
+        if reassembly.counters[JOINED]:
             end, time = pop_joined(reassembly)
             source, start, link = reassembly.packet, PACKET_AT, BARE_IP_LINK
-        elif done < len(frames) and _time_at(frames, done) <= reassembly.marks[NEXT_EXPIRY]:
+        elif (
+            done < len(frames)
+            and _expiry_clock_at(frames, done) <= reassembly.counters[NEXT_EXPIRY]
+        ):
             frame, source, done = frames[done], data, done + 1
             start, end, link, time = (
                 to_i64(frame["start"]),
@@ -81,10 +89,10 @@ def read_frames(
             )
         else:
             is_last = done == len(frames)
-            if is_last and settled <= reassembly.marks[NEXT_EXPIRY]:
+            if is_last and expiry_time <= reassembly.counters[NEXT_EXPIRY]:
                 break
-            time = now if is_last else _time_at(frames, done)
-            _expire(time, settled if is_last else time, sink, reassembly)
+            time = now if is_last else _expiry_clock_at(frames, done)
+            _expire(time, expiry_time if is_last else time, sink, reassembly)
             continue
         outcome = _read_frame(source, start, end, link, time, sink, reassembly)
         sink.counts[outcome] += 1
@@ -92,27 +100,32 @@ def read_frames(
 
 
 @inline
-def _time_at(frames: np.ndarray, index: int) -> int:
-    """One frame from the future must not time out all that waits."""
+def _expiry_clock_at(frames: np.ndarray, index: int) -> int:
+    """Return the earlier of a frame's time and the next frame's time.
+
+    A single timestamp from the future must not time out everything that awaits reassembly.
+    """
     return int(min(frames[index]["time"], frames[min(index + 1, len(frames) - 1)]["time"]))
 
 
 @noinline
-def _expire(now: int, settled: int, sink: Sink, reassembly: ReassemblyTable) -> None:
+def _expire(now: int, expiry_time: int, sink: Sink, reassembly: ReassemblyTable) -> None:
+    """Abandon the streams and datagrams that were idle for over MAX_WAIT at `expiry_time`."""
     next_expiry = NEVER
     for index in range(len(reassembly.slots) - 1):
         slot = reassembly.slots[index]
         if not slot["held"] and not slot["is_waiting"]:
             continue
-        if slot["time"] + MAX_WAIT >= settled:
-            next_expiry = min(next_expiry, max(slot["time"] + MAX_WAIT, now + SECOND, settled))
+        if slot["time"] + MAX_WAIT >= expiry_time:
+            next_expiry = min(next_expiry, max(slot["time"] + MAX_WAIT, now + SECOND, expiry_time))
         elif index < MAX_STREAMS:
             give_up_stream(slot, max(now, slot["time"]), sink)
         else:
             give_up_datagram(reassembly, index, sink)
-            if reassembly.marks[JOINED]:  # The rest wait until this one is read.
+            # The other slots expire after this datagram has been parsed.
+            if reassembly.counters[JOINED]:
                 return
-    reassembly.marks[NEXT_EXPIRY] = next_expiry
+    reassembly.counters[NEXT_EXPIRY] = next_expiry
 
 
 @inline
@@ -125,7 +138,7 @@ def _read_frame(
     sink: Sink,
     reassembly: ReassemblyTable,
 ) -> int:
-    """Read the frame in data[at:end], and return its outcome."""
+    """Decode the frame in data[at:end] into the sink, and return its outcome."""
     if link == ETHERNET_LINK:
         layer = ETHERNET
     elif link in BARE_IP_LINKS:
@@ -140,13 +153,15 @@ def _read_frame(
     else:
         return UNKNOWN_LINK_TYPE if link >= 0 else -link
 
-    row, stop = blank_row(sink, time), end  # The packet was sent up to `stop`.
+    # The packet on the wire ended at `stop`; the captured part ends at `end`.
+    row, stop = blank_row(sink, time), end
     while at < end:
         if layer == ETHERNET:
             if at + 14 >= end:
                 return CUT_SHORT
             layer, at = big_endian_16(data, at + 12), at + 14
-        fragment = tag = 0  # As IPv4 has it: a flag for more, and the offset in eights.
+        # `fragment` has IPv4's layout: the More Fragments flag, then the offset in 8-byte units.
+        fragment = tag = 0
         if layer in (IPV4, IPV6):
             version = byte(data, at) >> 4
             if version != 4 and version != 6:
@@ -208,7 +223,8 @@ def _read_frame(
             continue
         if protocol == TCP:
             return read_segment(data, at, end, stop, is_reply, sink, reassembly)
-        # Bytes past a shorter UDP length still travel, so they count as trailing the message.
+        # The UDP length is ignored: bytes beyond it still cross the network, so they count as
+        # trailing bytes of the message.
         at, size, end = at + 8, min(stop - at - 8, 0xFFFF), min(end, at + 8 + 0xFFFF)
         if is_reply:
             return read_response(data, at, size, end, sink, row, ANSWER)
@@ -231,4 +247,5 @@ def _keep_claimed_response(sink: Sink, row: np.void, port: int, size: int) -> np
 
 @inline
 def _address(data: np.ndarray, at: int) -> tuple[int, int]:
+    """Return the IPv6 address at `at` as two 64-bit words."""
     return load(data, at, 8), load(data, at + 8, 8)

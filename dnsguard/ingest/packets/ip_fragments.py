@@ -1,7 +1,7 @@
-"""IP fragments (RFC 791, RFC 8200) to datagrams, which are then read as packets of their own.
+"""Reassembles IP fragments (RFC 791, RFC 8200) into datagrams, which are then parsed as packets.
 
-One that cannot be completed is read as a packet cut short: it gives its question if that is
-whole, and its sender is charged for all the length that it claims.
+A datagram that cannot be completed is parsed as a truncated packet: its question is used if the
+question is complete, and its sender is charged for the full length that the datagram claims.
 """
 
 import numpy as np
@@ -32,7 +32,8 @@ from dnsguard.ingest.stats import COUNTED_SEPARATELY, FRAGMENT, LOST, TOO_LONG
 from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import big_endian_16, copy_bytes, load, store
 
-# A joined datagram is its time, its size, an IPv6 header whatever it came with, and its payload.
+# A reassembled datagram is stored as its time, its size, an IPv6 header (also for IPv4 fragments),
+# and its payload.
 PACKET_AT = 16
 _PAYLOAD_AT = PACKET_AT + 40
 
@@ -50,15 +51,21 @@ def hold_fragment(
     sink: Sink,
     reassembly: ReassemblyTable,
 ) -> int:
-    """Take data[at:stop], captured as far as `end`. `tag` is the datagram's id, then protocol."""
+    """Buffer the fragment data[at:stop], captured as far as `end`, and return its outcome.
+
+    A datagram that the fragment completes is queued for parsing. `tag` is the datagram's id,
+    shifted left by 8 bits, with the IP protocol in the low byte.
+    """
     index, is_known = find_slot(reassembly.slots, MAX_STREAMS, MAX_DATAGRAMS, row, tag)
     datagram, end = reassembly.slots[index], max(at, min(end, at + WINDOW_BYTES - offset))
-    sink.counts[LOST] += not is_known and datagram["has_news"] != 0  # A flood has crowded it out.
+    # Evicting an unfinished datagram, as a flood of fragments does, counts as a loss.
+    sink.counts[LOST] += not is_known and datagram["has_new_data"] != 0
     if not is_known or differs(reassembly, index, offset, data, at, end, HELD):
         give_up_datagram(reassembly, index, sink)
         take_slot(reassembly, index)
-    # A mirror's late copy of a fragment waits like any other, but is no news if it stays alone.
-    datagram["has_news"] |= byte_state(reassembly, index, offset) == EMPTY or differs(
+    # A port mirror may repeat a fragment after its datagram was parsed. The duplicate is buffered
+    # like any fragment, but is not parsed again unless new data joins it.
+    datagram["has_new_data"] |= byte_state(reassembly, index, offset) == EMPTY or differs(
         reassembly, index, offset, data, at, end, DONE
     )
     datagram["time"] = row["time"]
@@ -66,19 +73,20 @@ def hold_fragment(
     datagram["seen_size"] = max(datagram["seen_size"], offset + stop - at)
     if not has_more:
         datagram["size"] = offset + stop - at
-    # One fragment of each datagram is counted by what becomes of the whole.
+    # The first fragment to arrive is counted later, under the outcome of the whole datagram.
     outcome = FRAGMENT if datagram["is_waiting"] else COUNTED_SEPARATELY
     datagram["is_waiting"] = True
     if 0 < min(datagram["size"], WINDOW_BYTES) <= datagram["held"]:
-        _release(reassembly, index, sink)
+        _queue_for_parsing(reassembly, index, sink)
     return outcome
 
 
 @inline
 def give_up_datagram(reassembly: ReassemblyTable, index: int, sink: Sink) -> None:
+    """Stop waiting for a datagram's fragments. Queue it as truncated if it has new data."""
     datagram = reassembly.slots[index]
-    if datagram["has_news"]:
-        _release(reassembly, index, sink)
+    if datagram["has_new_data"]:
+        _queue_for_parsing(reassembly, index, sink)
     elif datagram["is_waiting"]:
         sink.counts[FRAGMENT] += 1
     datagram["is_waiting"] = datagram["size"] = datagram["seen_size"] = 0
@@ -86,14 +94,14 @@ def give_up_datagram(reassembly: ReassemblyTable, index: int, sink: Sink) -> Non
 
 
 @noinline
-def _release(reassembly: ReassemblyTable, index: int, sink: Sink) -> None:
-    """Put all that precedes the first gap on the stack of joined datagrams."""
+def _queue_for_parsing(reassembly: ReassemblyTable, index: int, sink: Sink) -> None:
+    """Queue a datagram's bytes up to its first gap for parsing, and discard the rest."""
     datagram, out, at = (
         reassembly.slots[index],
         reassembly.joined,
-        reassembly.marks[JOINED] * JOINED_BYTES,
+        reassembly.counters[JOINED] * JOINED_BYTES,
     )
-    is_full = reassembly.marks[JOINED] == MAX_JOINED
+    is_full = reassembly.counters[JOINED] == MAX_JOINED
     size = 0 if is_full else copy_run(reassembly, index, 0, out, at + _PAYLOAD_AT)
     if size:
         claimed, protocol = datagram["seen_size"], datagram["tag"] & 0xFF
@@ -108,20 +116,24 @@ def _release(reassembly: ReassemblyTable, index: int, sink: Sink) -> None:
         store(out, at + PACKET_AT + 16, 8, datagram["client_lo"])
         store(out, at + PACKET_AT + 24, 8, datagram["server_hi"])
         store(out, at + PACKET_AT + 32, 8, datagram["server_lo"])
-        reassembly.marks[JOINED] += 1
+        reassembly.counters[JOINED] += 1
         mark_done(reassembly, index, 0, size)
-    else:  # With no first fragment it has no port, and no host would take it.
+    else:  # Either the stack is full, or the first fragment is missing.
+        # Without its first fragment a datagram has no port, and no host would accept it.
         sink.counts[TOO_LONG if is_full else FRAGMENT] += 1
     if datagram["held"]:
         empty_slot(datagram)
-    datagram["is_waiting"] = datagram["has_news"] = datagram["size"] = datagram["seen_size"] = 0
+    datagram["is_waiting"] = datagram["has_new_data"] = datagram["size"] = datagram["seen_size"] = 0
 
 
 @inline
 def pop_joined(reassembly: ReassemblyTable) -> tuple[int, int]:
-    """Move a datagram to `reassembly.packet`, from PACKET_AT on. Return its end and its time."""
-    reassembly.marks[JOINED] -= 1
-    at = reassembly.marks[JOINED] * JOINED_BYTES
+    """Pop a reassembled datagram into `reassembly.packet`; return its end offset and its time.
+
+    The IP header starts at PACKET_AT.
+    """
+    reassembly.counters[JOINED] -= 1
+    at = reassembly.counters[JOINED] * JOINED_BYTES
     end = load(reassembly.joined, at + 8, 8)
     copy_bytes(reassembly.joined, at, end, reassembly.packet, 0)
     return end, load(reassembly.joined, at, 8)

@@ -1,4 +1,4 @@
-"""pcap and pcapng files (draft-ietf-opsawg-pcap, draft-ietf-opsawg-pcapng)."""
+"""Reads pcap and pcapng files (draft-ietf-opsawg-pcap, draft-ietf-opsawg-pcapng)."""
 
 import struct
 from typing import Annotated
@@ -29,7 +29,8 @@ _Interfaces = Annotated[np.ndarray, _INTERFACE_ROW]
 
 
 @inline
-def _word(data: np.ndarray, at: int, is_big_endian: int) -> int:
+def _read_u32(data: np.ndarray, at: int, is_big_endian: int) -> int:
+    """Return the unsigned 32-bit integer at `at`, in the file's byte order."""
     return big_endian_32(data, at) if is_big_endian else load(data, at, 4)
 
 
@@ -37,14 +38,21 @@ def _word(data: np.ndarray, at: int, is_big_endian: int) -> int:
 def _list_pcap(
     data: Bytes, is_big_endian: int, link: int, unit: int, header: int, frames: Frames
 ) -> int:
-    """List whole records, and return how many."""
+    """Fill `frames` with the complete pcap records at the start of `data`; return how many.
+
+    `unit` is the nanoseconds in a timestamp's fractional unit, and `header` is the size of a
+    record's header.
+    """
     at = count = 0
     while at + header <= len(data) and count < len(frames):
-        size = _word(data, at + 8, is_big_endian)
+        size = _read_u32(data, at + 8, is_big_endian)
         end = at + header + size
         if end > len(data) or size > MAX_RECORD:
             break
-        time = _word(data, at, is_big_endian) * SECOND + _word(data, at + 4, is_big_endian) * unit
+        time = (
+            _read_u32(data, at, is_big_endian) * SECOND
+            + _read_u32(data, at + 4, is_big_endian) * unit
+        )
         frame = frames[count]
         frame["time"], frame["start"], frame["link"] = time, at + header, link
         frame["end"] = frame["next"] = at = end
@@ -56,14 +64,17 @@ def _list_pcap(
 def _list_pcapng(
     data: Bytes, is_big_endian: int, interfaces: _Interfaces, time: int, frames: Frames
 ) -> int:
-    """List whole packet blocks up to a block of another kind, and return how many."""
+    """Fill `frames` with the complete packet blocks at the start of `data`; return how many.
+
+    Listing stops at a block of another type. `time` is the previous packet's timestamp, or -1.
+    """
     at = count = 0
     while at + 12 <= len(data) and count < len(frames):
-        kind, size = _word(data, at, is_big_endian), _word(data, at + 4, is_big_endian)
+        kind, size = _read_u32(data, at, is_big_endian), _read_u32(data, at + 4, is_big_endian)
         is_whole = 12 <= size <= min(MAX_RECORD, len(data) - at)
         if kind not in (_PACKET, _SIMPLE_PACKET, _OLD_PACKET) or not is_whole:
             break
-        if _word(data, at + size - 4, is_big_endian) != size:
+        if _read_u32(data, at + size - 4, is_big_endian) != size:
             break
         frame = frames[count]
         frame["time"], frame["next"] = time, at + size
@@ -76,23 +87,32 @@ def _list_pcapng(
 def _describe_block(
     data: np.ndarray, at: int, size: int, is_big_endian: int, interfaces: np.ndarray, frame: np.void
 ) -> int:
-    """Fill in the frame's place and time, and return its link."""
-    kind = _word(data, at, is_big_endian)
+    """Set a frame's bounds and time from a pcapng packet block, and return its link type.
+
+    For a block that cannot be used, return -MALFORMED or -NO_TIME.
+    """
+    kind = _read_u32(data, at, is_big_endian)
     if size < (16 if kind == _SIMPLE_PACKET else 32) or not len(interfaces):
         return -MALFORMED
-    if kind == _SIMPLE_PACKET:  # It has no time of its own, so it keeps that of the one before.
-        captured = min(_word(data, at + 8, is_big_endian), size - 16, interfaces[0]["snap_length"])
+    # A Simple Packet Block has no timestamp, so the frame keeps the previous packet's time.
+    if kind == _SIMPLE_PACKET:
+        captured = min(
+            _read_u32(data, at + 8, is_big_endian), size - 16, interfaces[0]["snap_length"]
+        )
         frame["start"], frame["end"] = at + 12, at + 12 + captured
         return int(interfaces[0]["link"]) if frame["time"] >= 0 else -NO_TIME
-    number, captured = _word(data, at + 8, is_big_endian), _word(data, at + 20, is_big_endian)
+    number, captured = (
+        _read_u32(data, at + 8, is_big_endian),
+        _read_u32(data, at + 20, is_big_endian),
+    )
     if kind == _OLD_PACKET:
         number = big_endian_16(data, at + 8) if is_big_endian else load(data, at + 8, 2)
     if number >= len(interfaces) or captured > size - 32:
         return -MALFORMED
-    interface, high = interfaces[number], _word(data, at + 12, is_big_endian)
+    interface, high = interfaces[number], _read_u32(data, at + 12, is_big_endian)
     if high >= 2**31:
         return -NO_TIME
-    units = high << 32 | _word(data, at + 16, is_big_endian)
+    units = high << 32 | _read_u32(data, at + 16, is_big_endian)
     whole, part = divmod(units, interface["units_per_second"])
     seconds = whole + interface["offset_seconds"]
     if not 0 <= seconds < _LAST_SECOND:
@@ -103,12 +123,15 @@ def _describe_block(
 
 
 class _Capture(FormatReader):
+    """The base of both capture readers: decodes frames, and reassembles fragments and TCP."""
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self.links, self.time = set[int](), -1
         self.frames, self._reassembly = np.empty(BATCH_ROWS, FRAME), ReassemblyTable.empty()
 
     def read_listed(self, count: int, sink: Sink) -> int:
+        """Decode up to `count` of `self.frames`, and return how many input bytes they covered."""
         done = read_frames(self.stream.data, self.frames[:count], 0, 0, sink, self._reassembly)
         if not done:
             return 0
@@ -116,6 +139,7 @@ class _Capture(FormatReader):
         return int(self.frames[done - 1]["next"])
 
     def flush(self, sink: Sink) -> None:
+        """Time out all incomplete streams and datagrams, because the input has ended."""
         read_frames(self.stream.data, self.frames[:0], self.time, NEVER, sink, self._reassembly)
 
     def notes(self) -> list[str]:
@@ -124,6 +148,8 @@ class _Capture(FormatReader):
 
 
 class Pcap(_Capture):
+    """A reader of classic pcap files."""
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         header = stream.need(24)
@@ -141,11 +167,13 @@ class Pcap(_Capture):
         if count:
             return self.read_listed(count, sink)
         if len(data) >= 16:
-            _check_size(_word(data, 8, self.is_big_endian), 0)
+            _check_size(_read_u32(data, 8, self.is_big_endian), 0)
         return 0
 
 
 class Pcapng(_Capture):
+    """A reader of pcapng files."""
+
     def __init__(self, stream: Stream) -> None:
         super().__init__(stream)
         self.order, self.interfaces = "<", np.zeros(0, _INTERFACE_ROW)
@@ -171,6 +199,7 @@ class Pcapng(_Capture):
         return int(size)
 
     def _add_interface(self, body: bytes) -> None:
+        """Record the link type, snap length and clock of an Interface Description Block."""
         link, snap_length = struct.unpack_from(self.order + "H2xI", body)
         units_per_second, offset, at = 10**6, 0, 8
         while at + 4 <= len(body):
@@ -192,6 +221,7 @@ class Pcapng(_Capture):
         self.links.add(link)
 
 
-def _check_size(size: int, least: int) -> None:
-    if not least <= size <= MAX_RECORD:
+def _check_size(size: int, minimum: int) -> None:
+    """Raise CorruptInputError unless a record's size is between `minimum` and MAX_RECORD."""
+    if not minimum <= size <= MAX_RECORD:
         raise CorruptInputError(f"a record claims {size:,} bytes, and the limit is {MAX_RECORD:,}")

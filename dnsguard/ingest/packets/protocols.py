@@ -1,4 +1,4 @@
-"""The numbers of the protocols that a query may be wrapped in, from IANA's and tcpdump's lists."""
+"""Numbers of the protocols that can carry a DNS query, from IANA's and tcpdump's lists."""
 
 from dnsguard.core.addresses import IPV4_MAPPED
 from dnsguard.jit import inline
@@ -30,5 +30,5 @@ ENCAPSULATION_PORTS = (*VXLAN, GENEVE, GTP_U)
 
 @inline
 def mapped_ipv4(address: int) -> int:
-    """The second word of an IPv4 address, from its four bytes as loaded."""
-    return ((address ^ 2**31) - 2**31) << 32 | IPV4_MAPPED  # Signed, as words are.
+    """Return the low word of the IPv4-mapped IPv6 address, given the four bytes as loaded."""
+    return ((address ^ 2**31) - 2**31) << 32 | IPV4_MAPPED  # Address words are signed.

@@ -1,7 +1,8 @@
-"""The fixed table in which TCP streams and fragmented datagrams wait for their missing pieces.
+"""The fixed-size table that reassembles TCP streams and fragmented IP datagrams.
 
-A slot is a circular window on one stream. Bytes stay in it after they are read, so that a
-retransmission is known by its content, and one that differs is not mistaken for a copy.
+Each slot is a circular buffer for one stream or datagram. Bytes stay in the buffer after they are
+parsed, so that a retransmission is recognised by its content, and a segment with different content
+is not mistaken for a duplicate.
 """
 
 from typing import Annotated, NamedTuple
@@ -17,58 +18,80 @@ from dnsguard.jit.set_associative import first_way
 
 MAX_STREAMS, MAX_DATAGRAMS = 1024, 256
 WINDOW_BYTES = 2**14
-MAX_WAIT = 30 * SECOND  # As long as Linux waits for a fragment.
-MAX_JOINED = 8  # Datagrams that are joined and not yet read. Only nested ones pile up.
+MAX_WAIT = 30 * SECOND  # Linux waits this long for a missing fragment.
+# The most reassembled datagrams that can wait to be parsed. Only nested fragmentation makes them
+# accumulate.
+MAX_JOINED = 8
 JOINED_BYTES = 64 + WINDOW_BYTES
 
-EMPTY, HELD, DONE = range(3)  # A byte's state.
+# The state of a buffered byte: not received, received but not yet parsed, or parsed.
+EMPTY, HELD, DONE = range(3)
+# Indexes into `ReassemblyTable.counters`: the time at which to look for timed-out slots next, and
+# the number of reassembled datagrams that wait to be parsed.
 NEXT_EXPIRY, JOINED = range(2)
 _ONES = 0x01010101
-_WAYS, _WANTED = 8, MAX_STREAMS + MAX_DATAGRAMS
+# The table is set-associative. The slot after all the real ones holds the last lookup's key.
+_WAYS, _KEY_SLOT = 8, MAX_STREAMS + MAX_DATAGRAMS
 
 _SLOT = np.dtype(
     [
         (name, "i8")
         for name in (
             *("time", "client_hi", "client_lo", "server_hi", "server_lo", "port"),
-            "tag",  # With the addresses, what tells it from others.
-            *("low", "top"),  # The window holds these places, and those between.
-            "held",  # How many of its bytes are HELD.
-            *("origin", "has_origin", "message_start", "message_end", "is_reply"),  # Of a stream.
-            # Where its last search ended, goes on, and can succeed.
+            "tag",  # The rest of the key: a stream's ports, or a datagram's id and protocol.
+            *("low", "top"),  # The buffer covers the offsets from low up to top.
+            "held",  # The number of bytes in the state HELD.
+            # TCP only: the sequence number of offset 0, whether a SYN gave that number, the offsets
+            # of the last message found, and whether the server is the sender.
+            *("origin", "has_origin", "message_start", "message_end", "is_reply"),
+            # TCP only: the offset at which the last search for messages ended, the offset at which
+            # the next search resumes, and the offset that the data must reach before a search can
+            # succeed.
             *("run_end", "resume", "wake"),
-            "credit",  # How many more bytes may be searched.
-            *("seen_size", "size", "is_waiting", "has_news"),  # Of a datagram.
+            "credit",  # TCP only: how many more bytes may be searched for messages.
+            # Datagrams only: the furthest end of any fragment, the total size (0 until the last
+            # fragment arrives), whether any fragment is pending, and whether any pending fragment
+            # is more than a duplicate.
+            *("seen_size", "size", "is_waiting", "has_new_data"),
         )
     ]
 )
 
 
 class ReassemblyTable(NamedTuple):
-    slots: Annotated[np.ndarray, _SLOT]  # Streams, datagrams, and last the one being looked for.
-    content: Bytes
-    states: Bytes
-    joined: Bytes  # A stack of datagrams.
-    packet: Bytes  # The one of them that is being read.
-    run: Bytes  # A stretch of a stream, in one piece.
-    marks: Ints
+    slots: Annotated[np.ndarray, _SLOT]  # Streams, then datagrams, then the lookup key.
+    content: Bytes  # Every slot's circular buffer, end to end.
+    states: Bytes  # EMPTY, HELD or DONE for each byte of `content`.
+    joined: Bytes  # A stack of reassembled datagrams that wait to be parsed.
+    packet: Bytes  # The reassembled datagram that is being parsed.
+    run: Bytes  # Scratch space for a contiguous copy of part of a stream.
+    counters: Ints
 
     @staticmethod
     def empty() -> "ReassemblyTable":
-        sizes = *[_WANTED * WINDOW_BYTES] * 2, MAX_JOINED * JOINED_BYTES, JOINED_BYTES, WINDOW_BYTES
+        sizes = (
+            *[_KEY_SLOT * WINDOW_BYTES] * 2,
+            MAX_JOINED * JOINED_BYTES,
+            JOINED_BYTES,
+            WINDOW_BYTES,
+        )
         content, states, joined, packet, run = (np.empty(size, np.uint8) for size in sizes)
-        slots, marks = np.zeros(_WANTED + 1, _SLOT), np.array([NEVER, 0])
-        return ReassemblyTable(slots, content, states, joined, packet, run, marks)
+        slots, counters = np.zeros(_KEY_SLOT + 1, _SLOT), np.array([NEVER, 0])
+        return ReassemblyTable(slots, content, states, joined, packet, run, counters)
 
 
 @noinline
 def find_slot(
     slots: np.ndarray, first: int, count: int, row: np.void, tag: int
 ) -> tuple[int, bool]:
-    """The slot of these addresses and this tag, or else the one to give way; and which it is."""
-    wanted = slots[_WANTED]
-    copy_endpoints(row, wanted)
-    wanted["time"], wanted["tag"] = row["time"], tag
+    """Look up the row's addresses and `tag` among `count` slots from `first`.
+
+    Return the matching slot's index and True, or else the index of the slot to evict and False. The
+    least recently used slot is evicted, but one with unparsed bytes counts as MAX_WAIT newer.
+    """
+    key = slots[_KEY_SLOT]
+    copy_endpoints(row, key)
+    key["time"], key["tag"] = row["time"], tag
     mixed = fold(avalanche(row["client_lo"] ^ tag), row["server_lo"] | 1)
     first += first_way(mixed >> 8, count, _WAYS)
     chosen, lowest = first, NEVER
@@ -82,33 +105,38 @@ def find_slot(
             | slot["server_lo"] ^ row["server_lo"]
         ):
             return index, True
-        worth = slot["time"] + (MAX_WAIT if slot["held"] else 0)
-        if worth < lowest:
-            chosen, lowest = index, worth
+        priority = slot["time"] + (MAX_WAIT if slot["held"] else 0)
+        if priority < lowest:
+            chosen, lowest = index, priority
     return chosen, False
 
 
 @inline
 def take_slot(reassembly: ReassemblyTable, index: int) -> None:
-    """Give a slot, blank, to what `find_slot` last looked for."""
-    reassembly.slots[index] = reassembly.slots[_WANTED]
+    """Reset a slot, and assign it to the key that `find_slot` last looked up."""
+    reassembly.slots[index] = reassembly.slots[_KEY_SLOT]
 
 
 @inline
 def empty_slot(slot: np.void) -> None:
+    """Discard a slot's buffered bytes, and keep its key."""
     slot["low"], slot["held"] = slot["top"], 0
 
 
 @inline
-def cell(index: int, place: int) -> int:
-    return index * WINDOW_BYTES + (place & WINDOW_BYTES - 1)
+def cell(index: int, offset: int) -> int:
+    """Return the index into `content` and `states` of the byte at `offset` in slot `index`."""
+    return index * WINDOW_BYTES + (offset & WINDOW_BYTES - 1)
 
 
 @inline
-def byte_state(reassembly: ReassemblyTable, index: int, place: int) -> int:
+def byte_state(reassembly: ReassemblyTable, index: int, offset: int) -> int:
+    """Return the state of the byte at `offset` in a slot: EMPTY if it is outside the buffer."""
     slot = reassembly.slots[index]
     return (
-        byte(reassembly.states, cell(index, place)) if slot["low"] <= place < slot["top"] else EMPTY
+        byte(reassembly.states, cell(index, offset))
+        if slot["low"] <= offset < slot["top"]
+        else EMPTY
     )
 
 
@@ -116,23 +144,26 @@ def byte_state(reassembly: ReassemblyTable, index: int, place: int) -> int:
 def differs(
     reassembly: ReassemblyTable,
     index: int,
-    place: int,
+    offset: int,
     data: np.ndarray,
     at: int,
     end: int,
-    kind: int,
+    state_mask: int,
 ) -> bool:
-    """Whether data[at:end], put at `place`, would change a byte whose state is in `kind`."""
-    for step in range(min(end - at, reassembly.slots[index]["top"] - place)):
-        is_other = byte(reassembly.content, cell(index, place + step)) != byte(data, at + step)
-        if is_other and byte_state(reassembly, index, place + step) & kind:
+    """Return whether data[at:end], at `offset`, conflicts with a byte in a `state_mask` state."""
+    for step in range(min(end - at, reassembly.slots[index]["top"] - offset)):
+        is_different = byte(reassembly.content, cell(index, offset + step)) != byte(data, at + step)
+        if is_different and byte_state(reassembly, index, offset + step) & state_mask:
             return True
     return False
 
 
 @noinline
 def _clear(states: np.ndarray, index: int, start: int, stop: int) -> int:
-    """Make a range EMPTY, and return how much of it was HELD. By words, as a gap may be wide."""
+    """Mark a range of a slot's bytes EMPTY, and return how many of them were HELD.
+
+    The range is cleared four bytes at a time, because a gap in a stream may be wide.
+    """
     held = 0
     while start < stop:
         at = cell(index, start)
@@ -149,39 +180,43 @@ def _clear(states: np.ndarray, index: int, start: int, stop: int) -> int:
 def put(
     reassembly: ReassemblyTable,
     index: int,
-    place: int,
+    offset: int,
     data: np.ndarray,
     at: int,
     end: int,
-    kept: int,
+    keep_mask: int,
 ) -> tuple[int, int]:
-    """Hold data[at:end] at `place`, but leave alone each byte whose state is in `kept`.
+    """Buffer data[at:end] at `offset`, without overwriting bytes whose state is in `keep_mask`.
 
-    Return how many bytes were taken, and how many held ones the window left behind.
+    Return how many bytes were stored, and how many unparsed bytes were dropped as the circular
+    buffer moved forward.
     """
-    slot, stop, taken = reassembly.slots[index], place + end - at, 0
-    lapped = min(slot["low"] + WINDOW_BYTES, stop)  # From here on, the cells were in use.
-    _clear(reassembly.states, index, slot["top"], lapped)
-    lost = _clear(reassembly.states, index, max(lapped, slot["top"]), stop)
-    _clear(reassembly.states, index, place, slot["low"])
+    slot, stop, stored = reassembly.slots[index], offset + end - at, 0
+    # From this offset on, the buffer wraps onto bytes that were in use.
+    wrap_at = min(slot["low"] + WINDOW_BYTES, stop)
+    _clear(reassembly.states, index, slot["top"], wrap_at)
+    lost = _clear(reassembly.states, index, max(wrap_at, slot["top"]), stop)
+    _clear(reassembly.states, index, offset, slot["low"])
     slot["top"] = max(slot["top"], stop)
-    slot["low"] = max(min(slot["low"], place), slot["top"] - WINDOW_BYTES)
+    slot["low"] = max(min(slot["low"], offset), slot["top"] - WINDOW_BYTES)
     for step in range(end - at):
-        target = cell(index, place + step)
-        if not byte(reassembly.states, target) & kept:
+        target = cell(index, offset + step)
+        if not byte(reassembly.states, target) & keep_mask:
             store(reassembly.content, target, 1, byte(data, at + step))
             store(reassembly.states, target, 1, HELD)
-            taken += 1
-    slot["held"] += taken - lost
-    reassembly.marks[NEXT_EXPIRY] = min(reassembly.marks[NEXT_EXPIRY], slot["time"] + MAX_WAIT)
-    return taken, lost
+            stored += 1
+    slot["held"] += stored - lost
+    reassembly.counters[NEXT_EXPIRY] = min(
+        reassembly.counters[NEXT_EXPIRY], slot["time"] + MAX_WAIT
+    )
+    return stored, lost
 
 
 @inline
 def mark_done(reassembly: ReassemblyTable, index: int, start: int, stop: int) -> None:
-    """For bytes that are all HELD."""
-    for place in range(start, stop):
-        store(reassembly.states, cell(index, place), 1, DONE)
+    """Mark a range of a slot's bytes as parsed. Every byte in the range must be HELD."""
+    for offset in range(start, stop):
+        store(reassembly.states, cell(index, offset), 1, DONE)
     reassembly.slots[index]["held"] -= stop - start
 
 
@@ -189,7 +224,7 @@ def mark_done(reassembly: ReassemblyTable, index: int, start: int, stop: int) ->
 def copy_run(
     reassembly: ReassemblyTable, index: int, start: int, target: np.ndarray, at: int
 ) -> int:
-    """Copy the held bytes from `start` up to the first gap, and return how many."""
+    """Copy a slot's consecutive HELD bytes from `start` to target[at:], and return how many."""
     size = 0
     while byte_state(reassembly, index, start + size) == HELD:
         store(target, at + size, 1, byte(reassembly.content, cell(index, start + size)))

@@ -1,6 +1,7 @@
-"""DNS over TCP (RFC 7766): segments in any order to messages, with or without the handshake.
+"""Reassembles DNS messages from TCP segments (RFC 7766).
 
-Every byte that a client sends ends in a message, or is charged to it as unread.
+Segments may arrive in any order, with or without the handshake. Every byte that a client sends is
+either parsed as part of a message or charged to the client as unread.
 """
 
 import numpy as np
@@ -36,16 +37,18 @@ from dnsguard.ingest.stats import (
 from dnsguard.jit import inline, noinline
 from dnsguard.jit.primitives import big_endian_16, big_endian_32, byte
 
-MAX_MESSAGE = WINDOW_BYTES // 2  # Of a longer one, the rest is charged unread.
-# A stream so far out of order that its bytes are searched more often than this is given up.
-SEARCHES, _SEARCH_GIFT = 8, 256
-_RESPONSE_HEAD = HEADER_BYTES + MAX_NAME + 5
-_STEP = WINDOW_BYTES // 4
+MAX_MESSAGE = WINDOW_BYTES // 2  # The excess of a longer message is charged as unread.
+# A stream is abandoned if it is so far out of order that each byte is searched more than SEARCHES
+# times on average. Each stored chunk adds _SEARCH_BONUS bytes to that budget.
+SEARCHES, _SEARCH_BONUS = 8, 256
+_RESPONSE_HEAD = HEADER_BYTES + MAX_NAME + 5  # Only a response's header and question are parsed.
+_CHUNK_BYTES = WINDOW_BYTES // 4  # A large segment is buffered in chunks of this size.
 _SYN = 2
 
 
 @noinline
 def charge_stream(stream: np.void, size: int, time: int, sink: Sink) -> None:
+    """Charge `size` unread bytes to a stream's client, unless the server sent them."""
     if size > 0 and not stream["is_reply"]:
         row = blank_row(sink, time)
         copy_endpoints(stream, row)
@@ -62,45 +65,50 @@ def read_segment(
     sink: Sink,
     reassembly: ReassemblyTable,
 ) -> int:
-    """Read data[at:stop], captured as far as `end`. The sink's next row has its addresses."""
+    """Buffer a TCP segment, parse the DNS messages that it completes, and return its outcome.
+
+    The segment is data[at:stop], captured as far as `end`. The sink's next row must already hold
+    the segment's addresses and time.
+    """
     row = sink.rows[sink.filled[ROWS]]
     if at + 20 > end or byte(data, at + 12) < 0x50:
         outcome = CUT_SHORT if at + 20 > end else MALFORMED
         return RESPONSE if is_reply else keep_unread(sink, row, stop - at - 20, UNREAD, outcome)
     ports, time, is_syn = big_endian_32(data, at), row["time"], byte(data, at + 13) & _SYN != 0
     sequence, at = big_endian_32(data, at + 4) + is_syn, at + 4 * (byte(data, at + 12) >> 4)
-    end = max(at, min(end, at + 0xFFFF))  # No IP length says more, so the sink has room.
+    # No IP length field can claim more, and the cap ensures that the sink has room.
+    end = max(at, min(end, at + 0xFFFF))
     if stop <= at and not is_syn:
         return TCP_OVERHEAD
 
     index, is_known = find_slot(reassembly.slots, 0, MAX_STREAMS, row, ports)
     stream = reassembly.slots[index]
-    sink.counts[LOST] += not is_known and stream["held"] > 0 and not stream["is_reply"]  # A flood.
+    # Evicting a client's unparsed bytes, as a flood of connections does, counts as a loss.
+    sink.counts[LOST] += not is_known and stream["held"] > 0 and not stream["is_reply"]
     ahead = (sequence - stream["origin"] - stream["top"] + 2**31) % 2**32 - 2**31
-    place = stream["top"] + ahead
+    offset = stream["top"] + ahead
     if (
         not is_known
         or abs(ahead) > WINDOW_BYTES
-        or (is_syn and place != 0)
-        or differs(
-            reassembly, index, place, data, at, end, HELD | DONE
-        )  # The server may take either.
+        or (is_syn and offset != 0)
+        # The server may accept either version of conflicting bytes, so both are charged.
+        or differs(reassembly, index, offset, data, at, end, HELD | DONE)
     ):
         charge_stream(stream, stream["held"], time, sink)
         take_slot(reassembly, index)
-        stream["origin"], stream["is_reply"], place = sequence, is_reply, 0
+        stream["origin"], stream["is_reply"], offset = sequence, is_reply, 0
     stream["time"] = time
     stream["has_origin"] |= is_syn
 
     new_bytes = unread = messages = 0
-    for first in range(at, end, _STEP):
-        last, start = min(first + _STEP, end), place + first - at
-        taken, lost = put(reassembly, index, start, data, first, last, HELD | DONE)
-        new_bytes, unread = new_bytes + taken, unread + lost
-        if taken:
+    for first in range(at, end, _CHUNK_BYTES):
+        last, start = min(first + _CHUNK_BYTES, end), offset + first - at
+        stored, lost = put(reassembly, index, start, data, first, last, HELD | DONE)
+        new_bytes, unread = new_bytes + stored, unread + lost
+        if stored:
             is_cut = last == end and end < stop
             messages += _read_runs(reassembly, index, start, start + last - first, is_cut, sink)
-    unread += max(place + stop - at - max(place + end - at, stream["message_end"]), 0)
+    unread += max(offset + stop - at - max(offset + end - at, stream["message_end"]), 0)
     charge_stream(stream, unread, time, sink)
     if stream["credit"] < 0:
         give_up_stream(stream, time, sink)
@@ -113,24 +121,27 @@ def read_segment(
 
 @inline
 def _looks_like_a_message(run: np.ndarray, at: int, is_reply: int) -> bool:
-    """Whether a length and an ordinary header start here."""
+    """Return whether a length prefix and a plausible DNS header start at `at`."""
     if byte(run, at + 4) & 0xF8 != 0x80 * is_reply or big_endian_16(run, at) < HEADER_BYTES + 5:
         return False
     questions, answers = big_endian_16(run, at + 6), big_endian_16(run, at + 8)
-    authorities, additions = big_endian_16(run, at + 10), big_endian_16(run, at + 12)
+    authorities, additionals = big_endian_16(run, at + 10), big_endian_16(run, at + 12)
     if is_reply:
-        return questions == 1 and max(answers, authorities, additions) < 256
-    is_bare = answers == 0 and byte(run, at + 5) & 0x4F == 0
-    return is_bare and 1 <= questions <= 8 and authorities <= 1 and additions <= 2
+        return questions == 1 and max(answers, authorities, additionals) < 256
+    is_plain_query = answers == 0 and byte(run, at + 5) & 0x4F == 0
+    return is_plain_query and 1 <= questions <= 8 and authorities <= 1 and additionals <= 2
 
 
 @inline
 def _read_runs(
     reassembly: ReassemblyTable, index: int, start: int, stop: int, is_cut: bool, sink: Sink
 ) -> int:
-    """Read each whole message in the runs of held bytes that touch a range; return how many."""
+    """Parse the DNS messages in the runs of HELD bytes that touch start:stop; return how many.
+
+    An incomplete message waits for more data, unless the capture truncated the segment (`is_cut`).
+    """
     stream, run, messages = reassembly.slots[index], reassembly.run, 0
-    stream["credit"] += SEARCHES * (stop - start) + _SEARCH_GIFT
+    stream["credit"] += SEARCHES * (stop - start) + _SEARCH_BONUS
     if start != stream["run_end"]:
         while byte_state(reassembly, index, start - 1) == HELD:
             start -= 1
@@ -142,16 +153,16 @@ def _read_runs(
     while start < stop:
         size, at, end = copy_run(reassembly, index, start, run, 0), 0, 0
         while at < size:
-            place = start + at
-            if stream["message_start"] <= place < stream["message_end"]:
+            offset = start + at
+            if stream["message_start"] <= offset < stream["message_end"]:
                 at = min(stream["message_end"] - start, size)
-                mark_done(reassembly, index, place, start + at)
+                mark_done(reassembly, index, offset, start + at)
                 continue
             if at + 2 + HEADER_BYTES > size:
                 break
             length = big_endian_16(run, at)
-            is_boundary = byte_state(reassembly, index, place - 1) == DONE or (
-                place == 0 and stream["has_origin"] != 0
+            is_boundary = byte_state(reassembly, index, offset - 1) == DONE or (
+                offset == 0 and stream["has_origin"] != 0
             )
             if length < HEADER_BYTES or not (
                 is_boundary or _looks_like_a_message(run, at, stream["is_reply"])
@@ -169,7 +180,7 @@ def _read_runs(
             else:
                 outcome = read_query(run, at + 2, length, end, sink, row)
             sink.counts[outcome] += 1
-            stream["message_start"], stream["message_end"] = place, place + 2 + length
+            stream["message_start"], stream["message_end"] = offset, offset + 2 + length
             messages += 1
         stream["run_end"], stream["resume"], stream["wake"] = start + size, start + at, start + end
         stream["credit"] -= size
@@ -179,6 +190,7 @@ def _read_runs(
 
 @inline
 def give_up_stream(stream: np.void, time: int, sink: Sink) -> None:
+    """Charge a stream's unparsed bytes to its client as unread, and discard them."""
     charge_stream(stream, stream["held"], time, sink)
     empty_slot(stream)
     stream["wake"], stream["credit"] = stream["top"], 0
