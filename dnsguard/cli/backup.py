@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 @options.config
 def backup(file: Path, state: Path | None, config_file: Path | None) -> None:
     """Write the state to FILE, also while the daemon runs. It holds the secret."""
-    from dnsguard.cli.states import up_to_date
+    from dnsguard.cli.states import open_flushed_state
     from dnsguard.store.backup import back_up
 
-    with up_to_date(state, config_file) as (store, _):
+    with open_flushed_state(state, config_file) as (store, _):
         back_up(store, file)
     log.info("The state is in %s. Guard it: it holds the secret.", file)
 
@@ -30,9 +30,9 @@ def backup(file: Path, state: Path | None, config_file: Path | None) -> None:
 @options.config
 def restore(file: Path, state: Path | None, config_file: Path | None) -> None:
     """Make a state from a backup, in a directory that is empty or absent."""
-    from dnsguard.cli.states import named_folder
+    from dnsguard.cli.states import required_state_folder
     from dnsguard.config import load_config
     from dnsguard.store import backup
 
-    backup.restore(file, folder := named_folder(state, load_config(config_file)))
+    backup.restore(file, folder := required_state_folder(state, load_config(config_file)))
     log.info("The state is restored in %s.", folder)

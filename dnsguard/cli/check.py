@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import shlex
 import shutil
 import sys
 import textwrap
@@ -85,7 +86,7 @@ def _check_state(folder: Path, config: "Config") -> Iterator[_Finding]:
     """Check the state directory's permissions, free disk space and integrity."""
     from dnsguard.core.formatting import bytes_text
     from dnsguard.render.status import status_line
-    from dnsguard.store.files import unusable_part
+    from dnsguard.store.files import first_inaccessible_path
     from dnsguard.store.store import Store
 
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))  # noqa: PTH110
@@ -94,22 +95,24 @@ def _check_state(folder: Path, config: "Config") -> Iterator[_Finding]:
         return
     if (free := shutil.disk_usage(nearest).free) < config.state_mib * 2**20:
         yield "note", "Disk", f"{bytes_text(free)} is free, which is less than state_mib."
-    if part := unusable_part(folder):
-        fix = f"chown -R --reference={folder}/ {folder}/ && chmod -R u+rwX {folder}/"
+    if part := first_inaccessible_path(folder):
+        quoted = shlex.quote(f"{folder}/")
+        fix = f"chown -R --reference={quoted} {quoted} && chmod -R u+rwX {quoted}"
         yield "FAIL", "State", f"The owner of {folder} cannot use {part}. Run: {fix}"
         return
     if not (folder / "state.db").exists():
         yield "ok", "State", f"{folder} will be made at the first start."
         return
     try:
-        with Store(folder, is_checked=True) as store:
+        with Store(folder, checks_integrity=True) as store:
             store.checkpoint(), store.has_pseudonyms(config)
             running = " The daemon is running." * store.has_writer()
             yield "ok", "State", f"{folder} is whole. {status_line(store.model())}{running}"
     except InputError as error:
         yield "FAIL", "State", str(error)
     if exposed := [p for p in folder.rglob("*") if p.is_file() and p.stat().st_mode & 0o077]:
-        yield "FAIL", "Secrecy", f"Others can read {exposed[0]}. Run: chmod -R go= {folder}"
+        fix = f"chmod -R go= {shlex.quote(str(folder))}"
+        yield "FAIL", "Secrecy", f"Others can read {exposed[0]}. Run: {fix}"
 
 
 def _check_capture(
@@ -131,7 +134,7 @@ def _check_capture(
         if config.fleet.server:
             yield "ok", "Fleet", _probe_fleet(config)
             return
-        if is_held(folder) and config.is_fed_once():
+        if is_held(folder) and config.has_exclusive_source():
             yield "note", "Capture", "The running daemon holds the listener. See its metrics."
             return
         check_sources(config)
@@ -152,7 +155,7 @@ def _probe_fleet(config: "Config") -> str:
     from dnsguard.fleet.connection import probe
 
     probe(config.fleet)
-    return f"{config.fleet.shown_server()} has the stream."
+    return f"{config.fleet.redacted_servers()} has the stream."
 
 
 def _check_outputs(config: "Config", folder: Path) -> Iterator[_Finding]:

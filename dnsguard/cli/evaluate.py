@@ -32,7 +32,7 @@ def evaluate(
     as_json: bool,
     config_file: Path | None,
 ) -> None:
-    """Set attackers on dnsguard and its rivals, in your own traffic.
+    """Set attackers on dnsguard and other detectors, in your own traffic.
 
     It learns on the earlier three quarters of a day or more, and tests on the rest. It works on
     files and sends nothing.

@@ -10,8 +10,8 @@ import click
 
 from dnsguard.cli import options
 from dnsguard.cli.source_options import (
-    access_options,
     live_sources,
+    nats_auth_options,
     take_sources,
     with_fleet,
     with_options,
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 @click.option("--to", "server", metavar="nats://HOST:PORT", help="The NATS server.")
 @click.option("--sensor", metavar="NAME", help="What incidents call this sensor.")
 @click.option("--spool", metavar="DIR", help="Where batches wait for the server.")
-@access_options
+@nats_auth_options
 @options.config
 def forward(
     names: list[str],
@@ -55,14 +55,14 @@ def forward(
 
     # Deduplication is left to the detector, which alone sees every sensor's copy of a query.
     if names:
-        inputs = Inputs.from_config(names, config, keeps_copies=True)
+        inputs = Inputs.from_config(names, config, keeps_duplicates=True)
         with Forwarder(fleet, fleet.sensor) as forwarder:
             forwarder.send_files(inputs, with_progress(inputs))
         log_stats(inputs)
         return
     check_sources(config)
     with Forwarder(fleet, fleet.sensor) as forwarder:
-        feed = Feed(open_sources(config, forwarder.spool.positions()), keeps_copies=True)
+        feed = Feed(open_sources(config, forwarder.spool.positions()), keeps_duplicates=True)
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda *_: feed.stop())
         forwarder.send_live(feed, notify)

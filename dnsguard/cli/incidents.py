@@ -49,12 +49,12 @@ def list_(
 @options.config
 def show(incident_id: str, state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show an incident's evidence. The start of its ID is enough."""
-    from dnsguard.cli.states import up_to_date
+    from dnsguard.cli.states import open_flushed_state
     from dnsguard.outputs.ecs import incident_facts, incident_message
     from dnsguard.render.incidents import incident_text
     from dnsguard.triage.incident_io import load_incident
 
-    with up_to_date(state, config_file) as (store, _):
+    with open_flushed_state(state, config_file) as (store, _):
         incident = load_incident(store, record := store.incidents.by_id_prefix(incident_id))
     facts = {"message": incident_message(incident, at_trigger=False)}
     facts |= incident_facts(incident, record, record.closed is None)
@@ -74,7 +74,7 @@ def close(
 
     Benign traffic gets a baseline. An attack or an exercise is left out of learning.
     """
-    from dnsguard.cli.states import opened, relearn
+    from dnsguard.cli.states import opened, retrain_after_exclusion
     from dnsguard.core.formatting import bytes_text
     from dnsguard.core.keys import KEY_KINDS, key_text
     from dnsguard.model.bounds import daily_bounds
@@ -98,7 +98,7 @@ def close(
         else:
             log.warning("Its traffic is no longer in the history, so it gets no baseline.")
         if record.exclusion or before.exclusion:
-            relearn(store, config)
+            retrain_after_exclusion(store, config)
 
 
 @incidents.command()
@@ -127,11 +127,11 @@ def explain(
     key: bytes, at: int | None, state: Path | None, as_json: bool, config_file: Path | None
 ) -> None:
     """Say why a domain or a client did not alert, or which incidents it was part of."""
-    from dnsguard.cli.states import as_stored, up_to_date
+    from dnsguard.cli.states import as_stored, open_flushed_state
     from dnsguard.render.explanation import print_explanation
     from dnsguard.triage import explain
 
-    with up_to_date(state, config_file) as (store, config):
+    with open_flushed_state(state, config_file) as (store, config):
         if at is None:
             at = max((last - 1 for _, last in store.history.spans()), default=int(time.time()))
         facts = explain.explain(store, config, as_stored(key, store, config), at)

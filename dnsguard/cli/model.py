@@ -180,7 +180,7 @@ def exclude(
 
     It is still watched. Times are ISO 8601, in UTC unless they name a zone.
     """
-    from dnsguard.cli.states import as_stored, opened, relearn
+    from dnsguard.cli.states import as_stored, opened, retrain_after_exclusion
     from dnsguard.render.model_facts import exclusion_text
     from dnsguard.store.feedback import FOREVER
 
@@ -193,7 +193,7 @@ def exclude(
         with store.transaction():
             store.feedback.exclude(key and as_stored(key, store, config), first, last, reason)
             log.info("%s", exclusion_text(store.feedback.exclusions()[-1]))
-        relearn(store, config)
+        retrain_after_exclusion(store, config)
 
 
 @model.command()
@@ -202,9 +202,9 @@ def exclude(
 @options.config
 def include(number: int, state: Path | None, config_file: Path | None) -> None:
     """Undo the exclusion that `model show` lists under NUMBER, and learn again."""
-    from dnsguard.cli.states import opened, relearn
+    from dnsguard.cli.states import opened, retrain_after_exclusion
 
     with opened(state, config_file, access="edit") as (store, config):
         if not store.feedback.include(number):
             raise InputError(f"There is no exclusion {number}. `dnsguard model show` lists them.")
-        relearn(store, config)
+        retrain_after_exclusion(store, config)

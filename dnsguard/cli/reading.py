@@ -17,7 +17,7 @@ from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.model.bounds import bounds_of
 from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.pipeline import Pipeline
-from dnsguard.render.status import case_note
+from dnsguard.render.status import case_randomisation_note
 from dnsguard.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -102,14 +102,14 @@ def log_stats(inputs: Inputs) -> None:
     log.info("%s.", inputs.stats)
 
 
-def log_counts(inputs: Inputs, pipeline: Pipeline) -> Health:
+def log_run_summary(inputs: Inputs, pipeline: Pipeline) -> Health:
     """Log the input's statistics and the pipeline's warnings, and return the pipeline's health."""
     health = pipeline.health(inputs.stats.lost)
     log_stats(inputs)
     if late := pipeline.stats().late_queries:
         log.info("%s queries were out of order, and counted in a later window.", f"{late:,}")
     if health.case_randomisers:
-        log.info("%s", case_note(health.case_randomisers))
+        log.info("%s", case_randomisation_note(health.case_randomisers))
     if health.largest_evicted_bytes and bounds_of(pipeline.model).is_degraded(health):
         evicted = bytes_text(health.largest_evicted_bytes)
         log.warning("The bound is degraded: the key table evicted totals of up to %s.", evicted)

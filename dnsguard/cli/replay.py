@@ -59,7 +59,7 @@ def replay(
 
     An INPUT is a capture, a log or dnstap: a file, a folder, a pipe or -. The state never changes.
     """
-    from dnsguard.cli.reading import Replay, log_counts
+    from dnsguard.cli.reading import Replay, log_run_summary
     from dnsguard.config import load_config
     from dnsguard.ingest.files.inputs import Inputs
     from dnsguard.outputs.ecs import event_line, incident_event
@@ -91,7 +91,7 @@ def replay(
     log.info("%s", f"Windows: {windows:,}. Events: {count:,}. Incidents: {len(closings):,}.")
     if report:
         _write_report(report, closings, run, folder)
-    log_counts(run.inputs, run.pipeline)
+    log_run_summary(run.inputs, run.pipeline)
 
 
 def _write_report(path: Path, events: list[Any], run: "Replay", state: Path | None) -> None:
@@ -122,7 +122,7 @@ def queries(names: list[str], keep_copies: bool, config_file: Path | None) -> No
     from dnsguard.outputs.queries import query_lines
 
     inputs = Inputs.from_config(
-        names, load_config(config_file), keeps_copies=keep_copies, keeps_times=True
+        names, load_config(config_file), keeps_duplicates=keep_copies, keeps_times=True
     )
     with _binary_output() as out:
         out.writelines(map(query_lines, read_ahead(with_progress(inputs, prints_data=True))))
@@ -145,7 +145,7 @@ def windows(
     config_file: Path | None,
 ) -> None:
     """Print each window of a view as TSV: its features, and how the model judges it."""
-    from dnsguard.cli.reading import Replay, log_counts
+    from dnsguard.cli.reading import Replay, log_run_summary
     from dnsguard.config import load_config
     from dnsguard.ingest.files.inputs import Inputs
     from dnsguard.outputs.windows import WindowPrinter
@@ -163,4 +163,4 @@ def windows(
             pass
         printer.flush()
     log.info("%s", run.seed_note)
-    log_counts(run.inputs, run.pipeline)
+    log_run_summary(run.inputs, run.pipeline)

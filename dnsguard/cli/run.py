@@ -7,8 +7,8 @@ import click
 
 from dnsguard.cli import options
 from dnsguard.cli.source_options import (
-    access_options,
     live_sources,
+    nats_auth_options,
     take_sources,
     with_fleet,
     with_options,
@@ -20,7 +20,7 @@ from dnsguard.errors import InputError
 @click.command()
 @live_sources
 @click.option("--from", "server", metavar="nats://HOST:PORT", help="Take a fleet's queries.")
-@access_options
+@nats_auth_options
 @options.state
 @click.option("--seed", type=int, metavar="N", help="For tests: draws that anyone can guess.")
 @click.option("--metrics", metavar="HOST:PORT", help="Where Prometheus scrapes.")

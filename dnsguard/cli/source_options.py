@@ -57,7 +57,7 @@ _ACCESS_OPTIONS = {
 }
 
 
-def access_options(command: Callable[..., None]) -> Callable[..., None]:
+def nats_auth_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the options for NATS credentials and TLS to a command."""
     for name, about in reversed(_ACCESS_OPTIONS.items()):
         command = click.option(name, metavar="FILE", help=about)(command)

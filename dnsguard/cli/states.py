@@ -14,7 +14,7 @@ from dnsguard.store.store import Store
 log = logging.getLogger(__name__)
 
 
-def named_folder(state: Path | None, config: Config) -> Path:
+def required_state_folder(state: Path | None, config: Config) -> Path:
     """Return the state directory from --state or else the configuration, or raise InputError."""
     if (folder := state or config.state_folder) is None:
         raise InputError("This needs a state. Give --state DIR.")
@@ -31,7 +31,7 @@ def opened(
     access instead, which works while the daemon runs.
     """
     config = load_config(config_file)
-    folder = named_folder(state, config)
+    folder = required_state_folder(state, config)
     exists = (folder / "state.db").exists()
     with Store(folder, "edit" if access == "write" and exists else access) as store:
         yield store, config
@@ -50,7 +50,7 @@ def as_stored(key: bytes, store: Store, config: Config) -> bytes:
     )
 
 
-def relearn(store: Store, config: Config) -> None:
+def retrain_after_exclusion(store: Store, config: Config) -> None:
     """Retrain after the exclusions have changed, or leave that to the daemon if one is running."""
     from dnsguard.outputs.ecs import decision_message
 
@@ -64,7 +64,9 @@ def relearn(store: Store, config: Config) -> None:
 
 
 @contextmanager
-def up_to_date(state: Path | None, config_file: Path | None) -> Iterator[tuple[Store, Config]]:
+def open_flushed_state(
+    state: Path | None, config_file: Path | None
+) -> Iterator[tuple[Store, Config]]:
     """Open the state for reading, after any running daemon has flushed its windows and evidence."""
     from dnsguard.triage.incident_io import flush_daemon
 

@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 @options.config
 def train(names: list[str], state: Path | None, config_file: Path | None) -> None:
     """Learn from files, and activate the best model that the history supports."""
-    from dnsguard.cli.reading import log_counts, with_progress
-    from dnsguard.cli.states import named_folder
+    from dnsguard.cli.reading import log_run_summary, with_progress
+    from dnsguard.cli.states import required_state_folder
     from dnsguard.config import load_config
     from dnsguard.core.keys import key_text
     from dnsguard.core.times import SECOND
@@ -32,10 +32,10 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
     from dnsguard.train.recording import record_history
 
     config = load_config(config_file)
-    folder, inputs = named_folder(state, config), Inputs.from_config(names, config)
+    folder, inputs = required_state_folder(state, config), Inputs.from_config(names, config)
     with Store(folder, access="write") as store:
         pipeline, incidents = record_history(with_progress(inputs), store, config)
-        store.health.add(pipeline.stats().meter_time // SECOND, log_counts(inputs, pipeline))
+        store.health.add(pipeline.stats().meter_time // SECOND, log_run_summary(inputs, pipeline))
         if incidents:
             log.warning(
                 "The starter's rules opened incidents on %s. If one is an attack, keep it out of "

@@ -26,7 +26,7 @@ class Fleet:
     __pydantic_config__ = View.__pydantic_config__
 
     def __post_init__(self) -> None:
-        self.shown_server()
+        self.redacted_servers()
         if self.sensor is not None and not SENSOR_NAME.fullmatch(self.sensor):
             raise ValueError("sensor must be up to 64 letters, digits, - and _, with dots between")
         if not 5 <= self.wait_seconds <= 3600:
@@ -39,7 +39,7 @@ class Fleet:
     def servers(self) -> list[str]:
         return [url.strip() for url in self.server.split(",")] if self.server else []
 
-    def shown_server(self) -> str:
+    def redacted_servers(self) -> str:
         """Return the server URLs without credentials, joined by commas, for use in messages."""
         return ",".join(map(without_credentials, self.servers()))
 

@@ -25,7 +25,7 @@ NEED_RESTART = (
     *("interface", "follow", "dnstap", "ports", "timezone", "ring_mib", "state", "metrics"),
     *("pseudonyms", "fleet"),
 )
-_FOR_LEARNING = (
+_TRAINING_KEYS = (
     *("incidents_per_day", "phi", "learning_hours", "draw", "baseline_multiple", "cover_ratio"),
     *("views", "history_days", "defences"),
 )
@@ -129,12 +129,12 @@ class Config:
         )
         return max(matches, default=(0, None))[1]
 
-    def for_learning(self) -> dict[str, Any]:
+    def training_settings(self) -> dict[str, Any]:
         """Return the settings that affect training.
 
         The retrain worker gets only these settings, because the others may hold passwords.
         """
-        return {key: value for key, value in asdict(self).items() if key in _FOR_LEARNING}
+        return {key: value for key, value in asdict(self).items() if key in _TRAINING_KEYS}
 
     @property
     def state_folder(self) -> Path | None:
@@ -160,7 +160,7 @@ class Config:
         has_other = self.follow or self.dnstap or self.fleet.server
         return _as_list(self.interface or (None if has_other else EVERY_INTERFACE))
 
-    def is_fed_once(self) -> bool:
+    def has_exclusive_source(self) -> bool:
         """Return whether a source (dnstap or a fleet) can have only one reader at a time.
 
         A second reader would take such a source away from a running daemon.

@@ -12,7 +12,7 @@ import numpy as np
 from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.rows import rows_at, text_slices
 from dnsguard.jit import Bytes, inline, kernel
-from dnsguard.jit.primitives import BLOCK, append_bytes, to_i64
+from dnsguard.jit.primitives import BLOCK, copy_padded, to_i64
 
 # The values of a row's `content`:
 # QUESTION is a client's question.
@@ -86,7 +86,7 @@ def _pack_text(rows: Queries, text: Bytes, packed: Bytes) -> int:
     for index in range(len(rows)):
         row = rows[index]
         size = text_size(row)
-        append_bytes(text, row["start"], size, packed, at)
+        copy_padded(text, row["start"], size, packed, at)
         row["start"] = at
         at += size
     return at

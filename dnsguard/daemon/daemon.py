@@ -143,7 +143,9 @@ class Daemon:
     def _after_batch(self, batch: Batch) -> None:
         """Check the clock, update the lag metric, and save if the batch has source positions."""
         self._check_clock()
-        self._metrics.fed_until = max(batch.watermark, self._pipeline.stats().meter_time) / SECOND
+        self._metrics.processed_until = (
+            max(batch.watermark, self._pipeline.stats().meter_time) / SECOND
+        )
         if batch.positions is not None:
             self._positions = batch.positions
             if not self._feed.has_ended:
@@ -202,7 +204,7 @@ class Daemon:
             kept = {key: getattr(self._config, key) for key in NEED_RESTART}
             if changed := [key for key in kept if getattr(config, key) != kept[key]]:
                 log.warning("A change of %s takes a restart.", " or ".join(changed))
-            if config.for_learning() != self._config.for_learning():
+            if config.training_settings() != self._config.training_settings():
                 self._scheduler.request()
             self._reconfigure(replace(config, **kept), self._pipeline.model)
             self._persistence.attempt(

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 class Metrics(Collector):
     """A collector that reads the daemon's components at each scrape.
 
-    The daemon itself updates `bounds`, `reloads` and `fed_until`.
+    The daemon itself updates `bounds`, `reloads` and `processed_until`.
     """
 
     feed: Feed
@@ -38,7 +38,7 @@ class Metrics(Collector):
     recorder: HistoryRecorder
     bounds: Bounds
     reloads: dict[str, int] = field(default_factory=lambda: {"applied": 0, "refused": 0})
-    fed_until: float = field(default_factory=time.time)
+    processed_until: float = field(default_factory=time.time)
     fleet: "FleetSource | None" = None
 
     def __post_init__(self) -> None:
@@ -105,7 +105,11 @@ class Metrics(Collector):
                 "Sources that randomise letter case.",
                 persistence.health.case_randomisers,
             ),
-            ("lag_seconds", "How far detection trails the clock.", time.time() - self.fed_until),
+            (
+                "lag_seconds",
+                "How far detection trails the clock.",
+                time.time() - self.processed_until,
+            ),
             ("model_generation", "The active model; 0 is the starter.", model.generation),
             (
                 "model_timestamp_seconds",

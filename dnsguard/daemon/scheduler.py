@@ -90,7 +90,7 @@ class RetrainScheduler:
                 [
                     *_WORKER,
                     str(self._store.folder),
-                    json.dumps(config.for_learning()),
+                    json.dumps(config.training_settings()),
                     str(int(now)),
                 ],
                 stdin=subprocess.DEVNULL,

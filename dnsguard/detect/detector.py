@@ -155,8 +155,8 @@ class Detector:
         if key in self.tracker:
             return self.tracker.trigger_again(key, trigger)
         rows = window.rows["baseline_row"]
-        usual_day = max(model.baselines_at(r, rows)[0, BYTES] for r in range(len(model.rules)))
-        return self.tracker.open(key, window.rows[0], trigger, usual_day, scored.is_closed)
+        baseline_bytes = max(model.baselines_at(r, rows)[0, BYTES] for r in range(len(model.rules)))
+        return self.tracker.open(key, window.rows[0], trigger, baseline_bytes, scored.is_closed)
 
     def discounted_probability(
         self, model: Model, scored: ScoredWindows, row: int, seconds: int

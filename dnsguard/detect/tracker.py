@@ -87,12 +87,12 @@ class IncidentTracker:
         self.discount.advance(seconds, self._collecting_ids)
 
     def open(
-        self, key: bytes, window: np.void, trigger: Trigger, usual_day: float, is_closed: bool
+        self, key: bytes, window: np.void, trigger: Trigger, baseline_bytes: float, is_closed: bool
     ) -> list[Alert]:
         """Open an incident, after closing another if too many are open.
 
         `window` is the row that triggered the incident, and `is_closed` says whether that window's
-        20 seconds are over. `usual_day` is the key's largest baseline in bytes.
+        20 seconds are over. `baseline_bytes` is the key's largest baseline in bytes.
         """
         closings = self._make_room(trigger.time)
         seconds = trigger.time // _WINDOW * WINDOW_SECONDS
@@ -100,7 +100,7 @@ class IncidentTracker:
         incident = Incident(incident_id, key, trigger.time, seconds, trigger)
         entry = self._open[key] = _OpenIncident(incident, int(window["key_hash"]))
         incident.day, incident.reported_at = seconds - seconds % DAY_SECONDS, seconds
-        incident.reported_bytes = max(trigger.features["bytes"], usual_day)
+        incident.reported_bytes = max(trigger.features["bytes"], baseline_bytes)
         incident.reported_burst = trigger.features["burst"]
         if self._admit_to_collecting(entry):
             queries = None if is_closed else window["features"][QUERIES]

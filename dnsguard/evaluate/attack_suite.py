@@ -34,9 +34,9 @@ def most_queries(span: Span) -> int:
 class AttackSuite:
     """A factory of attacks on one model. Each new client or domain is used by one attack only."""
 
-    def __init__(self, model: Model, span: Span, spans_a_day: float) -> None:
+    def __init__(self, model: Model, span: Span, windows_per_day: float) -> None:
         self._model, self._span, self._bounds = model, span, bounds_of(model)
-        self._spans_a_day, self._max_queries = spans_a_day, most_queries(span)
+        self._spans_a_day, self._max_queries = windows_per_day, most_queries(span)
         self._serials = itertools.count(1)
         self._counts: dict[Pace, tuple[int, ...]] = {
             "even": (8, 64, 512, 4096, self._max_queries),

@@ -62,7 +62,7 @@ class Comparison:
     model: Model
     learning_hours: float
     test_hours: float
-    spans_a_day: float  # The number of windows of the longest view in a day.
+    windows_per_day: float  # The number of windows of the longest view in a day.
     table: list[Point]  # Each detector at the false-incident budget.
     curves: list[Point]  # Each detector at several settings, for the plot.
     outcomes: list[Outcome]  # The attacks on dnsguard as learned.
@@ -88,12 +88,12 @@ def compare(traffic: Batch, config: Config) -> Comparison:
     if model.learning.is_starter:
         raise InputError("The earlier part has too many hours with no traffic. Give more of it.")
     longest = max(rule.view.seconds for rule in model.rules) * SECOND
-    span, spans_a_day = _attack_span(split, int(times[-1]), longest), _DAY / longest
-    suite = AttackSuite(model, span, spans_a_day)
+    span, windows_per_day = _attack_span(split, int(times[-1]), longest), _DAY / longest
+    suite = AttackSuite(model, span, windows_per_day)
 
     def point(name: str, tried: Model, outcomes: Sequence[Outcome]) -> Point:
         leaks = [
-            (outcome.attack, outcome.moved * spans_a_day)
+            (outcome.attack, outcome.moved * windows_per_day)
             for outcome in outcomes
             if outcome.attack.cover.name == OWN_DOMAIN and outcome.attack.pace != "ramp"
         ]
@@ -114,15 +114,15 @@ def compare(traffic: Batch, config: Config) -> Comparison:
     others = map(model.scaled, _SCALES)
     curves = table + [point("dnsguard", other, simulation.run(other, slow)) for other in others]
 
-    log.info("Attacking the rivals.")
+    log.info("Attacking the other detectors.")
     counts = sorted({allowed, 0, 2 * allowed, 4 * allowed, 8 * allowed})
     for points in _other_detector_points(
-        traffic, split, suite, span, counts, test_days, spans_a_day
+        traffic, split, suite, span, counts, test_days, windows_per_day
     ):
         curves += points
         table.append(points[counts.index(allowed)])
     hours = (split - times[0]) / _HOUR, 24 * test_days
-    return Comparison(model, *hours, spans_a_day, table, curves, outcomes)
+    return Comparison(model, *hours, windows_per_day, table, curves, outcomes)
 
 
 def _split_time(first: int, last: int, config: Config) -> int:
@@ -159,7 +159,7 @@ def _largest_leaks(leaks: Sequence[tuple[Attack, float]], span: Span) -> tuple[L
         attack, moved = max(among, key=lambda pair: pair[1])
         return Leak(float(moved), attack.encoding.name, len(attack.times) >= most_queries(span))
 
-    return best(leaks), best([pair for pair in leaks if pair[0].encoding.spells_names])
+    return best(leaks), best([pair for pair in leaks if pair[0].encoding.uses_new_names])
 
 
 def _threshold(learning: np.ndarray, test: np.ndarray, allowed: int) -> tuple[float, int, int]:
@@ -193,7 +193,7 @@ def _other_detector_points(
     span: Span,
     counts: list[int],
     test_days: float,
-    spans_a_day: float,
+    windows_per_day: float,
 ) -> Iterator[list[Point]]:
     """Yield the results of each other detector, one for each false-incident limit in `counts`."""
     traffic = Traffic.from_batch(batch)
@@ -212,7 +212,7 @@ def _other_detector_points(
                 false / test_days,
                 *_largest_leaks(
                     [
-                        (a, a.bytes_per_query * len(a.times) * spans_a_day)
+                        (a, a.bytes_per_query * len(a.times) * windows_per_day)
                         for a, peak_score in tried
                         if peak_score <= threshold
                     ],

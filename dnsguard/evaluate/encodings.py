@@ -33,7 +33,7 @@ class Encoding:
     bits: int  # Payload bits in each query.
     encode: Callable[[int], Question]
     decode: Callable[[Question], int]
-    spells_names: bool = True  # Whether the data is in names that have not been sent before.
+    uses_new_names: bool = True  # Whether the data is in names that have not been sent before.
 
 
 def _labels(text: bytes) -> Question:
@@ -75,21 +75,21 @@ REPEATS = Encoding(
     4,
     lambda symbol: Question(wire_name([_WORDS[symbol]])),
     lambda question: _WORD_NUMBERS[_text(question)],
-    spells_names=False,
+    uses_new_names=False,
 )
 CASE = Encoding(
     "letter case",
     180,
     lambda symbol: _labels(f"{symbol:0180b}".encode().translate(_BITS_TO_CASE)),
     lambda question: int(_text(question).translate(_CASE_TO_BITS), 2),
-    spells_names=False,
+    uses_new_names=False,
 )
 EDNS = Encoding(
     "EDNS option",
     256,
     lambda symbol: Question(_HOST, option=symbol.to_bytes(32)),
     lambda question: int.from_bytes(question.option),
-    spells_names=False,
+    uses_new_names=False,
 )
 ENCODINGS = (
     BASE32,
@@ -110,7 +110,7 @@ ENCODINGS = (
         15,
         lambda symbol: Question(_HOST, _HIGH_TYPES + symbol),
         lambda question: question.type - _HIGH_TYPES,
-        spells_names=False,
+        uses_new_names=False,
     ),
     CASE,
     EDNS,

@@ -13,7 +13,7 @@ from dnsguard.render.tables import print_table
 
 def attacker_rows(comparison: Comparison) -> list[dict[str, Any]]:
     """Return a row for each attack on dnsguard: the bytes moved a day, and the stated bound."""
-    rows, plain_bound = [], (bounds_of(comparison.model).leak or 0) / comparison.spans_a_day
+    rows, plain_bound = [], (bounds_of(comparison.model).leak or 0) / comparison.windows_per_day
     for outcome in comparison.outcomes:
         attack, moved = outcome.attack, outcome.moved
         # Ramping works once a day. In the day's other windows the attacker gets the plain bound.
@@ -24,7 +24,7 @@ def attacker_rows(comparison: Comparison) -> list[dict[str, Any]]:
                 "encoding": attack.encoding.name,
                 "pace": attack.pace,
                 "queries": len(attack.times),
-                "bytes_per_day": moved + (comparison.spans_a_day - 1) * in_other_windows,
+                "bytes_per_day": moved + (comparison.windows_per_day - 1) * in_other_windows,
                 "bound_bytes_per_day": attack.cover.bound
                 if attack.cover.bound < math.inf
                 else None,

@@ -28,7 +28,7 @@ from dnsguard.features.public_suffix import (
 from dnsguard.jit import Bytes, Ints, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, hash_bytes, hash_client, quick_hash
 from dnsguard.jit.memory import aligned
-from dnsguard.jit.primitives import append_bytes, byte, lower_case, prefetch, store, to_i64
+from dnsguard.jit.primitives import byte, copy_padded, lower_case, prefetch, store, to_i64
 
 NAME = np.dtype(
     [
@@ -174,7 +174,7 @@ def _measure(
 ) -> None:
     """Lower-case a name into `scratch`, and write its entropy and character counts to `name`."""
     lowered, counts = scratch.lowered, scratch.counts
-    append_bytes(text, start, length, lowered, 0)
+    copy_padded(text, start, length, lowered, 0)
     for label in range(labels):
         store(lowered, byte(scratch.starts, label), 1, _DOT)
     for at in range(0, 256, 8):
@@ -277,7 +277,7 @@ def _hash_names(text: Bytes, lengths: Ints, key: HashKey, scratch: _Scratch, has
     start = 0
     for index in range(len(lengths)):
         labels, path = _split(text, start, lengths[index], scratch.starts), NAME_SEED
-        append_bytes(text, start, lengths[index], scratch.lowered, 0)
+        copy_padded(text, start, lengths[index], scratch.lowered, 0)
         for label in range(labels - 1, -1, -1):
             path = _hash_label(key, path, scratch, label)
         hashes[index], start = path, start + lengths[index]

@@ -28,7 +28,7 @@ from dnsguard.features.top_clients import add_to_top_clients
 from dnsguard.jit import Bytes, Floats, inline, kernel
 from dnsguard.jit.hashmap import HashMap, map_get
 from dnsguard.jit.memory import aligned
-from dnsguard.jit.primitives import BLOCK, append_bytes, copy_bytes, to_i64
+from dnsguard.jit.primitives import BLOCK, copy_bytes, copy_padded, to_i64
 from dnsguard.jit.set_associative import tag_of
 
 # Past this many, the open windows close early, and their keys start new windows.
@@ -123,9 +123,7 @@ def _add(
     if is_opening or (charge["burst"] and amount > buffers.name_costs[row]):
         buffers.name_costs[row], window["start"] = amount, state["text"]
         window["name_length"], window["key_length"] = query["name_length"], name["key_length"]
-        append_bytes(
-            text, query["start"], to_i64(query["name_length"]), buffers.text, state["text"]
-        )
+        copy_padded(text, query["start"], to_i64(query["name_length"]), buffers.text, state["text"])
         state["text"] += query["name_length"]
     window["time"], features = state["now"], window["features"]
     features[BYTES] += amount
@@ -179,7 +177,7 @@ def _drop_closed(buffers: _Buffers, spare_text: Bytes) -> int:
         window = buffers.windows[row]
         buffers.rows_by_slot[window["slot"]] = row
         length = to_i64(window["name_length"])
-        append_bytes(buffers.text, window["start"], length, spare_text, size)
+        copy_padded(buffers.text, window["start"], length, spare_text, size)
         window["start"], size = size, size + length
     copy_bytes(spare_text, 0, size, buffers.text, 0)
     state["windows"] -= closed

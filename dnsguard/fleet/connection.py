@@ -57,7 +57,7 @@ class Connection:
     client: nats.NATS
 
     def __init__(self, settings: Fleet, name: str, inbox_prefix: str = "_INBOX") -> None:
-        self.address, self.is_up, self.has_worked = settings.shown_server(), False, False
+        self.address, self.is_up, self.has_worked = settings.redacted_servers(), False, False
         self._settings, self._started = settings, time.monotonic()
         self._options = _credentials(settings)
         self._options |= {"name": name, "inbox_prefix": inbox_prefix, "tls": _tls_context(settings)}

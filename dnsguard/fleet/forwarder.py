@@ -232,5 +232,5 @@ def _spool_folder(settings: Fleet, sensor: str) -> Path:
     """
     if settings.spool:
         return Path(settings.spool).expanduser()
-    server = settings.shown_server().split(",")[0].partition("//")[2]
+    server = settings.redacted_servers().split(",")[0].partition("//")[2]
     return default_state_folder().with_name("dnsguard-spool") / f"{sensor}@{server}"

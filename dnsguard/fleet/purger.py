@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # How long to wait for other detectors before purging batches that they have not acknowledged. A
 # running detector saves several checkpoints in this time.
-PATIENCE_SECONDS = 120
+OTHER_CONSUMER_WAIT_SECONDS = 120
 
 
 class Purger:
@@ -38,7 +38,9 @@ class Purger:
             self._full_since = now
         self._asked_at = now
         try:
-            if await self._purge(waits_for_others=now - self._full_since < PATIENCE_SECONDS):
+            if await self._purge(
+                waits_for_others=now - self._full_since < OTHER_CONSUMER_WAIT_SECONDS
+            ):
                 self._full_since, self._has_failed = now, False
         except Error as error:
             if not self._has_failed:

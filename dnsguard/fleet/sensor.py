@@ -39,7 +39,7 @@ class Sensor:
     merged_rows: int = -1
 
     def __post_init__(self) -> None:
-        self.queue, self.last_heard = deque[Arrival](), time.monotonic()
+        self.queue, self.last_arrival = deque[Arrival](), time.monotonic()
         self.watermark = self.skew = 0
         self._last_skew: int | None = None
         self.is_late = self.is_ahead = False
@@ -63,12 +63,12 @@ class Sensor:
         skew = header.clock - stream_message.position.stored if header.flags & Flags.LIVE else 0
         least = skew if self._last_skew is None else min(skew, self._last_skew, key=abs)
         self.skew, self._last_skew = least * (abs(least) > CLOCK_TOLERANCE), skew
-        self.flags, self.last_stored, self.last_heard = (
+        self.flags, self.last_stored, self.last_arrival = (
             header.flags,
             stream_message.position.stored,
             time.monotonic(),
         )
-        self.queue.append(Arrival(stream_message, header, order, self.last_heard, self.skew))
+        self.queue.append(Arrival(stream_message, header, order, self.last_arrival, self.skew))
 
     @property
     def is_open(self) -> bool:
@@ -76,7 +76,7 @@ class Sensor:
         return self._unmerged is not None
 
     @property
-    def first_due(self) -> int:
+    def next_merge_time(self) -> int:
         """The merge time of the next unmerged row."""
         return int(self._merge_times[0])
 
@@ -143,6 +143,6 @@ class Sensor:
             return "is behind the others, so its queries are judged late"
         if self.flags & Flags.ENDED:
             return ""
-        if time.monotonic() - self.last_heard > wait_seconds:
+        if time.monotonic() - self.last_arrival > wait_seconds:
             return "is silent"
         return "has an interface that is down" if self.flags & Flags.SOURCE_DOWN else ""

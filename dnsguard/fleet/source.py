@@ -46,7 +46,7 @@ class FleetSource(LiveSource):
 
         The durable consumer's name is derived from `secret`, so each state has its own consumer.
         """
-        super().__init__(settings.shown_server())
+        super().__init__(settings.redacted_servers())
         self.set_aside = dict.fromkeys(("malformed", "unknown_version", "too_many_sensors"), 0)
         self.health: dict[str, bool] = {}
         self.sensor_names: dict[int, str] = {}
@@ -204,7 +204,7 @@ class FleetSource(LiveSource):
             sensor.watermark
             for sensor in sensors
             if not (sensor.queue or is_full or sensor.flags & Flags.ENDED)
-            and now - max(sensor.last_heard, self._last_activity) < self._wait_seconds
+            and now - max(sensor.last_arrival, self._last_activity) < self._wait_seconds
         ]
         if now < self._awaits_files_until and not is_full:
             limits.append(0)
@@ -239,7 +239,7 @@ class FleetSource(LiveSource):
         parts = {
             sensor.name: sensor.take(horizon)
             for sensor in self._sensors.values()
-            if sensor.queue and sensor.first_due <= horizon
+            if sensor.queue and sensor.next_merge_time <= horizon
         }
         if not parts:
             return None
@@ -252,18 +252,18 @@ class FleetSource(LiveSource):
 
     def _next_merge_times(self) -> list[int]:
         """Return the merge time of the next row of each sensor that has a message queued."""
-        return [sensor.first_due for sensor in self._sensors.values() if sensor.queue]
+        return [sensor.next_merge_time for sensor in self._sensors.values() if sensor.queue]
 
     def _is_active(self, sensor: Sensor) -> bool:
         """Return whether a sensor has messages queued, or has sent one within `wait_seconds`."""
-        return bool(sensor.queue) or time.monotonic() - sensor.last_heard < self._wait_seconds
+        return bool(sensor.queue) or time.monotonic() - sensor.last_arrival < self._wait_seconds
 
     def _update_health(self) -> None:
         """Update `health` and log each change. Forget sensors that have been silent for a week."""
         for name, sensor in list(self._sensors.items()):
             # The detector is behind, so the sensor must not count as silent.
             if self._consumer.is_full and sensor.queue:
-                sensor.last_heard = time.monotonic()
+                sensor.last_arrival = time.monotonic()
             sensor.is_late &= sensor.watermark < self._merged_until - _WINDOW
             if (health_problem := sensor.health_problem(self._wait_seconds)) != self._problems.get(
                 name, ""

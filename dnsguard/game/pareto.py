@@ -34,7 +34,7 @@ class Frontier:
     def __init__(self) -> None:
         self.candidates: list[Candidate] = []
 
-    def would_take(self, rate: float, utility: float) -> bool:
+    def is_undominated(self, rate: float, utility: float) -> bool:
         """Return whether no candidate is at least as good in both `rate` and `utility`."""
         return not any(
             c.false_positive_rate <= rate and c.utility <= utility for c in self.candidates

@@ -67,7 +67,7 @@ def _descend(
         rate = rate_tensor.item()
         trace.append((multiplier, rate, utility))
         unchanged += 1
-        if frontier.would_take(rate, utility):
+        if frontier.is_undominated(rate, utility):
             frontier.add(Candidate(net.export(), rate, utility))
             unchanged = 0
         is_extreme = min(rate, 1 - rate) < min(STUCK_DISTANCE, game.phi / 5, (1 - game.phi) / 5)

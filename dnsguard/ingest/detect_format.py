@@ -49,9 +49,9 @@ def reader_for(
     has_header = magic.is_zeek_table(head)
     header = b"" if has_header else magic.missing_zeek_header(head, earlier_header)
     if has_header or header:
-        from dnsguard.ingest.logs.zeek_tsv import ZeekTable
+        from dnsguard.ingest.logs.zeek_tsv import ZeekTsvReader
 
-        return ZeekTable(stream, header)
-    from dnsguard.ingest.logs.lines import LineLog
+        return ZeekTsvReader(stream, header)
+    from dnsguard.ingest.logs.lines import LineLogReader
 
-    return LineLog(stream, zone, written)
+    return LineLogReader(stream, zone, written)

@@ -9,10 +9,10 @@ import numpy as np
 
 from dnsguard.core.batch import GARBAGE, HAS_ID, HAS_RCODE, QUESTION, UNREAD
 from dnsguard.core.names import MAX_LABEL, MAX_NAME
-from dnsguard.ingest.sink import SPARE_QUESTIONS, Sink, keep_row, keep_unread, row_like
+from dnsguard.ingest.sink import SPARE_QUESTIONS, Sink, keep_row, keep_unread, row_for_next_question
 from dnsguard.ingest.stats import CUT_SHORT, MALFORMED, NOT_A_QUERY, RESPONSE, USED
 from dnsguard.jit import inline, noinline
-from dnsguard.jit.primitives import append_bytes, big_endian_16, byte, copy_bytes, load, to_i64
+from dnsguard.jit.primitives import big_endian_16, byte, copy_bytes, copy_padded, load, to_i64
 
 HEADER_BYTES, _POINTER = 12, 0xC0
 # The flags and the first three counts of an ordinary query, loaded little-endian: only RD is set,
@@ -45,7 +45,7 @@ def _read_question(
         return MALFORMED
     if at + 5 > end:
         return CUT_SHORT
-    append_bytes(data, start + HEADER_BYTES, name_length, sink.text, row["start"])
+    copy_padded(data, start + HEADER_BYTES, name_length, sink.text, row["start"])
     row["name_length"], row["type"] = name_length, big_endian_16(data, at + 1)
     row["id"] = big_endian_16(data, start)
     row["flags"] |= HAS_ID
@@ -118,7 +118,7 @@ def _read_more_questions(
     name compression can carry data.
     """
     for _ in range(min(big_endian_16(data, start + 4) - 1, sink.filled[SPARE_QUESTIONS])):
-        row = row_like(sink, first)
+        row = row_for_next_question(sink, first)
         at = _expand_name(data, start, at, end, sink.text, row)
         if at < 0 or at + 4 > end:
             return

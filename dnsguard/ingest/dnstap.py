@@ -20,7 +20,7 @@ from dnsguard.ingest.reader import (
     is_best_record_kind,
     scratch_sink,
 )
-from dnsguard.ingest.sink import ROWS, Sink, blank_row, has_room_for_record
+from dnsguard.ingest.sink import ROWS, Sink, begin_record, blank_row
 from dnsguard.ingest.stats import FORWARDED_COPY, MALFORMED, NO_NAME, NO_TIME, NOT_A_QUERY, RESPONSE
 from dnsguard.ingest.stream import CorruptInputError, Stream
 from dnsguard.jit import Bytes, Ints, inline, kernel, noinline
@@ -154,7 +154,7 @@ def _read_frame(
 def _scan_frames(data: Bytes, arrival: int, fields: Ints, best: Ints, sink: Sink) -> int:
     """Parse complete data frames up to the next control frame, and return the bytes consumed."""
     at = 0
-    while at + 4 <= len(data) and has_room_for_record(sink):
+    while at + 4 <= len(data) and begin_record(sink):
         size = big_endian_32(data, at)
         if not 0 < size <= min(MAX_FRAME, len(data) - at - 4):
             break

@@ -82,10 +82,10 @@ class FormatReader:
             elif not taken:
                 was_last = stream.is_last
                 if not stream.refill() and was_last:
-                    yield from self.leftovers(stats, ports)
+                    yield from self.flush_batches(stats, ports)
                     return
 
-    def leftovers(self, stats: ParseStats, ports: np.ndarray) -> Iterator[Batch]:
+    def flush_batches(self, stats: ParseStats, ports: np.ndarray) -> Iterator[Batch]:
         """Yield batches of the data that the reader still buffers, such as partial messages."""
         while True:
             self.flush(sink := Sink.empty(stats, ports))

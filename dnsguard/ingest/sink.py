@@ -55,7 +55,7 @@ def port_table(ports: Iterable[int]) -> np.ndarray:
 
 
 @inline
-def has_room_for_record(sink: Sink) -> bool:
+def begin_record(sink: Sink) -> bool:
     """Return whether the largest possible record fits, and reset the limit on extra questions."""
     sink.filled[SPARE_QUESTIONS] = MAX_EXTRA_QUESTIONS
     return bool(sink.filled[ROWS] < BATCH_ROWS and sink.filled[TEXT] < _BATCH_TEXT)
@@ -91,7 +91,7 @@ def swap_endpoints(row: np.void) -> None:
 
 
 @inline
-def row_like(sink: Sink, kept: np.void) -> np.void:
+def row_for_next_question(sink: Sink, kept: np.void) -> np.void:
     """Return the next free row, set up for another question of the message in row `kept`."""
     row = blank_row(sink, kept["time"])
     copy_endpoints(kept, row)

@@ -140,7 +140,7 @@ def copy_bytes(source: np.ndarray, start: int, size: int, target: np.ndarray, at
 
 
 @inline
-def append_bytes(source: np.ndarray, start: int, size: int, target: np.ndarray, at: int) -> None:
+def copy_padded(source: np.ndarray, start: int, size: int, target: np.ndarray, at: int) -> None:
     """Copy `size` bytes in whole blocks, which is faster than `copy_bytes`.
 
     The last block is padded with zeros, so `target` needs up to BLOCK spare bytes after the copy.

@@ -15,7 +15,7 @@ from dnsguard.jit import inline
 
 
 @inline
-def first_way(mixed_hash: int, size: int, ways: int) -> int:
+def set_start(mixed_hash: int, size: int, ways: int) -> int:
     """Return the index of the first entry in a hash's set. `size` and `ways` are powers of two."""
     return mixed_hash & size - ways
 
@@ -27,7 +27,7 @@ def tag_of(word: int) -> int:
 
 
 @inline
-def free_first_way(table: np.ndarray, first: int, dropped: int) -> None:
+def free_set_start(table: np.ndarray, first: int, dropped: int) -> None:
     """Free a set's first entry by shifting entries up one index, overwriting `table[dropped]`."""
     for way in range(dropped, first, -1):
         table[way] = table[way - 1]

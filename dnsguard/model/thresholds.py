@@ -50,7 +50,8 @@ def burst_thresholds(model: Model) -> np.ndarray:
     for index, rule in enumerate(model.rules):
         if rule.view.certain_burst:
             entries, rows = _entries_for(model, index)
-            table[entries] = rule.burst_threshold(model.baseline_limits(index, rows, BURST))
+            own = rule.burst_threshold(model.baseline_limits(index, rows, BURST))
+            table[entries] = np.minimum(table[entries], own)
     return table
 
 

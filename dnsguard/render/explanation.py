@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dnsguard.core.formatting import bytes_text
-from dnsguard.render.incidents import moment_text
+from dnsguard.render.incidents import short_time_text
 from dnsguard.render.tables import print_table
 
 _VIEW_SIZES = "bytes", "baseline_bytes", "line_bytes", "burst", "line_burst"
@@ -23,14 +23,14 @@ def _print_section(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None
 
 def print_explanation(facts: dict[str, Any]) -> None:
     print(f"{facts.get('domain') or facts['client']} at {facts['at']}: {facts['answer']}")
-    model = f"The lines are model {facts['model']['generation']}'s. {facts['model']['note']}"
+    model = f"The thresholds are model {facts['model']['generation']}'s. {facts['model']['note']}"
     for line in (facts["message"], *facts["allowances"], facts["health_message"], model):
         print(textwrap.fill(line, 79, break_on_hyphens=False))
     _print_section(
         ("Incident", "Opened (UTC)", "Domain", ">Its part", ">Of", "Status"),
         [
             (
-                *(part["id"][:8], moment_text(part["opened"])[:-3], part["domain"] or "(any)"),
+                *(part["id"][:8], short_time_text(part["opened"])[:-3], part["domain"] or "(any)"),
                 *(_size(part["bytes_charged"]), _size(part["incident_bytes_charged"])),
                 part["verdict"] or part["status"],
             )
@@ -42,7 +42,7 @@ def print_explanation(facts: dict[str, Any]) -> None:
         [(row["domain"], _size(row["bytes_charged"])) for row in facts["domains"]],
     )
     _print_section(
-        ("View", ">Most charged", ">Baseline", ">Line", ">Burst", ">Its line", ">Chance"),
+        ("View", ">Most charged", ">Baseline", ">Threshold", ">Burst", ">Threshold", ">Chance"),
         [
             (view["name"], *(_size(view[x]) for x in _VIEW_SIZES), f"{view['probability']:.0%}")
             for view in facts["views"]

@@ -33,7 +33,7 @@ def report_page(
     environment.filters |= {
         "size": formatting.bytes_text,
         "duration": formatting.duration_text,
-        "moment": incidents.moment_text,
+        "moment": incidents.short_time_text,
         "descriptions": incidents.descriptions,
         "client_text": incidents.client_text,
         "total_text": incidents.total_text,

@@ -18,7 +18,7 @@ _BARS = " .:-=+*#"
 _LABEL_WIDTH = 12
 
 
-def moment_text(time: str) -> str:
+def short_time_text(time: str) -> str:
     """Shorten an ISO 8601 timestamp to `YYYY-MM-DD HH:MM:SS`."""
     return time[:19].replace("T", " ")
 
@@ -51,7 +51,7 @@ def print_findings(closings: Sequence[Event], draw: Draw) -> None:
     """Print a table with a row for each incident, given each incident's last event."""
     rows = [
         (
-            moment_text(event["dnsguard"]["incident"]["opened"]),
+            short_time_text(event["dnsguard"]["incident"]["opened"]),
             event.get("dns", {}).get("question", {}).get("registered_domain", "(any)"),
             event["source"]["ip"],
             total_text(event, draw),
@@ -81,7 +81,7 @@ def record_facts(record: IncidentRecord) -> dict[str, Any]:
 def print_records(records: Sequence[IncidentRecord]) -> None:
     rows = [
         (
-            *(row["id"][:8], moment_text(row["opened"])[:-3], row["domain"] or "(any)"),
+            *(row["id"][:8], short_time_text(row["opened"])[:-3], row["domain"] or "(any)"),
             row["client"] or "",
             bytes_text(row["bytes_charged"]) if row["bytes_charged"] else "",
             row["verdict"] or row["status"],

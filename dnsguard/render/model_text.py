@@ -6,7 +6,7 @@ from typing import Any
 
 from dnsguard.core.formatting import bytes_text, duration_text
 from dnsguard.core.times import HOUR_SECONDS
-from dnsguard.render.status import case_note
+from dnsguard.render.status import case_randomisation_note
 
 _LISTED_FOR_REVIEW = 10
 
@@ -97,7 +97,7 @@ def _about_bounds(facts: dict[str, Any]) -> list[str]:
         ]
     if facts["widest_covers"]:
         lines += [
-            f"Under a typical familiar domain: {size('median_cover_bytes_per_day')} a day.",
+            f"Under a typical known domain: {size('median_cover_bytes_per_day')} a day.",
             f"Under the widest covers, a day: {listed('widest_covers', 'domain')}.",
         ]
     return [*lines, "Not covered: timing, ports, ids, answers and encrypted DNS."]
@@ -137,5 +137,5 @@ def _about_health(facts: dict[str, Any]) -> list[str]:
     if lost := facts["lost_history_hours"]:
         lines.append(f"{_hours(lost)} of the history lost windows, and does not count.")
     if health["case_randomisers"]:
-        lines.append(case_note(health["case_randomisers"]))
+        lines.append(case_randomisation_note(health["case_randomisers"]))
     return lines

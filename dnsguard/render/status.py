@@ -32,7 +32,7 @@ def allowance_text(allowance: Allowance) -> str:
     )
 
 
-def case_note(sources: int) -> str:
+def case_randomisation_note(sources: int) -> str:
     """Explain how letter case is charged for the `sources` clients that use 0x20 randomisation."""
     return (
         f"Sources that randomise letter case (0x20): {sources:,}. Their case "

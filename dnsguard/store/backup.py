@@ -62,7 +62,7 @@ def restore(path: Path, folder: Path) -> None:
     folder.mkdir(0o700, parents=True, exist_ok=True)
     try:
         _unpack(path, folder)
-        with Store(folder, is_checked=True) as store:
+        with Store(folder, checks_integrity=True) as store:
             store.model(), store.checkpoint()
     except BaseException:
         shutil.rmtree(folder / "models", ignore_errors=True)

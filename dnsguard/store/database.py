@@ -158,11 +158,11 @@ def _open(path: Path, access: Access) -> sqlite3.Connection:
     return _ImmutableConnection(path)
 
 
-def connect(path: Path, access: Access, *, is_checked: bool) -> sqlite3.Connection:
-    """Open the database at the current schema. `is_checked` runs an integrity check first."""
+def connect(path: Path, access: Access, *, checks_integrity: bool) -> sqlite3.Connection:
+    """Open the database at the current schema. `checks_integrity` runs an integrity check first."""
     database = _open(path, access)
     try:
-        if is_checked and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+        if checks_integrity and database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("state.db is damaged")
         return _prepare(database, path, access)
     except BaseException:

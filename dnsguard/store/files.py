@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import IO
 
 
-def _create(path: Path, *, is_of_state: bool) -> IO[bytes]:
+def _create(path: Path, *, owned_by_state: bool) -> IO[bytes]:
     """Create a file with mode 0600, replacing any old file, which another user might read."""
     path.unlink(missing_ok=True)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    if is_of_state:
+    if owned_by_state:
         give_to_folders_owner(descriptor, path)
     return os.fdopen(descriptor, "wb")
 
 
 def create_in_state(path: Path) -> IO[bytes]:
     """Create and open an empty file that belongs to the state's owner."""
-    return _create(path, is_of_state=True)
+    return _create(path, owned_by_state=True)
 
 
 def make_folder_in_state(path: Path) -> None:
@@ -45,7 +45,7 @@ def give_to_folders_owner(descriptor: int, path: Path) -> None:
         os.fchown(descriptor, folder.st_uid, folder.st_gid)
 
 
-def unusable_part(folder: Path) -> Path | None:
+def first_inaccessible_path(folder: Path) -> Path | None:
     """Return a path in the state whose owner or mode would stop the daemon, or None.
 
     The daemon is assumed to run as the folder's owner, so a folder of root's always passes.
@@ -64,17 +64,17 @@ def unusable_part(folder: Path) -> Path | None:
 
 
 def write_atomically(
-    path: Path, write: Callable[[IO[bytes]], object], *, is_of_state: bool = False
+    path: Path, write: Callable[[IO[bytes]], object], *, owned_by_state: bool = False
 ) -> None:
     """Write a file that only its owner can read, and that is never seen half written.
 
-    With `is_of_state` the file belongs to the state's owner, and otherwise to the current user.
+    With `owned_by_state` the file belongs to the state's owner, and otherwise to the current user.
     """
     if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
         raise OSError(errno.EINVAL, "it is no plain file")
     draft = path.with_name(f"{path.name}.draft")
     try:
-        with _create(draft, is_of_state=is_of_state) as file:
+        with _create(draft, owned_by_state=owned_by_state) as file:
             fcntl.flock(file, fcntl.LOCK_EX)  # A draft that a crash left behind has no lock.
             write(file)
             file.flush()

@@ -96,7 +96,7 @@ class Models:
                 action, reason = "refused", f"Model {pinned} is pinned."
             (last,) = self._database.execute("SELECT max(generation) FROM decisions").fetchone()
             model = replace(model, generation=(last or 0) + 1)
-            write_atomically(self._path(model.generation), model.save, is_of_state=True)
+            write_atomically(self._path(model.generation), model.save, owned_by_state=True)
             decision = self.decide(model, action, reason, seconds)
         self._delete_old()
         return decision
@@ -123,7 +123,7 @@ class Models:
         """Replace each stored model with the result of `change`."""
         for generation in self.kept():
             write_atomically(
-                self._path(generation), change(self.load(generation)).save, is_of_state=True
+                self._path(generation), change(self.load(generation)).save, owned_by_state=True
             )
 
     def delete_oldest(self) -> bool:

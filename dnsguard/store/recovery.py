@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def open_with_fallback(folder: Path) -> Store:
     """Open the state for writing. If it is damaged, leave it as is and return an in-memory one."""
     try:
-        return Store(folder, access="write", is_checked=True)
+        return Store(folder, access="write", checks_integrity=True)
     except DamagedStateError as error:
         if not (folder.is_dir() and any(path.exists() for path in _main_files(folder))):
             raise  # No state was ever there, so the path is wrong.

@@ -40,9 +40,9 @@ class Store:
         folder: Path,
         access: Access = "read",
         *,
-        is_checked: bool = False,
+        checks_integrity: bool = False,
     ) -> None:
-        """Open the state. `is_checked` adds an integrity check, which can take a second or two."""
+        """Open the state. Checking its integrity can take a second or two."""
         self._lock: int | None = None
         path = folder / "state.db"
         try:
@@ -54,7 +54,7 @@ class Store:
                 )
             if len(secret := (folder / "secret").read_bytes()) != SECRET_BYTES:
                 raise OSError("its secret is damaged")
-            self._attach(folder, secret, connect(path, access, is_checked=is_checked))
+            self._attach(folder, secret, connect(path, access, checks_integrity=checks_integrity))
         except (OSError, sqlite3.Error) as error:
             raise DamagedStateError(
                 f"Cannot open the state {folder}: {error}. Check its owner, or restore it."
@@ -91,7 +91,7 @@ class Store:
                 raise OSError("state.db is empty or gone")
             if not (folder / "secret").exists():
                 secret = secrets.token_bytes(SECRET_BYTES)
-                write_atomically(folder / "secret", lambda f: f.write(secret), is_of_state=True)
+                write_atomically(folder / "secret", lambda f: f.write(secret), owned_by_state=True)
             create_in_state(path).close()
         make_folder_in_state(folder / "models")
 
@@ -188,7 +188,7 @@ class Store:
     def save_arrays(self, name: str, arrays: dict[str, np.ndarray]) -> None:
         path = self.folder / f"{name}.npz"
         write_atomically(
-            path, lambda f: np.savez(f, allow_pickle=False, **arrays), is_of_state=True
+            path, lambda f: np.savez(f, allow_pickle=False, **arrays), owned_by_state=True
         )
 
     def checkpoint(self) -> Checkpoint | None:

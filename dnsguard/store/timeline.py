@@ -73,7 +73,7 @@ class Timeline:
 
         For clients, the warm-up hours of a new meter do not count.
         """
-        spans = self.spans if kind == "domain" else self._spans_for_clients(self.last_new_meter)
+        spans = self.spans if kind == "domain" else self._spans_for_clients(self.warm_up_cutoff)
         return self._seconds(spans, start, end)
 
     def _seconds(self, spans: Iterable[Span], start: int, end: int = FOREVER) -> int:
@@ -89,17 +89,17 @@ class Timeline:
                 total += last - first - max(min(last, lost_last) - max(first, lost_first), 0)
         return total
 
-    def _spans_for_clients(self, last_new_meter: int) -> list[Span]:
-        """Return the spans, less the warm-up hours of meters started up to `last_new_meter`."""
+    def _spans_for_clients(self, warm_up_cutoff: int) -> list[Span]:
+        """Return the spans, less the warm-up hours of meters started up to `warm_up_cutoff`."""
         return [
             (first, last)
             for first, last in self.spans
             for started in [self.meter_starts.get(first // HOUR_SECONDS, 0)]
-            if first >= clients_usable_from(min(started, last_new_meter))
+            if first >= clients_usable_from(min(started, warm_up_cutoff))
         ]
 
     @functools.cached_property
-    def last_new_meter(self) -> int:
+    def warm_up_cutoff(self) -> int:
         """The time up to which a meter's start makes its warm-up hours unusable for clients.
 
         A history has several meters if logs were trained on out of order. If dropping every meter's

@@ -24,7 +24,7 @@ from dnsguard.train.false_positives import CalibrationSet, FalsePositiveEstimato
 _BURST_SHARE = 0.8
 # A net is trained only with at least this many expected false positives and this many rows. With
 # fewer, there is no tail to learn from.
-_MIN_NET_SPENDING, _MIN_NET_ROWS = 0.01, 16
+_MIN_NET_FALSE_POSITIVES, _MIN_NET_ROWS = 0.01, 16
 _EDA_STEPS = 500
 _LOWEST_VALUE, _HIGHEST_VALUE = 1e-3, 1e30
 
@@ -58,7 +58,7 @@ def calibrate(
 
     value = _least(lambda value: allows(closed_forms(value)), least)
     rules = [
-        _with_net(rule, estimators[0].binding_rows(index), benign, has_floor)
+        _with_net(rule, estimators[0].budgeted_rows(index), benign, has_floor)
         for index, rule in enumerate(closed_forms(value))
     ]
     if any(rule.net for rule in rules):
@@ -94,7 +94,7 @@ def _with_net(rule: Rule, holdout: HoldoutRows, traffic: CalibrationSet, has_flo
         holdout = holdout[holdout.has_baseline & is_undecided]
     benign = Sample(holdout.excess[:, view.columns], holdout.weights)
     chances = holdout.probability(rule)
-    if chances @ benign.weights < _MIN_NET_SPENDING or len(benign) < _MIN_NET_ROWS:
+    if chances @ benign.weights < _MIN_NET_FALSE_POSITIVES or len(benign) < _MIN_NET_ROWS:
         return rule
     if not len(cover := traffic.cover(view)):
         return rule

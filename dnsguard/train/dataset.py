@@ -88,14 +88,14 @@ class HistoryReader:
         self._blocks: dict[tuple[int, int, int, tuple[Span, ...]], Block] = {}
 
     def block(
-        self, start: int, end: int, lost: Sequence[Span] = (), last_new_meter: int = 0
+        self, start: int, end: int, lost: Sequence[Span] = (), warm_up_cutoff: int = 0
     ) -> Block:
         """Return the block between two times, without the windows in the sorted spans of `lost`.
 
         Client windows from a meter's first hours are left out, if the meter started by
-        `last_new_meter`. See `Timeline.last_new_meter`.
+        `warm_up_cutoff`. See `Timeline.warm_up_cutoff`.
         """
-        place = start, end, last_new_meter, tuple(s for s in lost if start <= s[0] < end)
+        place = start, end, warm_up_cutoff, tuple(s for s in lost if start <= s[0] < end)
         if place not in self._blocks:
             self._blocks[place] = self._read(*place)
         return self._blocks[place]
@@ -105,7 +105,7 @@ class HistoryReader:
         spans = {(block.start, block.end) for block in blocks}
         self._blocks = {place: b for place, b in self._blocks.items() if place[:2] in spans}
 
-    def _read(self, start: int, end: int, last_new_meter: int, lost: Sequence[Span]) -> Block:
+    def _read(self, start: int, end: int, warm_up_cutoff: int, lost: Sequence[Span]) -> Block:
         stored = self._windows(start, end)
         # Queries are counted before the lost spans are cut out, or the day after a flood would look
         # like a rise in traffic.
@@ -118,7 +118,7 @@ class HistoryReader:
             edges_passed = np.searchsorted(np.ravel(lost), stored.windows["seconds"], "right")
             stored = stored.at(np.flatnonzero(edges_passed % 2 == 0))
         windows, top_clients, kinds, meter_starts = stored
-        usable_from = clients_usable_from(np.minimum(meter_starts, np.int64(last_new_meter)))
+        usable_from = clients_usable_from(np.minimum(meter_starts, np.int64(warm_up_cutoff)))
         kinds[(kinds == CLIENT) & (windows["seconds"] < usable_from)] = len(KEY_KINDS)
         random, peaks, samples = np.random.default_rng(0), {}, {}
         for kind, name in enumerate(KEY_KINDS):

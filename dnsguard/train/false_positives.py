@@ -16,7 +16,7 @@ from dnsguard.model.views import View
 # will differ in size, so each key also counts at half and at twice its excess. This plays the part
 # of the paper's kernel density estimate.
 SMOOTHED = ((0.5, 0.25), (1.0, 0.5), (2.0, 0.25))
-AS_SEEN = ((1.0, 1.0),)
+UNSMOOTHED = ((1.0, 1.0),)
 # A few clients pass their caps by chance alone, so the value may be up to this many times the value
 # that the capped count would give.
 _LEEWAY = 1.3
@@ -193,7 +193,7 @@ class FalsePositiveEstimator:
             if budget
         )
 
-    def binding_rows(self, view: int) -> HoldoutRows:
+    def budgeted_rows(self, view: int) -> HoldoutRows:
         """Return a view's rows that the budget counts: peaks if by key and day, else windows."""
         is_by_keys = self._per_day is not None and self._is_per_key
         rows = (self.peaks if is_by_keys else self.windows)[view]

@@ -34,7 +34,7 @@ class PromotionTest:
         return _DEVIATIONS * math.sqrt(self.budget / self.days)
 
     @property
-    def is_won(self) -> bool:
+    def is_passed(self) -> bool:
         """Return whether the candidate is within tolerance of the budget, or is the nearer to it.
 
         Being nearer than the active model is enough, so that no change in traffic can block
@@ -115,10 +115,10 @@ def _test_candidate(trainer: Trainer, active: Model, config: Config) -> tuple[Mo
     # One day's count is too noisy to show that, so a looser candidate must also win on the recent
     # days.
     may_ratchet = _is_looser(candidate, active) and not active.learning.is_learning
-    if may_ratchet and not (recent := test_on(trainer.since_step_up(trainer.counted))).is_won:
+    if may_ratchet and not (recent := test_on(trainer.since_step_up(trainer.counted))).is_passed:
         return candidate, "refused", f"It is looser for no need. On recent days {recent}."
     later_test = test_on(later)
-    is_promoted = later_test.is_won or later_test.new == later_test.old
+    is_promoted = later_test.is_passed or later_test.new == later_test.old
     return candidate, "promoted" if is_promoted else "refused", f"On a later day {later_test}."
 
 

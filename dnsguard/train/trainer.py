@@ -22,8 +22,8 @@ from dnsguard.train.baselines import MIN_VALUES, Baselines
 from dnsguard.train.calibration import calibrate
 from dnsguard.train.dataset import Block, FeatureRows, HistoryReader
 from dnsguard.train.false_positives import (
-    AS_SEEN,
     SMOOTHED,
+    UNSMOOTHED,
     CalibrationSet,
     FalsePositiveEstimator,
     HoldoutRows,
@@ -84,7 +84,10 @@ class Trainer:
             self._baselines.save()
 
     def _settings_digest(self) -> str:
-        parts = self._config.for_learning(), [exclusion.id for exclusion in self._reader.exclusions]
+        parts = (
+            self._config.training_settings(),
+            [exclusion.id for exclusion in self._reader.exclusions],
+        )
         text = re.sub(r"\.0\b", "", repr(parts))  # 5 and 5.0 are one setting.
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
@@ -92,7 +95,7 @@ class Trainer:
         """Read the training blocks, which give the baselines, and the recent held-out blocks."""
         timeline, config = self.timeline, self._config
         length = DAY_SECONDS if self.has_days else SHORT_BLOCK
-        read = functools.partial(self._reader.block, last_new_meter=timeline.last_new_meter)
+        read = functools.partial(self._reader.block, warm_up_cutoff=timeline.warm_up_cutoff)
         starts = timeline.block_starts(length)
         # One extra day is read, to know which incidents were already open. Spans in which a flood
         # lost windows are cut out, or false incidents would seem rarer than they are.
@@ -229,7 +232,7 @@ class Trainer:
         if self.step_up:
             periods.append(self.since_step_up(periods[0]))
         rules: dict[str, Rule] = {}
-        smoothing = SMOOTHED if config.baseline_multiple else AS_SEEN
+        smoothing = SMOOTHED if config.baseline_multiple else UNSMOOTHED
         for kind, benign in self._benign.items():
             budget = self._budget(kind, spent)
             estimators = [
@@ -269,7 +272,7 @@ class Trainer:
         rules, total = {rule.view.name: rule for rule in model.rules}, 0.0
         for kind, benign in self._benign.items():
             estimator = FalsePositiveEstimator(
-                benign, blocks, self._config, self._budget(kind, 0), AS_SEEN
+                benign, blocks, self._config, self._budget(kind, 0), UNSMOOTHED
             )
             total += estimator.incidents([rules[view.name] for view in benign.views])
         return total, estimator.days

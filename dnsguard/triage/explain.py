@@ -126,13 +126,13 @@ def explain(store: Store, config: Config, key: bytes, seconds: int) -> dict[str,
         answer, why = "not seen", _why_not_seen(store, key, day.start, seconds)
     elif chance := scores.chance:
         answer = "lost the draw"
-        why = f"It was over the line, but dnsguard lost the draw, at {chance:.0%}: {charged}."
+        why = f"It was over the threshold, but dnsguard lost the draw, at {chance:.0%}: {charged}."
     elif allowances:
         answer = "allowed"
-        why = f"It has an allowance. Beyond that, {charged}, which is below the line."
+        why = f"It has an allowance. Beyond that, {charged}, which is below the threshold."
     else:
         verdict = ", which a benign verdict had raised" * has_verdict_baseline
-        answer, why = "below the line", f"It was below the line{verdict}: {charged}."
+        answer, why = "below the line", f"It was below the threshold{verdict}: {charged}."
     if key[0] == CLIENT and answer != "not seen":
         why += " A client's own totals leave out its queries under domains with a baseline."
     if not current and not has_verdict_baseline:
@@ -220,7 +220,7 @@ def _baseline_warning(day: _Day, config: Config, key: bytes) -> str:
     elif is_in_doubt and any(
         model.probability(index, own[None], no_baseline)[0] for index, own in enumerate(baselines)
     ):
-        fault = "which would be over the line without it"
+        fault = "which would be over the threshold without it"
     else:
         return ""
     return (

@@ -15,7 +15,7 @@ from dnsguard.ingest.hints import hint
 from dnsguard.ingest.stats import DUPLICATE, FORWARDED_COPY, ParseStats
 from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.pipeline import Pipeline
-from dnsguard.render.status import case_note
+from dnsguard.render.status import case_randomisation_note
 
 _MAX_ADDRESSES, _SHOWN_ADDRESSES = 2**16, 3
 _DOMINANT_CLIENT_SHARE = 0.9
@@ -76,7 +76,11 @@ class SensorCheck:
         share = stats.counts[DUPLICATE] / (stats.used + copies + stats.counts[DUPLICATE])
         yield Finding("ok", "Duplicates", f"{share:.0%} of queries were mirrored copies, left out.")
         sources = self._pipeline.health().case_randomisers
-        text = case_note(sources) if sources else "No source randomises letter case (0x20)."
+        text = (
+            case_randomisation_note(sources)
+            if sources
+            else "No source randomises letter case (0x20)."
+        )
         yield Finding("note" if sources else "ok", "Case", text)
         text = "Visible." if self._responses else "Not visible, so incidents will not show them."
         yield Finding("ok", "Responses", text)

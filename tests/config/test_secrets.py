@@ -51,7 +51,7 @@ def all_that_can_be_shown(tmp_path, text):
     except InputError as error:
         return "".join(traceback.format_exception(error, limit=0)).replace(str(tmp_path), "")
     outputs = replace(config.outputs, webhook=None, webhook_headers={})
-    server = config.fleet.shown_server()
+    server = config.fleet.redacted_servers()
     return repr(replace(config, outputs=outputs, fleet=replace(config.fleet, server=server)))
 
 

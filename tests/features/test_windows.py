@@ -29,7 +29,7 @@ from tests.helpers.traffic import CLIENT, MIDNIGHT, address, name, query, tunnel
 def test_the_papers_features_agree_with_scapy_and_dnslib(path):
     found = {
         (start, tuple(labels_of(key[1:]))): [features[f] for f in ("length", "entropy", "special")]
-        for start, key, features, _ in windows_of([read(path, keeps_copies=True)[0]])
+        for start, key, features, _ in windows_of([read(path, keeps_duplicates=True)[0]])
         if key[0] != CLIENT_KIND
     }
     expected = reference.paper_windows(path)

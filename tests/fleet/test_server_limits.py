@@ -32,7 +32,7 @@ def flood(tmp_path_factory):
 
 
 def forward(url, path, rows=2000):
-    inputs = Inputs([path], keeps_copies=True)
+    inputs = Inputs([path], keeps_duplicates=True)
     with Forwarder(Fleet(url), "north") as forwarder:
         forwarder.send_files(inputs, (part for batch in inputs for part in batch.slices(rows)))
 
@@ -97,7 +97,7 @@ def test_another_consumer_holds_up_a_purge_only_for_a_while(server, flood, caplo
         wait_for(lambda: "its store is full" in caplog.text)
         time.sleep(2.5)
         firsts.append(server.first_number())
-        monkeypatch.setattr("dnsguard.fleet.purger.PATIENCE_SECONDS", 0)
+        monkeypatch.setattr("dnsguard.fleet.purger.OTHER_CONSUMER_WAIT_SECONDS", 0)
 
     threading.Thread(target=lose_patience).start()
     assert (len(read_and_save(detector, sender)), firsts) == (25_000, [1])

@@ -36,7 +36,7 @@ def whole_rows(batch):
 
 @pytest.mark.parametrize("sample", ["iodine", "dns2tcp", "ordinary"])
 def test_a_batch_comes_back_as_it_was(sample):
-    batch, stats = read(ROOT / "pcaps" / f"{sample}.pcap", keeps_copies=True)
+    batch, stats = read(ROOT / "pcaps" / f"{sample}.pcap", keeps_duplicates=True)
     batch = batch[np.random.default_rng(0).permutation(len(batch))]
     ((content, _),) = wire.pack(batch, stats, Flags.LIVE, 7)
     assert wire.header_of(wire.with_clock(content, 9)) == (Flags.LIVE, 7, 9)
@@ -196,7 +196,7 @@ def test_a_full_spool_keeps_its_cap_and_tells_what_it_dropped(server, tmp_path):
         def close(self):
             return iter(())
 
-    feed = Feed([Source("flood")], keeps_copies=True)
+    feed = Feed([Source("flood")], keeps_duplicates=True)
     with Forwarder(Fleet(server.url, spool=str(tmp_path / "spool"), spool_mib=2), "a") as forwarder:
         forwarder.send_live(feed, str)
     assert max(sizes) < 4 * 2**20  # With no cap, 5 MB.

@@ -105,7 +105,7 @@ def test_the_frontier_and_its_best_mix_by_hand():
     for rate, utility in [(0.04, 9), (0.0, 10), (0.2, 4), (0.1, 4)]:
         frontier.add(Candidate(None, rate, utility))
     assert [c.false_positive_rate for c in frontier.candidates] == [0.04, 0.0, 0.1]
-    assert [frontier.would_take(0.1, utility) for utility in (4, 3)] == [False, True]
+    assert [frontier.is_undominated(0.1, utility) for utility in (4, 3)] == [False, True]
     assert frontier.best_within(0.05).utility == pytest.approx(7)
 
 

@@ -73,7 +73,7 @@ def endure(following, rounds, random):
         _kill(workers)  # As systemd would.
         counts.update(daemons=1, workers=len(workers))
 
-        with Store(following.state, is_checked=True) as store:
+        with Store(following.state, checks_integrity=True) as store:
             store.model(), store.checkpoint(), store.arrays("absences")
             records = {record.id: record for record in store.incidents.all()}
         told = {
@@ -88,7 +88,7 @@ def endure(following, rounds, random):
     wait_for(lambda: len(set(following.opened())) == rounds)
     following.stop()
     events = following.events("incident-opened")
-    with Store(following.state, is_checked=True) as store:
+    with Store(following.state, checks_integrity=True) as store:
         assert (
             len(store.incidents.all()) == len({event["event"]["id"] for event in events}) == rounds
         )

@@ -11,7 +11,7 @@ import pytest
 
 from dnsguard.core.keys import domain_key
 from dnsguard.core.names import labels_of
-from dnsguard.ingest.packets.reassembly import MAX_JOINED
+from dnsguard.ingest.packets.reassembly import MAX_REASSEMBLED
 from dnsguard.ingest.stream import MAX_RECORD, zstd
 from tests.helpers import frames, log_writers
 from tests.helpers.frames import GOOD, pcap
@@ -116,7 +116,7 @@ def test_a_packet_that_is_all_headers_gives_its_query(capped):
 
 def test_datagrams_nested_past_the_limit_are_read_in_turn(parse):
     parts = [piece(0, 96), piece(96, len(DATAGRAM))]
-    for depth in range(MAX_JOINED + 1):
+    for depth in range(MAX_REASSEMBLED + 1):
         inner, parts = parts, []
         for number, packet in enumerate(frame[14:] for frame in inner):
             for span in ((0, 24), (24, len(packet))):

@@ -27,7 +27,7 @@ def content(path):
 
 def ours(path):
     try:
-        batch, _ = read(path, ports=[53, 53000], keeps_copies=True)
+        batch, _ = read(path, ports=[53, 53000], keeps_duplicates=True)
     except InputError:
         return Counter()
     found = batch[batch.rows["content"] == QUESTION].names()

@@ -29,7 +29,7 @@ HOSTILE = ["192.168.9.1", "192.168.9.2", "192.168.9.3"]
 @pytest.fixture(autouse=True)
 def _no_nets(monkeypatch):
     """They take seconds each, and only add to what is tested here."""
-    monkeypatch.setattr(calibration, "_MIN_NET_SPENDING", float("inf"))
+    monkeypatch.setattr(calibration, "_MIN_NET_FALSE_POSITIVES", float("inf"))
 
 
 @functools.cache
@@ -159,11 +159,11 @@ def test_traffic_under_the_line_cannot_ratchet_it_up(store, is_tested, least, mo
 
 
 @pytest.mark.parametrize(
-    ("new", "old", "is_won"),
+    ("new", "old", "is_passed"),
     [(6, 5, True), (12, 5, False), (12, 30, True), (0, 4, False), (0, 30, True), (30, 30, False)],
 )
-def test_a_candidate_wins_within_the_tolerance_or_nearer(new, old, is_won):
-    assert PromotionTest(new, old, budget=5, days=1).is_won == is_won
+def test_a_candidate_wins_within_the_tolerance_or_nearer(new, old, is_passed):
+    assert PromotionTest(new, old, budget=5, days=1).is_passed == is_passed
 
 
 def test_growth_is_followed_at_the_next_retrain_but_cannot_be_staged(store):

@@ -26,7 +26,7 @@ LIMIT = 4000  # An hour of `site` has about 1,300 windows.
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
     monkeypatch.setattr(recorder, "MAX_WINDOWS_AN_HOUR", LIMIT)
-    monkeypatch.setattr(calibration, "_MIN_NET_SPENDING", float("inf"))
+    monkeypatch.setattr(calibration, "_MIN_NET_FALSE_POSITIVES", float("inf"))
 
 
 def record(store, *parts):

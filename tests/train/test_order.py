@@ -31,7 +31,7 @@ TUNNEL = domain_key(name("tunnel.com"))
 @pytest.fixture(autouse=True)
 def _no_nets(monkeypatch):
     """They take seconds each, and only add to what is tested here."""
-    monkeypatch.setattr(calibration, "_MIN_NET_SPENDING", float("inf"))
+    monkeypatch.setattr(calibration, "_MIN_NET_FALSE_POSITIVES", float("inf"))
 
 
 @functools.cache
@@ -61,7 +61,7 @@ def baselines(model):
 @pytest.fixture(scope="module")
 def in_order(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calibration, "_MIN_NET_SPENDING", float("inf"))
+        patch.setattr(calibration, "_MIN_NET_FALSE_POSITIVES", float("inf"))
         return trained(tmp_path_factory.mktemp("in-order") / "state", (0, 4))
 
 

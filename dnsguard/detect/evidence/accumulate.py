@@ -14,7 +14,7 @@ from dnsguard.detect.evidence.buffer import (
     COUNTERS,
     FIRST_NAME,
     HASH_BITS,
-    HASH_PLACES,
+    HASH_SLOTS,
     LATER_NAME,
     LATER_NAMES,
     NAME_BYTES,
@@ -32,8 +32,8 @@ from dnsguard.features.meter.charge import Charges, is_redundant_forward
 from dnsguard.jit import Bytes, Ints, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, avalanche, quick_hash
 from dnsguard.jit.hashmap import HashMap, map_get
-from dnsguard.jit.primitives import append_bytes, byte, lower_case, to_i64
-from dnsguard.jit.set_associative import first_way
+from dnsguard.jit.primitives import byte, copy_padded, lower_case, to_i64
+from dnsguard.jit.set_associative import set_start
 
 _NEW_NAMES, _REPEATS, _TYPE, _CASE, _EDNS, _OTHER = range(len(PARTS))
 SUBTREE_LEVELS = 3
@@ -50,7 +50,7 @@ def _add_to_counter(buffer: EvidenceBuffer, page: int, table: int, item: int, am
     and the item gets that counter once the votes fall below 0. So heavy items keep their counters
     and their sums.
     """
-    first = (TABLES * page + table) * COUNTERS + first_way(avalanche(item), COUNTERS, _WAYS)
+    first = (TABLES * page + table) * COUNTERS + set_start(avalanche(item), COUNTERS, _WAYS)
     place, is_own = first, False
     for way in range(first, first + _WAYS):
         counter = buffer.counters[way]
@@ -79,7 +79,7 @@ def _store_name(
     """Copy a name from `text` to an index of the page's stored names."""
     start = (page * NAMES + place) * NAME_BYTES
     buffer.names[start] = size
-    append_bytes(text, at, size, buffer.names, start + 1)
+    copy_padded(text, at, size, buffer.names, start + 1)
 
 
 @inline
@@ -164,7 +164,7 @@ def _add_name(
         header["costliest"] = amount
         _store_name(buffer, page, COSTLIEST_NAME, text, at, size)
 
-    hashes, turns, place = header["later_hashes"], header["later_turns"], 0
+    hashes, turns, place = header["later_hashes"], header["later_last_seen"], 0
     for other in range(LATER_NAMES):
         if hashes[other] == name_hash or turns[other] < turns[place]:
             place = other
@@ -173,11 +173,11 @@ def _add_name(
     hashes[place], turns[place] = name_hash, header["named"]
     _store_name(buffer, page, LATER_NAME + place, text, at, size)
 
-    short_hash, first = name_hash & 2**HASH_BITS - 1, page * HASH_PLACES
+    short_hash, first = name_hash & 2**HASH_BITS - 1, page * HASH_SLOTS
     if short_hash < header["hash_limit"]:
-        place = short_hash & HASH_PLACES - 1
+        place = short_hash & HASH_SLOTS - 1
         while buffer.hashes[first + place] and buffer.hashes[first + place] != short_hash + 1:
-            place = place + 1 & HASH_PLACES - 1
+            place = place + 1 & HASH_SLOTS - 1
         header["hashes"] += not buffer.hashes[first + place]
         buffer.hashes[first + place] = short_hash + 1
 
@@ -277,7 +277,7 @@ def _add_rows(
             if page >= 0 and (buffer.headers[page]["is_listed"] or not is_batch):
                 _add_row(buffer, page, key, rows, index, lowered)
                 header = buffer.headers[page]
-                if header["steps"] == STEPS or header["hashes"] == HASH_PLACES // 2:
+                if header["steps"] == STEPS or header["hashes"] == HASH_SLOTS // 2:
                     full[kind] = page
     return len(chosen)
 

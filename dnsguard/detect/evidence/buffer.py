@@ -36,7 +36,7 @@ _COUNTER = np.dtype(
 )
 # One interval of an incident's timeline.
 _STEP = np.dtype([("start", "i8"), ("queries", "i8"), ("bytes", "f8")])
-STEPS, HASH_PLACES = 256, 2**13
+STEPS, HASH_SLOTS = 256, 2**13
 # A page stores one name for each subtree counter, and then the example names at these indexes. Each
 # name is stored after a byte that holds its length.
 FIRST_NAME, COSTLIEST_NAME, LATER_NAME = range(COUNTERS, COUNTERS + 3)
@@ -70,7 +70,7 @@ HEADER = np.dtype(
         ("parts", "f8", len(PARTS)),
         ("later_hashes", "i8", LATER_NAMES),
         # The value of `named` when each later name was last seen, or 0 for an unused entry.
-        ("later_turns", "i8", LATER_NAMES),
+        ("later_last_seen", "i8", LATER_NAMES),
         ("sensors", "u1", 256),
     ]
 )
@@ -87,7 +87,7 @@ class EvidenceBuffer(NamedTuple):
 
     @staticmethod
     def blank(pages: int) -> "EvidenceBuffer":
-        sizes = 1, TABLES * COUNTERS, STEPS, HASH_PLACES, NAMES * NAME_BYTES
+        sizes = 1, TABLES * COUNTERS, STEPS, HASH_SLOTS, NAMES * NAME_BYTES
         kinds = HEADER, _COUNTER, _STEP, np.int64, np.uint8
         return EvidenceBuffer(
             *(np.zeros(pages * n, kind) for n, kind in zip(sizes, kinds, strict=True))

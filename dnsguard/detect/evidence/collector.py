@@ -28,7 +28,7 @@ _WINDOW = WINDOW_SECONDS * SECOND
 _KEPT_BY_FLUSH = "key_hash", "kind", "is_listed", "counted_from"
 
 
-class LeadUp(NamedTuple):
+class Lookback(NamedTuple):
     """What a key did before its incident opened."""
 
     rows: ChargedRows  # All the key's kept rows, to the end of the current batch.
@@ -88,7 +88,7 @@ class EvidenceCollector:
 
     def start(
         self, kind: int, key_hash: int, evidence: Evidence, time: int, queries: float | None
-    ) -> LeadUp:
+    ) -> Lookback:
         """Collect for a new incident, and fill its evidence with the rows up to its trigger.
 
         The trigger is the end of the window that holds `time`. If that window is still open,
@@ -107,10 +107,10 @@ class EvidenceCollector:
         self._flush(collection)
         collection.after_trigger = Cursor(rows, after, page, is_batch=False)
         if not len(own):
-            return LeadUp(rows, 0.0, 0.0)
+            return Lookback(rows, 0.0, 0.0)
         first, last = rows.charges[own[[0, -1]], kind]
         bytes_before = max(float(first["day_bytes"] - first["bytes"]), 0)
-        return LeadUp(rows, bytes_before, float(last["day_bytes"]))
+        return Lookback(rows, bytes_before, float(last["day_bytes"]))
 
     def resume(self, kind: int, key_hash: int, evidence: Evidence) -> None:
         """Collect for a stored incident. Rows that its evidence already covers are skipped."""

@@ -138,7 +138,9 @@ class Evidence:
         if header["costliest"] > self.costliest:
             self.costliest = float(header["costliest"])
             self.costliest_name = page.name(buffer.COSTLIEST_NAME).hex()
-        turns = sorted((turn, n) for n, turn in enumerate(header["later_turns"].tolist()) if turn)
+        turns = sorted(
+            (turn, n) for n, turn in enumerate(header["later_last_seen"].tolist()) if turn
+        )
         latest = [page.name(buffer.LATER_NAME + n) for _, n in turns]
         latest_lowered = {name.lower() for name in latest}
         earlier = [

@@ -84,7 +84,9 @@ def run_ablation(traffic: Batch, config: Config, count: int, is_ablation: bool) 
                 _worst_ratio(days.leak_bound.tolist(), clean.leak_bound.tolist()),
                 _worst_ratio(days.client_bound.tolist(), clean.client_bound.tolist()),
                 float(np.mean(days.moved)),
-                _worst_ratio(days.moved.tolist(), simulation.moved_against(models, attacker)),
+                _worst_ratio(
+                    days.moved.tolist(), simulation.expected_bytes_against(models, attacker)
+                ),
             )
 
 

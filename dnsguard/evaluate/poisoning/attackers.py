@@ -20,7 +20,7 @@ from dnsguard.model.model import CERTAIN_MULTIPLE, Model
 
 CLIENTS, DOMAINS, JUNK_DOMAINS = 3, 100, 1000
 # Matches the keys of the attacker's domains and clients.
-HOSTILE_KEY = re.compile(rb"\0.red-team-|\x01\x20\x01\x0d\xb8\0{11}", re.DOTALL)
+ATTACKER_KEY = re.compile(rb"\0.red-team-|\x01\x20\x01\x0d\xb8\0{11}", re.DOTALL)
 _MAX_QUERIES = 30_000  # The limit for all of an attacker's flows in one day.
 _BASE32 = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz234567", np.uint8)
 _SHORT_LABEL, _LONG_LABEL = 12, 60

@@ -17,7 +17,7 @@ import numpy as np
 from dnsguard.config import Config
 from dnsguard.core.times import DAY_SECONDS, SECOND
 from dnsguard.core.windows import BYTES, Windows
-from dnsguard.evaluate.poisoning.attackers import HOSTILE_KEY, Attacker, as_queries
+from dnsguard.evaluate.poisoning.attackers import ATTACKER_KEY, Attacker, as_queries
 from dnsguard.evaluate.poisoning.days import DAY, SyntheticDays
 from dnsguard.evaluate.simulation import ProbabilityRecorder
 from dnsguard.ingest.sink import BATCH_ROWS
@@ -88,7 +88,9 @@ def _attacker_baselines(model: Model) -> Model:
 
     The attacker's pipeline only needs to know whether the site has any baselines.
     """
-    is_attackers = np.fromiter(map(bool, map(HOSTILE_KEY.match, model.keys)), bool, len(model.keys))
+    is_attackers = np.fromiter(
+        map(bool, map(ATTACKER_KEY.match, model.keys)), bool, len(model.keys)
+    )
     is_attackers[:1] = True
     rows = np.flatnonzero(is_attackers)
     return replace(model, keys=[model.keys[row] for row in rows], baselines=model.baselines[rows])
@@ -155,7 +157,7 @@ class PoisoningSimulation:
                     model = store.model()
         return np.array(days, _DAY).view(np.recarray), models
 
-    def moved_against(self, models: Sequence[Model], attacker: Attacker) -> list[float]:
+    def expected_bytes_against(self, models: Sequence[Model], attacker: Attacker) -> list[float]:
         """Return the bytes that the attacker would move each day against unpoisoned `models`."""
         campaign = _Campaign(attacker, self._config, lambda chunk: None)
         return [
@@ -180,5 +182,5 @@ def _false_incidents(
         peaks = block.peaks[rule.view.name]
         own = model.probability(index, peaks.features.astype(float), rows[peaks.keys])
         chances[peaks.keys] = np.maximum(chances[peaks.keys], own)
-    chances[[number for number in np.flatnonzero(chances) if HOSTILE_KEY.match(keys[number])]] = 0
+    chances[[number for number in np.flatnonzero(chances) if ATTACKER_KEY.match(keys[number])]] = 0
     return chances, float(chances @ (1 - np.pad(yesterday, (0, len(keys) - len(yesterday)))))

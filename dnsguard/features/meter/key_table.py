@@ -12,7 +12,7 @@ from dnsguard.jit import Floats, Ints, inline
 from dnsguard.jit.hashing import avalanche
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import pick, prefetch
-from dnsguard.jit.set_associative import first_way, tag_of
+from dnsguard.jit.set_associative import set_start, tag_of
 
 TYPE_CLASSES = 4
 KEY = np.dtype(
@@ -69,8 +69,8 @@ class KeyTable(NamedTuple):
 
 
 @inline
-def _first_way(keys: KeyTable, key_hash: int) -> int:
-    return first_way(avalanche(key_hash), len(keys.ways), _WAYS)
+def _set_start(keys: KeyTable, key_hash: int) -> int:
+    return set_start(avalanche(key_hash), len(keys.ways), _WAYS)
 
 
 @inline
@@ -84,7 +84,7 @@ def prefetch_key(keys: KeyTable, key_hash: int) -> int:
 @inline
 def prefetch_new_key(keys: KeyTable, key_hash: int) -> None:
     """Prefetch the set in which a key would be looked up or added."""
-    first = _first_way(keys, key_hash)
+    first = _set_start(keys, key_hash)
     prefetch(keys.ways, first, _SET_BYTES)
     prefetch(keys.floors, first, _SET_BYTES // 2)
 
@@ -95,7 +95,7 @@ def prefetch_eviction(keys: KeyTable, key_hash: int) -> int:
 
     Call `prefetch_new_key` for the same key first.
     """
-    slot = keys.ways[_lowest_floor(keys, _first_way(keys, key_hash), 0)]["slot"]
+    slot = keys.ways[_lowest_floor(keys, _set_start(keys, key_hash), 0)]["slot"]
     prefetch(keys.rows, slot, _KEY_BYTES)
     return int(slot)
 
@@ -106,7 +106,7 @@ def find_key(keys: KeyTable, key_hash: int) -> int:
     hint = key_hash & _HINTS - 1
     if keys.rows[keys.hints[hint]]["hash"] == key_hash:
         return int(keys.hints[hint])
-    first, tag = _first_way(keys, key_hash), tag_of(key_hash)
+    first, tag = _set_start(keys, key_hash), tag_of(key_hash)
     for way in range(first, first + _WAYS):
         entry = keys.ways[way]
         if entry["tag"] == tag and keys.rows[entry["slot"]]["hash"] == key_hash:
@@ -161,7 +161,7 @@ def _way_to_take(keys: KeyTable, first: int, midnight: int, spared: int) -> int:
 @inline
 def add_key(keys: KeyTable, key_hash: int, now: int, spared: int) -> int:
     """Add a key with a blank row, and return its slot. The slot `spared` is never evicted."""
-    way = _way_to_take(keys, _first_way(keys, key_hash), now - now % _DAY, spared)
+    way = _way_to_take(keys, _set_start(keys, key_hash), now - now % _DAY, spared)
     entry = keys.ways[way]
     if entry["slot"]:
         keys.counters[EVICTIONS] += 1

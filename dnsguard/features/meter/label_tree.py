@@ -14,7 +14,7 @@ from dnsguard.jit import Ints, inline
 from dnsguard.jit.hashing import avalanche
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import prefetch
-from dnsguard.jit.set_associative import first_way, free_first_way, tag_of
+from dnsguard.jit.set_associative import free_set_start, set_start, tag_of
 
 NODE = np.dtype(
     [
@@ -42,19 +42,19 @@ class LabelTree(NamedTuple):
 
 
 @inline
-def _first_way(tree: LabelTree, path: int) -> int:
-    return first_way(avalanche(path), len(tree.nodes), WAYS)
+def _set_start(tree: LabelTree, path: int) -> int:
+    return set_start(avalanche(path), len(tree.nodes), WAYS)
 
 
 @inline
 def prefetch_node(tree: LabelTree, path: int) -> None:
-    prefetch(tree.nodes, _first_way(tree, path), _SET_BYTES)
+    prefetch(tree.nodes, _set_start(tree, path), _SET_BYTES)
 
 
 @inline
 def _find(tree: LabelTree, path: int, parent: int) -> int:
     """Return the index of the node with the hash `path` and this parent serial number, or -1."""
-    first, tag = _first_way(tree, path), tag_of(path)
+    first, tag = _set_start(tree, path), tag_of(path)
     for way in range(first, first + WAYS):
         node = tree.nodes[way]
         if node["tag"] == tag and node["parent"] == parent and node["serial"]:
@@ -68,7 +68,7 @@ def _to_front(tree: LabelTree, path: int, parent: int, found: int) -> int:
 
     If `found` is -1, create the node, and evict the set's least recently used node.
     """
-    nodes, first = tree.nodes, _first_way(tree, path)
+    nodes, first = tree.nodes, _set_start(tree, path)
     node = nodes[first]
     if found == first:
         return first
@@ -78,7 +78,7 @@ def _to_front(tree: LabelTree, path: int, parent: int, found: int) -> int:
     else:
         old = nodes[found]
         serial, visits, outcomes, ends = old["serial"], old["visits"], old["outcomes"], old["ends"]
-    free_first_way(nodes, first, found)
+    free_set_start(nodes, first, found)
     node["tag"], node["parent"], node["serial"] = tag_of(path), parent, serial
     node["visits"], node["outcomes"], node["ends"] = visits, outcomes, ends
     return first

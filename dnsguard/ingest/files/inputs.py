@@ -44,7 +44,7 @@ class _UnrelatedError(InputError):
 class Inputs:
     """The deduplicated batches of the named inputs, merged by time. Iterate only once.
 
-    `stats` counts what became of each record. `keeps_copies` turns deduplication off, and
+    `stats` counts what became of each record. `keeps_duplicates` turns deduplication off, and
     `keeps_times` turns the correction of outlying timestamps off.
     """
 
@@ -54,7 +54,7 @@ class Inputs:
         ports: Iterable[int] = (53,),
         zone: tzinfo | None = None,
         *,
-        keeps_copies: bool = False,
+        keeps_duplicates: bool = False,
         keeps_times: bool = False,
     ) -> None:
         self.total_bytes: int | None = 0  # None if any input is a pipe, whose size is unknown.
@@ -65,7 +65,7 @@ class Inputs:
         self._open_files = 0
         self._names, self._ports, self._zone = list(map(str, names)), port_table(ports), zone
         self._deduplicator, self._stats_by_file = (
-            Deduplicator(is_on=not keeps_copies),
+            Deduplicator(is_on=not keeps_duplicates),
             dict[str, ParseStats](),
         )
         self._time_outliers = TimeOutliers(is_on=not keeps_times)
@@ -233,7 +233,7 @@ class Inputs:
                 name, f"is damaged at byte {stream.consumed}: {error}. The rest of it was not read."
             )
             stats.counts[MALFORMED] += 1
-            yield from reader.leftovers(stats, self._ports)
+            yield from reader.flush_batches(stats, self._ports)
         self.bytes_read += stream.file_position - position
         self.notes += [note for note in reader.notes() if note not in self.notes]
 

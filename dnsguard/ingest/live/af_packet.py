@@ -20,7 +20,7 @@ from dnsguard.ingest.live.source import LiveSource
 from dnsguard.ingest.packets.decode import FRAME, Frames, read_frames
 from dnsguard.ingest.packets.protocols import BARE_IP_LINK, ETHERNET_LINK
 from dnsguard.ingest.packets.reassembly import ReassemblyTable
-from dnsguard.ingest.sink import has_room_for_record
+from dnsguard.ingest.sink import begin_record
 from dnsguard.ingest.stats import LOST
 from dnsguard.jit import Bytes, kernel
 from dnsguard.jit.primitives import load
@@ -144,7 +144,7 @@ class PacketRing(LiveSource):
                     block, frames, self.watermark, expiry_time, self.sink, self._reassembly
                 ) :
             ]
-            if has_room_for_record(self.sink):
+            if begin_record(self.sink):
                 return
             yield self.with_corrected_times(self.sink.take())
 

@@ -21,7 +21,7 @@ from dnsguard.errors import InputError
 from dnsguard.ingest.dnstap import FrameStream
 from dnsguard.ingest.live.source import WRITING_DELAY, LiveSource
 from dnsguard.ingest.reader import fallback_notes
-from dnsguard.ingest.sink import has_room_for_record
+from dnsguard.ingest.sink import begin_record
 from dnsguard.ingest.stats import CUT_SHORT, MALFORMED
 from dnsguard.ingest.stream import CorruptInputError
 
@@ -115,7 +115,7 @@ class DnstapServer(LiveSource):
             data = np.frombuffer(sender.unread + received, np.uint8)
             while taken := sender.frames.scan(data, time.time_ns(), self.sink):
                 data = data[taken:]
-                if not has_room_for_record(self.sink):
+                if not begin_record(self.sink):
                     yield self.with_corrected_times(self.sink.take())
             sender.unread, replies, sender.frames.replies = (
                 data.tobytes(),

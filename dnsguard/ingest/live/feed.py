@@ -64,7 +64,7 @@ class _SourceMonitor:
 
 
 class Feed:
-    """The merged batches of all live sources, deduplicated unless `keeps_copies` is set.
+    """The merged batches of all live sources, deduplicated unless `keeps_duplicates` is set.
 
     A feed can be iterated only once. It yields a batch about 20 times a second, even an empty one,
     so that the detector's time advances.
@@ -75,12 +75,12 @@ class Feed:
         sources: Sequence[LiveSource],
         checkpoint: Checkpoint | None = None,
         *,
-        keeps_copies: bool = False,
+        keeps_duplicates: bool = False,
     ) -> None:
         self._sources, self._monitors = sources, list(map(_SourceMonitor, sources))
         self._reorder_buffer, self._deduplicator = (
             ReorderBuffer(),
-            Deduplicator(is_on=not keeps_copies),
+            Deduplicator(is_on=not keeps_duplicates),
         )
         self._deduplicator.resume(checkpoint := checkpoint or {})
         self._source_clocks = [SourceClock(checkpoint.get(_clock_key(s))) for s in sources]

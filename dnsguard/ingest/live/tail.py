@@ -116,7 +116,7 @@ class TailedLog(LiveSource):
             yield from file.read(self.sink, self._header)
             self._header = file.reader.header() if file.reader else self._header
         self._is_caught_up = not file
-        if file and file.was_emptied:
+        if file and file.was_truncated:
             file.close()
             self._resume_at(file.offset, fingerprint(file.tail), is_restart=False)
         elif file and file.stream.is_last and (self._queued or replacement_size):

@@ -11,7 +11,7 @@ from dnsguard.errors import InputError
 from dnsguard.ingest.detect_format import HEAD_BYTES, reader_for, skip_hole
 from dnsguard.ingest.logs.text_reader import TextReader
 from dnsguard.ingest.reader import FormatReader, UnsupportedLogError
-from dnsguard.ingest.sink import Sink, has_room_for_record
+from dnsguard.ingest.sink import Sink, begin_record
 from dnsguard.ingest.stats import ParseStats
 from dnsguard.ingest.stream import MAX_RECORD, CorruptInputError, Stream
 
@@ -35,7 +35,7 @@ class TailedFile:
         self.reader: FormatReader | None = None
         self.stream.is_growing = True
         self.offset, self.tail = 0, b""
-        self.was_emptied = False
+        self.was_truncated = False
 
     def status(self) -> os.stat_result:
         return os.fstat(self._file.fileno())
@@ -103,9 +103,9 @@ class TailedFile:
         # between the check and the read.
         stream.seek(self.offset - len(self.tail))
         stream.refill()
-        self.was_emptied = stream.data[: len(self.tail)].tobytes() != self.tail
+        self.was_truncated = stream.data[: len(self.tail)].tobytes() != self.tail
         stream.consume(len(self.tail))
-        return not self.was_emptied
+        return not self.was_truncated
 
     def _scan(self, reader: FormatReader, sink: Sink) -> Iterator[Batch]:
         """Parse the buffered lines and advance `offset`, yielding a batch when the sink fills."""
@@ -116,5 +116,5 @@ class TailedFile:
             self.stream.consume(taken)
             self.offset += taken
             self.tail = (self.tail + data[:taken][-TAIL_BYTES:].tobytes())[-TAIL_BYTES:]
-            if not has_room_for_record(sink):
+            if not begin_record(sink):
                 yield sink.take()

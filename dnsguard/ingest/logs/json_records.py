@@ -41,7 +41,7 @@ from dnsguard.ingest.sink import (
     blank_row,
     keep_nameless,
     keep_unread,
-    row_like,
+    row_for_next_question,
 )
 from dnsguard.ingest.stats import (
     COUNTED_SEPARATELY,
@@ -78,7 +78,7 @@ def _index_object(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> int
 
 
 @noinline
-def open_record(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> tuple[bool, int, int]:
+def index_record(data: np.ndarray, at: int, end: int, spans: np.ndarray) -> tuple[bool, int, int]:
     """Index a record's fields. Return whether it is valid, and its timestamp's kind and value."""
     if _index_object(data, at, end, spans) < 0:
         return False, NO_TIMESTAMP, -1
@@ -111,7 +111,7 @@ def _swap(spans: np.ndarray, one: int, other: int) -> None:
 
 @noinline
 def read_record(data: np.ndarray, kind: int, time: int, work: Workspace, sink: Sink) -> int:
-    """Parse the record that `open_record` has indexed into the sink, and return its outcome."""
+    """Parse the record that `index_record` has indexed into the sink, and return its outcome."""
     spans, direction = work.spans, -1
     if has(spans, _EVENT_TYPE):
         at, end = span(spans, _EVENT_TYPE)
@@ -183,7 +183,7 @@ def _read_eve(data: np.ndarray, is_request: bool, work: Workspace, sink: Sink, r
         if item < 0 or not end:
             break
         if count:
-            row = row_like(sink, row)
+            row = row_for_next_question(sink, row)
         if count > MAX_EXTRA_QUESTIONS:
             return keep_unread(sink, row, stop - at, GARBAGE, TOO_LONG)
         first, last = span(question, _RRTYPE)

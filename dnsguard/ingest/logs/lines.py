@@ -5,7 +5,7 @@ from datetime import tzinfo
 
 import numpy as np
 
-from dnsguard.ingest.logs.json_records import MESSAGE, is_wrapper, open_record, read_record
+from dnsguard.ingest.logs.json_records import MESSAGE, index_record, is_wrapper, read_record
 from dnsguard.ingest.logs.json_scanner import decode
 from dnsguard.ingest.logs.line_prefix import JSON, LOST_LINES, NO_MESSAGE, find_message
 from dnsguard.ingest.logs.local_time import LocalTimeResolver
@@ -17,7 +17,7 @@ from dnsguard.ingest.logs.text_reader import TextReader
 from dnsguard.ingest.logs.timestamps import NO_TIMESTAMP, timestamp_flags
 from dnsguard.ingest.logs.unreadable import count_record
 from dnsguard.ingest.reader import LOG_LATENESS, LOOK_AHEAD, fallback_notes, scratch_sink
-from dnsguard.ingest.sink import ROWS, Sink, blank_row, has_room_for_record
+from dnsguard.ingest.sink import ROWS, Sink, begin_record, blank_row
 from dnsguard.ingest.stats import MALFORMED, OTHER_LINE, TOO_LONG
 from dnsguard.ingest.stream import MAX_RECORD, Stream
 from dnsguard.jit import Bytes, inline, kernel
@@ -30,7 +30,7 @@ def _scan_lines(data: Bytes, arrival: int, work: Workspace, sink: Sink) -> int:
     A line with no timestamp is dated `arrival`, or is skipped if `arrival` is -1, as in a replay.
     """
     start = 0
-    while has_room_for_record(sink):
+    while begin_record(sink):
         end = find(data, start, len(data), NEWLINE)
         if end == len(data):
             break
@@ -59,7 +59,7 @@ def _read_line(
             row = blank_row(sink, time if kind != NO_TIMESTAMP else arrival)
             row["flags"] = timestamp_flags(kind)
             return read_resolver_line(data, at, end, log_format, work, sink, row)
-        is_whole, own_kind, own_time = open_record(data, at, end, work.spans)
+        is_whole, own_kind, own_time = index_record(data, at, end, work.spans)
         if not is_whole:
             return MALFORMED
         if own_kind != NO_TIMESTAMP:
@@ -72,7 +72,7 @@ def _read_line(
     return OTHER_LINE
 
 
-class LineLog(TextReader):
+class LineLogReader(TextReader):
     """The reader for resolvers' logs and for logs of JSON records."""
 
     def __init__(self, stream: Stream, zone: tzinfo | None, written: float | None) -> None:

@@ -21,7 +21,7 @@ from dnsguard.ingest.logs.text_fields import HEX_ESCAPES, NEWLINE, keep_name, re
 from dnsguard.ingest.logs.text_reader import TextReader, first_line
 from dnsguard.ingest.logs.unreadable import count_record
 from dnsguard.ingest.reader import UnsupportedLogError
-from dnsguard.ingest.sink import ROWS, Sink, blank_row, has_room_for_record
+from dnsguard.ingest.sink import ROWS, Sink, begin_record, blank_row
 from dnsguard.ingest.stats import MALFORMED, TOO_LONG, USED
 from dnsguard.ingest.stream import MAX_RECORD, CorruptInputError, Stream
 from dnsguard.jit import Bytes, Ints, inline, kernel
@@ -47,9 +47,7 @@ class _Layout(NamedTuple):
 def _scan_lines(data: Bytes, layout: _Layout, sink: Sink) -> int:
     """Parse complete lines up to the next header line, and return the bytes consumed."""
     start, ends, last = 0, layout.ends, len(layout.ends) - 1
-    while (
-        start < len(data) and byte(data, start) not in _HEADER_STARTS and has_room_for_record(sink)
-    ):
+    while start < len(data) and byte(data, start) not in _HEADER_STARTS and begin_record(sink):
         at, columns = _split_line(data, start, layout.separator, ends)
         if at == len(data):
             break
@@ -116,7 +114,7 @@ def _read_row(data: np.ndarray, layout: _Layout, sink: Sink) -> int:
     return keep_name(data, at, end, HEX_ESCAPES, sink, row, QUESTION)
 
 
-class ZeekTable(TextReader):
+class ZeekTsvReader(TextReader):
     """The reader for Zeek's tab-separated dns.log."""
 
     lateness = ZEEK_LATENESS

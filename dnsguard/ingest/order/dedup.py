@@ -30,7 +30,7 @@ from dnsguard.jit import Bytes, Ints, inline, kernel, noinline
 from dnsguard.jit.hashing import HashKey, avalanche, mix, quick_hash
 from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import BLOCK, lower_case, to_i64
-from dnsguard.jit.set_associative import first_way, free_first_way
+from dnsguard.jit.set_associative import free_set_start, set_start
 
 MIRROR_DELAY = SECOND // 100  # The longest gap between copies that one sensor sees.
 # The longest gap between copies that different sensors see. It allows for their clocks to differ,
@@ -96,7 +96,7 @@ def _hash_server(key: HashKey, row: np.void) -> int:
 @inline
 def _set_start(word: int) -> int:
     """Return the index of the first entry in the set to which a hash belongs."""
-    return first_way(word >> 12, TABLE_ENTRIES, _WAYS)
+    return set_start(word >> 12, TABLE_ENTRIES, _WAYS)
 
 
 @inline
@@ -119,7 +119,7 @@ def _find(table: np.ndarray, word: int) -> int:
 def _insert(table: np.ndarray, word: int, payload: int, time: int) -> None:
     """Insert a hash with its payload and time, evicting the oldest entry of its set."""
     first = _set_start(word)
-    free_first_way(table, first, first + _WAYS - 1)
+    free_set_start(table, first, first + _WAYS - 1)
     table[first]["word"], table[first]["time"] = word & ~_PAYLOAD | payload & _PAYLOAD, time
 
 

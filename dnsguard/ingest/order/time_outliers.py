@@ -15,7 +15,7 @@ from dnsguard.jit import Ints, inline, kernel
 
 TIME_JUMP = 300 * SECOND  # A longer gap is checked. No real log is this far out of order.
 # A jump that no later record confirms or contradicts is an outlier only if it is longer than this.
-FAR = 30 * DAY_SECONDS * SECOND
+MAX_UNCONFIRMED_JUMP = 30 * DAY_SECONDS * SECOND
 # A jump is checked against this many later records, found within this many rows.
 _LOOKAHEAD_RECORDS, _LOOKAHEAD_ROWS = 16, 2**12
 _PREVIOUS, _CORRECTED_COUNT = range(2)
@@ -44,7 +44,11 @@ def _corrected_time(rows: np.ndarray, index: int, previous: int, is_last: int) -
         earlier = other if has_returned and not returned else earlier
         later = later if examined else other
         returned, followed = returned + has_returned, followed + has_followed
-        examined, near, last = examined + 1, near + (abs(other - time) <= FAR), other
+        examined, near, last = (
+            examined + 1,
+            near + (abs(other - time) <= MAX_UNCONFIRMED_JUMP),
+            other,
+        )
         if examined == _LOOKAHEAD_RECORDS:
             break
     if examined < _LOOKAHEAD_RECORDS and index + _LOOKAHEAD_ROWS > len(rows) and not is_last:
@@ -53,9 +57,13 @@ def _corrected_time(rows: np.ndarray, index: int, previous: int, is_last: int) -
         if returned > max(followed, 1):
             return int(earlier)
         return int(later if examined > 1 and not near else time)
-    is_outlier = returned > followed or (not followed and abs(time - previous) > FAR)
+    is_outlier = returned > followed or (
+        not followed and abs(time - previous) > MAX_UNCONFIRMED_JUMP
+    )
     # A row that is merely late keeps its time. It does no harm, as it counts in the open window.
-    return int(previous if is_outlier and not previous - FAR <= time < previous else time)
+    return int(
+        previous if is_outlier and not previous - MAX_UNCONFIRMED_JUMP <= time < previous else time
+    )
 
 
 @kernel

@@ -13,9 +13,9 @@ from dnsguard.ingest.dns import is_response, read_query, read_response
 from dnsguard.ingest.packets.encapsulation import ANY_IP, IN_IP, IN_UDP, OPAQUE, decapsulate
 from dnsguard.ingest.packets.ip_fragments import (
     PACKET_AT,
+    buffer_fragment,
     give_up_datagram,
-    hold_fragment,
-    pop_joined,
+    pop_reassembled,
 )
 from dnsguard.ingest.packets.protocols import (
     BARE_IP_LINK,
@@ -37,18 +37,18 @@ from dnsguard.ingest.packets.protocols import (
     mapped_ipv4,
 )
 from dnsguard.ingest.packets.reassembly import (
-    JOINED,
     MAX_STREAMS,
     MAX_WAIT,
     NEXT_EXPIRY,
+    REASSEMBLED,
     ReassemblyTable,
 )
 from dnsguard.ingest.packets.tcp import give_up_stream, read_segment
 from dnsguard.ingest.sink import (
     Sink,
+    begin_record,
     blank_row,
     copy_endpoints,
-    has_room_for_record,
     keep_unread,
     swap_endpoints,
 )
@@ -72,9 +72,9 @@ def read_frames(
     abandoned stream's bytes are charged at time `now`.
     """
     done = 0
-    while has_room_for_record(sink):
-        if reassembly.counters[JOINED]:
-            end, time = pop_joined(reassembly)
+    while begin_record(sink):
+        if reassembly.counters[REASSEMBLED]:
+            end, time = pop_reassembled(reassembly)
             source, start, link = reassembly.packet, PACKET_AT, BARE_IP_LINK
         elif (
             done < len(frames)
@@ -123,7 +123,7 @@ def _expire(now: int, expiry_time: int, sink: Sink, reassembly: ReassemblyTable)
         else:
             give_up_datagram(reassembly, index, sink)
             # The other slots expire after this datagram has been parsed.
-            if reassembly.counters[JOINED]:
+            if reassembly.counters[REASSEMBLED]:
                 return
     reassembly.counters[NEXT_EXPIRY] = next_expiry
 
@@ -197,7 +197,9 @@ def _read_frame(
         is_transport = protocol in (UDP, TCP)
         if fragment and at < stop and (is_transport or protocol in ENCAPSULATING_PROTOCOLS):
             offset, has_more, tag = 8 * (fragment & 0x1FFF), fragment > 0x1FFF, tag << 8 | protocol
-            return hold_fragment(data, at, end, stop, offset, has_more, tag, row, sink, reassembly)
+            return buffer_fragment(
+                data, at, end, stop, offset, has_more, tag, row, sink, reassembly
+            )
         if not is_transport:
             continue
         header = 8 if protocol == UDP else 20

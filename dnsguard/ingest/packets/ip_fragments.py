@@ -11,11 +11,11 @@ from dnsguard.ingest.packets.reassembly import (
     DONE,
     EMPTY,
     HELD,
-    JOINED,
     JOINED_BYTES,
     MAX_DATAGRAMS,
-    MAX_JOINED,
+    MAX_REASSEMBLED,
     MAX_STREAMS,
+    REASSEMBLED,
     WINDOW_BYTES,
     ReassemblyTable,
     byte_state,
@@ -39,7 +39,7 @@ _PAYLOAD_AT = PACKET_AT + 40
 
 
 @noinline
-def hold_fragment(
+def buffer_fragment(
     data: np.ndarray,
     at: int,
     end: int,
@@ -99,9 +99,9 @@ def _queue_for_parsing(reassembly: ReassemblyTable, index: int, sink: Sink) -> N
     datagram, out, at = (
         reassembly.slots[index],
         reassembly.joined,
-        reassembly.counters[JOINED] * JOINED_BYTES,
+        reassembly.counters[REASSEMBLED] * JOINED_BYTES,
     )
-    is_full = reassembly.counters[JOINED] == MAX_JOINED
+    is_full = reassembly.counters[REASSEMBLED] == MAX_REASSEMBLED
     size = 0 if is_full else copy_run(reassembly, index, 0, out, at + _PAYLOAD_AT)
     if size:
         claimed, protocol = datagram["seen_size"], datagram["tag"] & 0xFF
@@ -116,7 +116,7 @@ def _queue_for_parsing(reassembly: ReassemblyTable, index: int, sink: Sink) -> N
         store(out, at + PACKET_AT + 16, 8, datagram["client_lo"])
         store(out, at + PACKET_AT + 24, 8, datagram["server_hi"])
         store(out, at + PACKET_AT + 32, 8, datagram["server_lo"])
-        reassembly.counters[JOINED] += 1
+        reassembly.counters[REASSEMBLED] += 1
         mark_done(reassembly, index, 0, size)
     else:  # Either the stack is full, or the first fragment is missing.
         # Without its first fragment a datagram has no port, and no host would accept it.
@@ -127,13 +127,13 @@ def _queue_for_parsing(reassembly: ReassemblyTable, index: int, sink: Sink) -> N
 
 
 @inline
-def pop_joined(reassembly: ReassemblyTable) -> tuple[int, int]:
+def pop_reassembled(reassembly: ReassemblyTable) -> tuple[int, int]:
     """Pop a reassembled datagram into `reassembly.packet`; return its end offset and its time.
 
     The IP header starts at PACKET_AT.
     """
-    reassembly.counters[JOINED] -= 1
-    at = reassembly.counters[JOINED] * JOINED_BYTES
+    reassembly.counters[REASSEMBLED] -= 1
+    at = reassembly.counters[REASSEMBLED] * JOINED_BYTES
     end = load(reassembly.joined, at + 8, 8)
     copy_bytes(reassembly.joined, at, end, reassembly.packet, 0)
     return end, load(reassembly.joined, at, 8)

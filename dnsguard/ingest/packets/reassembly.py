@@ -14,21 +14,21 @@ from dnsguard.ingest.sink import copy_endpoints
 from dnsguard.jit import Bytes, Ints, inline, noinline
 from dnsguard.jit.hashing import avalanche
 from dnsguard.jit.primitives import byte, fold, load, store
-from dnsguard.jit.set_associative import first_way
+from dnsguard.jit.set_associative import set_start
 
 MAX_STREAMS, MAX_DATAGRAMS = 1024, 256
 WINDOW_BYTES = 2**14
 MAX_WAIT = 30 * SECOND  # Linux waits this long for a missing fragment.
 # The most reassembled datagrams that can wait to be parsed. Only nested fragmentation makes them
 # accumulate.
-MAX_JOINED = 8
+MAX_REASSEMBLED = 8
 JOINED_BYTES = 64 + WINDOW_BYTES
 
 # The state of a buffered byte: not received, received but not yet parsed, or parsed.
 EMPTY, HELD, DONE = range(3)
 # Indexes into `ReassemblyTable.counters`: the time at which to look for timed-out slots next, and
 # the number of reassembled datagrams that wait to be parsed.
-NEXT_EXPIRY, JOINED = range(2)
+NEXT_EXPIRY, REASSEMBLED = range(2)
 _ONES = 0x01010101
 # The table is set-associative. The slot after all the real ones holds the last lookup's key.
 _WAYS, _KEY_SLOT = 8, MAX_STREAMS + MAX_DATAGRAMS
@@ -71,7 +71,7 @@ class ReassemblyTable(NamedTuple):
     def empty() -> "ReassemblyTable":
         sizes = (
             *[_KEY_SLOT * WINDOW_BYTES] * 2,
-            MAX_JOINED * JOINED_BYTES,
+            MAX_REASSEMBLED * JOINED_BYTES,
             JOINED_BYTES,
             WINDOW_BYTES,
         )
@@ -93,7 +93,7 @@ def find_slot(
     copy_endpoints(row, key)
     key["time"], key["tag"] = row["time"], tag
     mixed = fold(avalanche(row["client_lo"] ^ tag), row["server_lo"] | 1)
-    first += first_way(mixed >> 8, count, _WAYS)
+    first += set_start(mixed >> 8, count, _WAYS)
     chosen, lowest = first, NEVER
     for index in range(first, first + _WAYS):
         slot = slots[index]

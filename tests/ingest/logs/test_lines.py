@@ -265,6 +265,6 @@ SEEDS = [line.encode() for line in (*(writer(ONE) for writer in log_writers.LOGS
 @given(lines=st.lists(damaged(SEEDS), max_size=30))
 def test_damaged_lines_never_lose_their_batch(parse, lines):
     good = log_writers.eve_3(ONE._replace(name="good.com")).encode()
-    batch, stats = parse(b"\n".join([good, *lines, good]), keeps_copies=True)
+    batch, stats = parse(b"\n".join([good, *lines, good]), keeps_duplicates=True)
     assert names(batch).count("good.com") == 2
     assert len(names(batch)) == stats.used

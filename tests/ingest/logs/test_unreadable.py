@@ -123,7 +123,7 @@ def test_a_modified_pcap(tmp_path):
     (tmp_path / "plain").write_bytes(plain)
     (tmp_path / "modified").write_bytes(modified + modified[24:])
     expected = questions(read(tmp_path / "plain")[0])
-    assert questions(read(tmp_path / "modified", keeps_copies=True)[0]) == 2 * expected
+    assert questions(read(tmp_path / "modified", keeps_duplicates=True)[0]) == 2 * expected
 
 
 @pytest.mark.parametrize("leaves_hole", [False, True])
