@@ -3,6 +3,7 @@
 The daemon, the commands, training and triage all reach detection through its methods.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, Protocol
 
@@ -120,7 +121,9 @@ class Pipeline:
             self._allowances.usage,
         )
         self._look_up_baselines()
-        self._detector.reconfigure(model, self._hash_key, self._role_of)
+        # A bound method here would make a cycle, and keep the tables alive after their last use.
+        role_of = functools.partial(_role_of, config, self._pseudonyms)
+        self._detector.reconfigure(model, self._hash_key, role_of)
 
     def parse_names(self, batch: Batch) -> tuple[Batch, ParsedNames]:
         """Return a batch with its parsed names. This step may run ahead in another thread."""
@@ -277,11 +280,11 @@ class Pipeline:
         look_up_baselines(self._tables.meter, self._charge_config)
         self._windower.set_baselines(self._charge_config.baselines)
 
-    def _role_of(self, client: bytes) -> str | None:
-        address = self._pseudonyms.real_address(client) if self._pseudonyms else client
-        return self.config.role_of(address)
-
     def _reset_key(self, key: bytes) -> None:
         (key_hash,) = hash_keys(self._hash_key, [key]).tolist()
         self._tables.reset_key(key_hash)
         self._detector.reset_key(key, key_hash)
+
+
+def _role_of(config: Config, pseudonyms: Pseudonyms | None, client: bytes) -> str | None:
+    return config.role_of(pseudonyms.real_address(client) if pseudonyms else client)

@@ -48,7 +48,7 @@ def test_the_walk_through(lab):
     next_step()
     antivirus(1)
     antivirus(2)
-    assert "below the line, which a benign verdict had raised" in next_step()
+    assert "below the threshold, which a benign verdict had raised" in next_step()
     assert len(opened()) == 1
 
     secret = random.Random(0).randbytes(20_000)

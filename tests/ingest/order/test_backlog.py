@@ -75,8 +75,8 @@ def test_a_leak_that_is_split_between_a_punctual_and_a_late_sensor_adds_up(hours
     list(detecting.run(in_turn((1, halves[0] + later))))
     assert detecting.stats().expected_alerts < 0.9
     totals, detecting = [], pipeline(SLOW)
-    score = detecting.score
-    detecting.score = lambda *look: totals.append(score(*look).probabilities.max()) or score(*look)
+    score = detecting.probabilities
+    detecting.probabilities = lambda *scored: totals.append(score(*scored).max()) or score(*scored)
     list(detecting.run(in_turn((1, halves[0] + later), (2, halves[1]))))
     assert max(totals) == 1
 
