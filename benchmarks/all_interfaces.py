@@ -23,6 +23,7 @@ from benchmarks.shapes import SHAPES, write_shape
 from dnsguard.config import Config, Outputs
 from dnsguard.core.keys import domain_key
 from dnsguard.core.times import DAY_SECONDS
+from dnsguard.detect.stored_incidents import save_incident
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.stream import zstd
 from dnsguard.model.model import STARTER_PATH, Model
@@ -30,7 +31,6 @@ from dnsguard.outputs.destinations import destinations
 from dnsguard.outputs.ecs import event_line, incident_event
 from dnsguard.pipeline import Pipeline
 from dnsguard.store.store import Store
-from dnsguard.triage.incident_io import save_incident
 from tests.helpers.following import free_port
 from tests.helpers.receivers import RSYSLOGD, rsyslog, webhook
 from tests.helpers.traffic import MIDNIGHT, name

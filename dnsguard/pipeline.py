@@ -17,7 +17,7 @@ from dnsguard.core.health import Health
 from dnsguard.core.keys import CLIENT, KEY_KINDS
 from dnsguard.core.read_ahead import read_ahead
 from dnsguard.core.times import HOUR_SECONDS, NEVER, SECOND, WINDOW_SECONDS
-from dnsguard.core.windows import Windows
+from dnsguard.core.windows import BYTES, Windows
 from dnsguard.detect.detector import Detector, ScoredWindows
 from dnsguard.detect.draws import period_of, secret_from_seed
 from dnsguard.detect.incident import Alert, Incident
@@ -89,7 +89,6 @@ class Pipeline:
         self.on_closed, self._keeps_all_totals = on_closed, keeps_all_totals
         self._tables = FeatureTables(secret, is_live=keeps_all_totals)
         self._hash_key = self._tables.meter.hash_key
-        self._name_parser = NameParser(self._hash_key)
         self._pseudonyms = Pseudonyms(secret) if config.pseudonyms else None
         self._allowances = Allowances([], self._hash_key)
         self._windower = BacklogAwareWindower(len(self._tables.meter.keys.rows))
@@ -100,7 +99,9 @@ class Pipeline:
 
     def reconfigure(self, config: Config, model: Model) -> None:
         """Replace the configuration and the model, and keep all running totals."""
-        self.config, self.model = config, model
+        # The parser comes first, so that a ranking that cannot be read changes nothing.
+        self._name_parser = NameParser(self._hash_key, config.popular_domains, config.local_zones)
+        self.config, self.model = config, (model := model.for_ranking(config.popular_domains))
         self._thresholds = [scoring_thresholds(model, rule) for rule in range(len(model.rules))]
         self._no_thresholds = constant_thresholds(model, np.inf)
         # A view that is not active yet keeps totals, so that they are complete on activation.
@@ -116,6 +117,7 @@ class Pipeline:
             network_rows(config.resolver_networks()),
             HashMap.from_pairs(hash_keys(self._hash_key, model.keys), np.arange(len(model.keys))),
             burst_thresholds(model),
+            np.fromiter(map(model.provisional.__contains__, model.keys), np.uint8),
             int(config.learning_hours * HOUR_SECONDS),
             int(bool(model.keys) and not model.learning.is_starter),
             self._allowances.usage,
@@ -268,7 +270,8 @@ class Pipeline:
         for index, rule in enumerate(self.model.rules):
             if rule.value or rule.net:
                 totals = self._tables.totals(rule.view.key, rule.view.seconds)
-                found.append((index, totals.add(closed, self._thresholds[index]), True))
+                column = rule.view.reward_column or BYTES
+                found.append((index, totals.add(closed, self._thresholds[index], column), True))
         scored = [
             ScoredWindows(index, windows, self.probabilities(index, windows), is_closed)
             for index, windows, is_closed in found

@@ -50,9 +50,9 @@ def list_(
 def show(incident_id: str, state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show an incident's evidence. The start of its ID is enough."""
     from dnsguard.cli.states import open_flushed_state
+    from dnsguard.detect.stored_incidents import load_incident
     from dnsguard.outputs.ecs import incident_facts, incident_message
     from dnsguard.render.incidents import incident_text
-    from dnsguard.triage.incident_io import load_incident
 
     with open_flushed_state(state, config_file) as (store, _):
         incident = load_incident(store, record := store.incidents.by_id_prefix(incident_id))
@@ -79,7 +79,7 @@ def close(
     from dnsguard.core.keys import KEY_KINDS, key_text
     from dnsguard.model.bounds import daily_bounds
     from dnsguard.render.model_facts import exclusion_text
-    from dnsguard.triage.incident_io import flush_daemon
+    from dnsguard.triage.daemon_flush import flush_daemon
     from dnsguard.triage.verdicts import give_verdict
 
     with opened(state, config_file, access="edit") as (store, config):

@@ -68,7 +68,7 @@ def open_flushed_state(
     state: Path | None, config_file: Path | None
 ) -> Iterator[tuple[Store, Config]]:
     """Open the state for reading, after any running daemon has flushed its windows and evidence."""
-    from dnsguard.triage.incident_io import flush_daemon
+    from dnsguard.triage.daemon_flush import flush_daemon
 
     with opened(state, config_file) as (store, config):
         is_live = store.has_writer()

@@ -38,8 +38,8 @@ def train(names: list[str], state: Path | None, config_file: Path | None) -> Non
         store.health.add(pipeline.stats().meter_time // SECOND, log_run_summary(inputs, pipeline))
         if incidents:
             log.warning(
-                "The starter's rules opened incidents on %s. If one is an attack, keep it out of "
-                "the model with `dnsguard model exclude`.",
+                "Incidents opened on %s. Their traffic is not learned until it gets a benign "
+                "verdict: see `dnsguard incidents list`.",
                 ", ".join(map(key_text, incidents[:5])) + (", and more" if incidents[5:] else ""),
             )
         log.info("Solving the game.")

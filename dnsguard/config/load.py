@@ -13,7 +13,7 @@ from dnsguard.config.allowances import Allowance
 from dnsguard.config.defences import Defences
 from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
-from dnsguard.config.settings import Config
+from dnsguard.config.settings import PACKAGED_RANKING, Config
 from dnsguard.errors import InputError
 from dnsguard.model.views import View
 
@@ -43,6 +43,9 @@ def load_config(path: Path | None) -> Config:
     content = document.content
     if isinstance(content, dict) and isinstance(name := content.get("allowances"), str):
         content |= _read_allowances(path.parent / Path(name).expanduser(), content.get("roles"))
+    if isinstance(content, dict) and isinstance(name := content.get("popular_domains"), str):
+        file = str((path.parent / Path(name).expanduser()).absolute())
+        content["popular_domains"] = name if name == PACKAGED_RANKING else file
     return _validate(content, path, document.lines)
 
 

@@ -15,11 +15,14 @@ from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
 from dnsguard.core.addresses import Network, address_text
 from dnsguard.core.keys import KEY_KINDS
+from dnsguard.core.names import name_from_text
 from dnsguard.core.times import DAY_SECONDS
 from dnsguard.model.model import Draw
 from dnsguard.model.views import DEFAULT_VIEWS, View
 
 EVERY_INTERFACE = "any"
+PACKAGED_RANKING = "tranco"
+MAX_LOCAL_ZONES = 1000
 MIN_LEARNING_HOURS = 18  # Baselines from a night alone say nothing of a working day.
 NEED_RESTART = (
     *("interface", "follow", "dnstap", "ports", "timezone", "ring_mib", "state", "metrics"),
@@ -27,7 +30,7 @@ NEED_RESTART = (
 )
 _TRAINING_KEYS = (
     *("incidents_per_day", "phi", "learning_hours", "draw", "baseline_multiple", "cover_ratio"),
-    *("views", "history_days", "defences"),
+    *("views", "history_days", "defences", "popular_domains"),
 )
 _PRIVATE_NETWORKS = (
     *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
@@ -46,6 +49,8 @@ class Config:
     views: tuple[View, ...] = DEFAULT_VIEWS
     ports: tuple[int, ...] = (53,)
     resolvers: tuple[str, ...] = _PRIVATE_NETWORKS
+    local_zones: tuple[str, ...] = ()
+    popular_domains: str | None = PACKAGED_RANKING
     timezone: str | None = None
     interface: str | tuple[str, ...] | None = None
     follow: str | tuple[str, ...] | None = None
@@ -91,6 +96,7 @@ class Config:
             raise ValueError("ports must list 1 to 16 numbers from 1 to 65535")
         self._check_views()
         self._check_allowances()
+        self._check_local_zones()
         try:
             self.resolver_networks()
         except ValueError as error:
@@ -100,11 +106,23 @@ class Config:
         self.zone()
 
     def _check_views(self) -> None:
-        names, spans = {v.name for v in self.views}, {(v.key, v.seconds) for v in self.views}
+        names = {v.name for v in self.views}
+        spans = {v.measure for v in self.views}
         if not 0 < len(self.views) == len(names) == len(spans) <= 16:
             raise ValueError("views must list 1 to 16 that differ in name, and in key or seconds")
-        if any(len({v.reward for v in self.views if v.key == key}) > 1 for key in KEY_KINDS):
+        of_totals = [v for v in self.views if not v.is_of_new_names]
+        if any(len({v.reward for v in of_totals if v.key == key}) > 1 for key in KEY_KINDS):
             raise ValueError("views with the same key must have the same reward")
+
+    def _check_local_zones(self) -> None:
+        if len(self.local_zones) > MAX_LOCAL_ZONES:
+            raise ValueError(f"local_zones must list at most {MAX_LOCAL_ZONES:,}")
+        try:
+            zones = list(map(name_from_text, self.local_zones))
+        except ValueError as error:
+            raise ValueError(f"local_zones must list domain names: {error}") from None
+        if not all(zones):
+            raise ValueError("local_zones must not list the root, which holds every name")
 
     def _check_allowances(self) -> None:
         if len(self.allowances) > MAX_ALLOWANCES:

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from dnsguard.core.tiers import TOP_10K
+from dnsguard.core.windows import NEW_BYTES, WINDOW
+
 Checkpoint = dict[str, np.ndarray]
 # An incremental checkpoint lists the slots that changed, and has the id of the full checkpoint that
 # it follows.
@@ -16,6 +19,24 @@ def is_by_slot(name: str) -> bool:
 
 def without_open_windows(checkpoint: Checkpoint) -> Checkpoint:
     return {name: array for name, array in checkpoint.items() if not name.startswith("open_")}
+
+
+def upgraded(checkpoint: Checkpoint) -> Checkpoint:
+    """Return a checkpoint of any release, with its windows and totals in today's layout."""
+    return {name: _upgraded_windows(array) for name, array in checkpoint.items()}
+
+
+def _upgraded_windows(saved: np.ndarray) -> np.ndarray:
+    fields = saved.dtype.names or ()
+    if "features" not in fields or "tier" in fields:
+        return saved
+    windows = np.zeros(len(saved), WINDOW)
+    windows["features"][:, :NEW_BYTES] = saved["features"]
+    # Released versions named some fields differently, but had them in the same order.
+    for field, saved_field in zip((WINDOW.names or ())[1:], fields[1:], strict=False):
+        windows[field] = saved[saved_field]
+    windows["tier"] = TOP_10K  # An open window of a busy domain must not pass for an unlisted one.
+    return windows
 
 
 def with_changes(whole: Checkpoint | None, changes: Checkpoint | None) -> Checkpoint | None:

@@ -9,10 +9,13 @@ from dnsguard.core.keys import CLIENT, client_key, domain_key
 from dnsguard.core.rows import rows_at, text_slices
 from dnsguard.core.times import SECOND, WINDOW_SECONDS
 
-# The feature `burst` is a maximum over a window's queries, and the other features are sums.
-Feature = Literal["queries", "length", "entropy", "special", "bytes", "burst"]
+# The features before `burst` are sums over a window's queries. The rest are maximums.
+Feature = Literal["queries", "length", "entropy", "special", "bytes", "burst", "new_bytes"]
 FEATURES: tuple[Feature, ...] = get_args(Feature)
-QUERIES, LENGTH, ENTROPY, SPECIAL, BYTES, BURST = range(len(FEATURES))
+QUERIES, LENGTH, ENTROPY, SPECIAL, BYTES, BURST, NEW_BYTES = range(len(FEATURES))
+SUMS, PEAKS = slice(BURST), slice(BURST, None)
+# One domain adds at most this much to a client's `new_bytes`, so that passing it takes several.
+CLIENT_NEW_BYTES_A_DOMAIN = 250.0
 
 # Raise this version with any change to what a query is charged, as that invalidates baselines.
 METER_VERSION = 1
@@ -28,15 +31,29 @@ WINDOW = np.dtype(
         ("client_bytes", "f4", 4),
         ("start", "i4"),  # The text offset of the costliest name, which ends with a domain's key.
         ("slot", "i4"),  # The key's slot in the key table.
-        ("baseline_row", "i4"),  # The key's row in the model's baselines, or -1 if it has none.
+        (
+            "baseline_row",
+            "i4",
+        ),  # The key's row in the model's baselines. If it has none, -1 - tier.
         ("name_length", "u1"),
         ("key_length", "u1"),
         ("kind", "u1"),
         ("is_late", "u1"),  # Whether the window's queries came as a backlog.
+        ("tier", "u1"),
     ],
     align=True,
 )
 WindowRows = Annotated[np.ndarray, WINDOW]
+
+
+def with_all_features(features: np.ndarray) -> np.ndarray:
+    """Return stored features, whose last axis lacks `new_bytes` if version 0.2 wrote them.
+
+    The burst stands in for it, as both measure new names.
+    """
+    if features.shape[-1] != NEW_BYTES:
+        return features
+    return np.concatenate([features, features[..., BURST:]], axis=-1)
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ class Daemon:
             self._scheduler,
             persistence,
             self._recorder,
-            bounds_of(model),
+            bounds_of(model.for_ranking(config.popular_domains)),
         )
         self._metrics.fleet, self._full_saved_at = fleet, time.monotonic()
         self._check_clock()
@@ -186,7 +186,7 @@ class Daemon:
 
     def _reconfigure(self, config: Config, model: Model) -> None:
         self._pipeline.reconfigure(config, model)
-        self._metrics.bounds = bounds_of(model)
+        self._metrics.bounds = bounds_of(model.for_ranking(config.popular_domains))
 
     def _log_allowances(self) -> None:
         for allowance in self._config.allowances:

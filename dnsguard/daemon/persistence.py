@@ -13,6 +13,7 @@ from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
 from dnsguard.daemon.retention import enforce_retention
 from dnsguard.detect.draws import Draws
 from dnsguard.detect.incident import Alert, Incident
+from dnsguard.detect.stored_incidents import load_incident, load_open_incidents, save_incident
 from dnsguard.errors import InputError
 from dnsguard.outputs.delivery import Delivery
 from dnsguard.outputs.ecs import decision_event, event_line, incident_event
@@ -21,7 +22,6 @@ from dnsguard.store.history import Chunk, Span, covering_span
 from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.store import Store
 from dnsguard.triage.erase_target import EraseTarget
-from dnsguard.triage.incident_io import load_incident, save_incident
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Persistence:
         return True
 
     def open_incidents(self) -> list[Incident]:
-        return [load_incident(self.store, record) for record in self.store.incidents.still_open()]
+        return load_open_incidents(self.store)
 
     def add_history(self, chunk: Chunk) -> None:
         """Queue a chunk and try to write it. Chunks that overflow the queue count as lost."""

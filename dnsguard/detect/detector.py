@@ -216,6 +216,7 @@ def _trigger(model: Model, rule: int, window: Windows, probability: float) -> Tr
         probability=probability,
         generation=model.generation,
         is_learning=model.learning.is_learning,
+        is_of_new_names=view.is_of_new_names,
     )
 
 

@@ -38,6 +38,7 @@ class Trigger:
     probability: float
     generation: int
     is_learning: bool
+    is_of_new_names: bool = False  # Whether the view looks at `new_bytes`.
 
 
 class ClosedWindow(NamedTuple):

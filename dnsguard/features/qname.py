@@ -14,6 +14,9 @@ import numpy as np
 
 from dnsguard.core.batch import QUERY, Batch, Queries
 from dnsguard.core.keys import CLIENT
+from dnsguard.core.names import name_from_text
+from dnsguard.core.tiers import REVERSE, TOP_MILLION, UNLISTED
+from dnsguard.features.popularity import Popularity, listed_tier, load_popularity
 from dnsguard.features.public_suffix import (
     HAS_LONGER,
     HAS_WILDCARD,
@@ -21,14 +24,17 @@ from dnsguard.features.public_suffix import (
     IS_IPV4_REVERSE,
     IS_IPV6_REVERSE,
     IS_SUFFIX,
+    REVERSE_ZONES,
     Suffixes,
     suffix_slot,
     suffix_table,
 )
+from dnsguard.features.zones import PRIVATE_SUFFIXES, local_zone_names
 from dnsguard.jit import Bytes, Ints, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, hash_bytes, hash_client, quick_hash
+from dnsguard.jit.hashmap import HashMap, map_get
 from dnsguard.jit.memory import aligned
-from dnsguard.jit.primitives import byte, copy_padded, lower_case, prefetch, store, to_i64
+from dnsguard.jit.primitives import BLOCK, byte, copy_padded, lower_case, prefetch, store, to_i64
 
 NAME = np.dtype(
     [
@@ -46,6 +52,8 @@ NAME = np.dtype(
         ("key_letters", "u1"),  # The key's letters are counted only if the name has capitals.
         ("key_capitals", "u1"),
         ("has_suffix", "?"),  # Whether the name ends in a listed public suffix or reverse zone.
+        ("tier", "u1"),  # The tier of the name's domain.
+        ("is_local", "?"),  # Whether the name is in a zone that the site's resolvers answer for.
         # Whether the name missed the cache. That depends on earlier queries, so this field is only
         # a hint for prefetching.
         ("is_rare", "?"),
@@ -77,6 +85,18 @@ class ParsedNames(NamedTuple):
 
     rows: NameRows
     paths: Ints
+
+
+class _Site(NamedTuple):
+    """What the configuration says of names."""
+
+    popularity: Popularity
+    zones: HashMap  # Maps the hash of a zone's name to its kind.
+    may_be_zone: Bytes  # By a hash's low bits. Most names need no look-up in `zones`.
+
+
+_LOCAL_ZONE, _PRIVATE_SUFFIX, _REVERSE_ZONE = 1, 2, 4
+_ZONE_FILTER_SIZE = 2**14
 
 
 class _NameCache(NamedTuple):
@@ -194,11 +214,41 @@ def _measure(
 
 
 @inline
+def _zone_kinds(site: _Site, paths: np.ndarray, first: int, labels: int) -> int:
+    """Return the kinds of zone that a name lies in, given the hashes of its suffixes."""
+    kinds = 0
+    for place in range(first, first + labels):
+        if site.may_be_zone[paths[place] & _ZONE_FILTER_SIZE - 1]:
+            kinds |= max(map_get(site.zones, paths[place]), 0)
+    return kinds
+
+
+@inline
+def _tier_of(site: _Site, scratch: _Scratch, labels: int, key_labels: int, zone_kinds: int) -> int:
+    """Return the tier of a name's domain."""
+    if zone_kinds & _REVERSE_ZONE:
+        return REVERSE
+    key_hash = NAME_SEED
+    for depth in range(key_labels):
+        key_hash = _hash_label(site.popularity.hash_key, key_hash, scratch, labels - 1 - depth)
+    tier = listed_tier(site.popularity, key_hash)
+    if tier != UNLISTED:
+        return tier
+    # Nobody can register a bare host name, an address or a private suffix, so a site's slips
+    # of that kind get the room of a listed domain.
+    if labels < 2 or zone_kinds & _PRIVATE_SUFFIX:
+        return TOP_MILLION
+    last_label_start = byte(scratch.lowered, byte(scratch.starts, labels - 1) + 1)
+    return TOP_MILLION if 0 <= last_label_start - _ZERO <= 9 else UNLISTED
+
+
+@inline
 def _parse_name(
     text: np.ndarray,
     query: np.void,
     key: HashKey,
     suffixes: np.ndarray,
+    site: _Site,
     scratch: _Scratch,
     name: np.void,
     paths: np.ndarray,
@@ -211,6 +261,9 @@ def _parse_name(
     for depth in range(labels):
         path = paths[first + depth] = _hash_label(key, path, scratch, labels - 1 - depth)
     key_labels, name["has_suffix"] = _key_labels(suffixes, scratch, paths, first, labels)
+    zone_kinds = _zone_kinds(site, paths, first, labels)
+    name["tier"] = _tier_of(site, scratch, labels, key_labels, zone_kinds)
+    name["is_local"] = zone_kinds & _LOCAL_ZONE != 0
     depth = labels - key_labels
     name["hash"], name["depth"] = path, depth
     name["key_hash"] = paths[first + key_labels - 1] if labels else NAME_SEED
@@ -241,6 +294,7 @@ def _parse_names(
     text: Bytes,
     key: HashKey,
     suffixes: Suffixes,
+    site: _Site,
     scratch: _Scratch,
     cache: _NameCache,
     names: ParsedNames,
@@ -260,7 +314,7 @@ def _parse_names(
             for step in range(_CACHE_DEPTH):
                 paths[first + step] = cache.paths[place * _CACHE_DEPTH + step]
         else:
-            _parse_name(text, rows[index], key, suffixes, scratch, name, paths, first)
+            _parse_name(text, rows[index], key, suffixes, site, scratch, name, paths, first)
             name["is_rare"] = False
             if name["depth"] <= _CACHE_DEPTH:
                 cache.names[place] = name
@@ -292,9 +346,22 @@ def hash_names(key: HashKey, names: Sequence[bytes]) -> np.ndarray:
     return hashes
 
 
+def _zone_tables(key: HashKey, local_zones: Sequence[str]) -> tuple[HashMap, np.ndarray]:
+    """Return the fields `zones` and `may_be_zone` of a `_Site`."""
+    kinds = dict.fromkeys(map(name_from_text, PRIVATE_SUFFIXES), _PRIVATE_SUFFIX)
+    kinds |= {name_from_text(zone.decode()): _REVERSE_ZONE for zone in REVERSE_ZONES}
+    kinds |= {zone: kinds.get(zone, 0) | _LOCAL_ZONE for zone in local_zone_names(local_zones)}
+    hashes, may_be_zone = hash_names(key, list(kinds)), np.zeros(_ZONE_FILTER_SIZE, np.uint8)
+    may_be_zone[hashes & _ZONE_FILTER_SIZE - 1] = 1
+    return HashMap.from_pairs(hashes, np.array(list(kinds.values()))), may_be_zone
+
+
 class NameParser:
-    def __init__(self, key: HashKey) -> None:
+    def __init__(
+        self, key: HashKey, popular_domains: str | None = None, local_zones: Sequence[str] = ()
+    ) -> None:
         self._key, self._suffixes = key, suffix_table(key)
+        self._site = _Site(load_popularity(popular_domains), *_zone_tables(key, local_zones))
         self._cache = _NameCache(
             aligned(_CACHE_SIZE, NAME), aligned(_CACHE_SIZE * _CACHE_DEPTH, np.int64)
         )
@@ -303,10 +370,17 @@ class NameParser:
         rows = aligned(len(batch), NAME, np.empty)
         most_labels = _hash_case_sensitive(batch.rows, batch.text, self._key, rows) // 2
         names = ParsedNames(rows, np.empty(most_labels + _CACHE_DEPTH, np.int64))
-        _parse_names(
-            batch.rows, batch.text, self._key, self._suffixes, _Scratch.empty(), self._cache, names
-        )
+        tables = self._key, self._suffixes, self._site
+        _parse_names(batch.rows, batch.text, *tables, _Scratch.empty(), self._cache, names)
         return names
+
+    def parse_wire_names(self, names: Sequence[bytes]) -> np.ndarray:
+        """Return a NAME row for each name in wire format."""
+        rows = np.zeros(len(names), QUERY)
+        lengths = rows["name_length"] = np.fromiter(map(len, names), np.int64, len(names))
+        rows["start"] = np.cumsum(lengths) - lengths
+        text = np.frombuffer(b"".join([*names, bytes(BLOCK)]), np.uint8)
+        return self.parse_names(Batch(rows, text)).rows
 
 
 _KEYS_AT_ONCE = 2**14  # Keys are hashed in chunks, as joining their names takes 150 bytes a key.
@@ -320,10 +394,17 @@ def _shared_parser() -> NameParser:
 
 def registered_domain(name: bytes) -> bytes:
     """Return the suffix of a wire-format name that is its domain key."""
-    rows = np.zeros(1, QUERY)
-    rows["name_length"] = len(name)
-    names = _shared_parser().parse_names(Batch(rows, np.frombuffer(name + bytes(8), np.uint8)))
-    return name[len(name) - int(names.rows["key_length"][0]) :]
+    return name[len(name) - int(_shared_parser().parse_wire_names([name])["key_length"][0]) :]
+
+
+def tiers_of(keys: Sequence[bytes], popular_domains: str | None) -> np.ndarray:
+    """Return the tier of each domain key or client key."""
+    parser, tiers = NameParser(HashKey.from_secret(b""), popular_domains), np.zeros(len(keys), int)
+    domains = [row for row, key in enumerate(keys) if key[0] != CLIENT]
+    for start in range(0, len(domains), _KEYS_AT_ONCE):
+        rows = domains[start : start + _KEYS_AT_ONCE]
+        tiers[rows] = parser.parse_wire_names([keys[row][1:] for row in rows])["tier"]
+    return tiers
 
 
 def hash_keys(hash_key: HashKey, keys: list[bytes]) -> np.ndarray:

@@ -23,6 +23,13 @@ from dnsguard.features.meter.charge import CLOCK
 from dnsguard.features.meter.cost import Meter
 from dnsguard.features.meter.key_table import EVICTIONS, LARGEST_EVICTED, USED_SLOTS, KeyTable
 from dnsguard.features.meter.label_tree import LabelTree
+from dnsguard.features.meter.new_names import (
+    NEW_NAME_ENTRIES,
+    NEW_NAMES,
+    reset_new_names,
+    restore_new_names,
+    saved_new_names,
+)
 from dnsguard.features.qname import hash_keys, registered_domain
 from dnsguard.features.totals import Totals
 from dnsguard.jit.hashing import HashKey
@@ -49,6 +56,7 @@ class FeatureTables:
             KeyTable.empty(key_slots),
             LabelTree.empty(node_slots),
             char_models,
+            aligned(NEW_NAME_ENTRIES, NEW_NAMES),
         )
         self.clock = np.zeros(1, CLOCK)
         self._totals: dict[str, Totals] = {}
@@ -107,14 +115,16 @@ class FeatureTables:
         return arrays | {
             "meter_version": np.array([METER_VERSION]),
             CHECKPOINT_ID: np.array(self._full_checkpoint_id),
+            **saved_new_names(self.meter.new_names, self.now),
         }
 
     def reset_key(self, key_hash: int) -> None:
-        """Set a key's totals and its burst to zero."""
+        """Set a key's totals, its burst and its `new_bytes` to zero."""
         keys, self._full_checkpoint_time = self.meter.keys.rows[: self.key_count + 1], 0
         slots = np.flatnonzero(keys["hash"] == key_hash)
         keys["day_bytes"][slots] = keys["burst"][slots] = 0
         self.meter.keys.floors[:] = self.meter.keys.late_bursts["burst"][slots] = 0
+        reset_new_names(self.meter.new_names, key_hash)
         for totals in self._totals.values():
             totals.clear(slots)
 
@@ -156,6 +166,8 @@ class FeatureTables:
         for column in (*columns, *(totals["time"] for totals in self._long_totals())):
             np.minimum(column, time, out=column)
         np.minimum(keys["first_seconds"], time // SECOND, out=keys["first_seconds"])
+        self.meter.new_names["rank"] = 0
+        np.minimum(seconds := self.meter.new_names["seconds"], time // SECOND, out=seconds)
         self.meter.keys.floors[:] = 0
 
     def _long_totals(self) -> list[np.ndarray]:
@@ -190,5 +202,6 @@ class FeatureTables:
         for name, array in self._arrays(len(checkpoint["keys"])).items():
             if name in checkpoint:
                 array.view(np.uint8)[:] = checkpoint[name].view(np.uint8)
+        restore_new_names(self.meter.new_names, checkpoint)
         self.meter.keys.counters[[EVICTIONS, LARGEST_EVICTED]] = 0
         return True

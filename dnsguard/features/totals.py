@@ -12,7 +12,7 @@ from dnsguard.jit.memory import aligned
 from dnsguard.jit.primitives import prefetch
 from dnsguard.model.thresholds import threshold_of
 
-_PREFETCH_DISTANCE, _ROW_BYTES = 8, WINDOW.itemsize
+_PREFETCH_DISTANCE, _ROW_BYTES, _FEATURE_COUNT = 8, WINDOW.itemsize, len(FEATURES)
 
 # A key's totals for this many finished spans are kept, so that a backlog adds to the traffic that
 # arrived on time.
@@ -29,17 +29,18 @@ def _earlier_entry(earlier: np.ndarray, window: np.void, span: int) -> np.void:
     tag = window["key_hash"] + number & 0x7FFFFFFF
     if entry["tag"] != tag:
         entry["tag"] = tag
-        for feature in range(BURST + 1):
+        for feature in range(_FEATURE_COUNT):
             entry["features"][feature] = 0
     return entry
 
 
 @inline
 def _add_features(features: np.ndarray, added: np.ndarray) -> None:
-    """Add `added` to `features` in place. The burst is a peak, so it takes the maximum."""
+    """Add `added` to `features` in place. A feature that is a peak takes the maximum."""
     for feature in range(BURST):
         features[feature] += added[feature]
-    features[BURST] = max(features[BURST], added[BURST])
+    for feature in range(BURST, _FEATURE_COUNT):
+        features[feature] = max(features[feature], added[feature])
 
 
 @inline
@@ -59,6 +60,7 @@ def _add_to_totals(
     span: int,
     totals: WindowRows,
     earlier: _EarlierTotals,
+    feature: int,
     thresholds: Floats,
     above_threshold: WindowRows,
 ) -> int:
@@ -87,8 +89,8 @@ def _add_to_totals(
                 _add_features(entry["features"], window["features"])
                 above_threshold[count] = window
                 total = above_threshold[count]
-                for feature in range(BURST + 1):
-                    total["features"][feature] = entry["features"][feature]
+                for column in range(_FEATURE_COUNT):
+                    total["features"][column] = entry["features"][column]
             elif is_same_key and total["time"] >= start:
                 _accumulate(total, window)
             else:
@@ -96,7 +98,7 @@ def _add_to_totals(
                     entry = _earlier_entry(earlier, total, span)
                     _add_features(entry["features"], total["features"])
                 totals[window["slot"]] = window
-        if total["features"][BYTES] > threshold_of(thresholds, kind, window["baseline_row"]):
+        if total["features"][feature] > threshold_of(thresholds, kind, window["baseline_row"]):
             above_threshold[count] = total
             count += 1
     return count
@@ -115,8 +117,8 @@ class Totals:
         for table in filter(len, (self.rows, self._earlier.reshape(-1, EARLIER_SPANS))):
             table[slots] = np.zeros(1, table.dtype)
 
-    def add(self, windows: Windows, thresholds: np.ndarray) -> Windows:
-        """Add closed windows to their keys' totals, and return each total past its threshold."""
+    def add(self, windows: Windows, thresholds: np.ndarray, feature: int = BYTES) -> Windows:
+        """Add closed windows to the totals, and return those whose feature passes its threshold."""
         if len(self._above_threshold) < len(windows):
             self._above_threshold = np.empty(2 * len(windows), WINDOW)
         span = self.seconds * SECOND
@@ -126,7 +128,8 @@ class Totals:
             span,
             self.rows,
             self._earlier,
+            feature,
             thresholds,
             self._above_threshold,
         )
-        return Windows(self._above_threshold[:count], windows.text)
+        return Windows(self._above_threshold[:count].copy(), windows.text)

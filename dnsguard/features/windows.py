@@ -16,6 +16,7 @@ from dnsguard.core.windows import (
     BYTES,
     ENTROPY,
     LENGTH,
+    NEW_BYTES,
     QUERIES,
     SPECIAL,
     WINDOW,
@@ -118,7 +119,7 @@ def _add(
     if is_opening:
         window["key_hash"], window["kind"] = charge["key_hash"], kind
         window["slot"], window["baseline_row"] = charge["slot"], charge["baseline_row"]
-        window["client_tags"][0] = client_tag
+        window["client_tags"][0], window["tier"] = client_tag, name["tier"] * (kind == DOMAIN)
         window["client_hi"], window["client_lo"] = query["client_hi"], query["client_lo"]
     if is_opening or (charge["burst"] and amount > buffers.name_costs[row]):
         buffers.name_costs[row], window["start"] = amount, state["text"]
@@ -134,6 +135,7 @@ def _add(
     features[ENTROPY] += name["entropy"]
     features[SPECIAL] += name["special"]
     add_to_top_clients(window, client_tag, query["client_hi"], query["client_lo"], amount)
+    features[NEW_BYTES] = max(features[NEW_BYTES], charge["new_bytes"])
     before = features[BURST]
     features[BURST] = max(before, charge["burst"])
     if before < charge["burst_threshold"] <= charge["burst"]:
@@ -188,7 +190,8 @@ def _drop_closed(buffers: _Buffers, spare_text: Bytes) -> int:
 @kernel
 def _look_up_baselines(windows: WindowRows, baselines: HashMap) -> int:
     for row in range(len(windows)):
-        windows[row]["baseline_row"] = map_get(baselines, windows[row]["key_hash"])
+        found = map_get(baselines, windows[row]["key_hash"])
+        windows[row]["baseline_row"] = found if found >= 0 else -1 - to_i64(windows[row]["tier"])
     return 0
 
 

@@ -7,22 +7,29 @@ Adversarial Actions using Anomaly Detection.
 import importlib
 from typing import Any, Literal
 
+from dnsguard.game.context_eda import ContextGame, Signal, solve_with_context
 from dnsguard.game.game import Classifier, Game, GameError, Solution
 from dnsguard.game.responses import Response, best_response, relative_regret, sampled_best_response
 from dnsguard.game.sample import Sample
+from dnsguard.model.context_net import ContextNet, Contexts
 
 __all__ = [
     "Classifier",
+    "ContextGame",
+    "ContextNet",
+    "Contexts",
     "Game",
     "GameError",
     "Response",
     "Sample",
+    "Signal",
     "Solution",
     "Solver",
     "best_response",
     "relative_regret",
     "sampled_best_response",
     "solve",
+    "solve_with_context",
 ]
 
 Solver = Literal["cfs", "lp", "eda", "printed-eda"]

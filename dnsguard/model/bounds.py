@@ -4,15 +4,17 @@ See docs/bound.md.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from dnsguard.core.health import Health
 from dnsguard.core.keys import KEY_KINDS, KeyKind
+from dnsguard.core.tiers import NO_BASELINE_ROWS, TIERS, UNLISTED
 from dnsguard.core.times import DAY_SECONDS
 from dnsguard.core.windows import BYTES, FEATURES
-from dnsguard.model.model import CERTAIN_MULTIPLE, Model, Rule
+from dnsguard.model.context_net import CERTAIN_MULTIPLE
+from dnsguard.model.model import Model, Rule
 
 UNCHARGED_BYTES = 1  # The attacker can signal this much in each window by choosing when to stop.
 _HARMLESS_EVICTION = 0.1  # Evictions up to this share of a domain's bound per window are harmless.
@@ -23,12 +25,18 @@ _LISTED_KEYS = 5
 class Bounds:
     """A model's leak bounds, in bytes a day unless noted. None means that no view gives one."""
 
-    leak: float | None = None  # The expected leak through one domain with no baseline.
+    leak: float | None = None  # The expected leak through one new, unlisted domain.
     view: str | None = None  # The name of the view that gives `leak`.
     certain: float | None = None  # The rate at which an incident is certain.
     certain_in_a_window: float | None = None  # `certain`, in bytes for one window of the view.
     certain_burst: float | None = None  # The burst, in bytes, at which an incident is certain.
     ramping: float | None = None  # The leak of an attacker who speeds up until caught.
+    in_a_window: float | None = None  # `leak`, in bytes for one window of the view.
+    # The bound of a domain with no baseline, for each tier but the unlisted one.
+    tiers: dict[str, float] = field(default_factory=dict)
+    # The `new_bytes` at which an incident is certain, for a new, unlisted domain and a new client.
+    certain_new_names: float | None = None
+    certain_rotation: float | None = None
     median_cover: float | None = None  # The median bound of the domains with a baseline.
     widest_covers: tuple[tuple[bytes, float], ...] = ()  # The domains with the largest bounds.
     # The bound of a client with no baseline, through any number of domains with no baseline.
@@ -38,8 +46,8 @@ class Bounds:
 
     def is_degraded(self, health: Health) -> bool:
         """Return whether lost packets or the eviction of a large total weakened the bounds."""
-        in_a_window = (self.certain_in_a_window or math.inf) / CERTAIN_MULTIPLE
-        is_evicting = health.largest_evicted_bytes > _HARMLESS_EVICTION * in_a_window
+        harmless = _HARMLESS_EVICTION * (self.in_a_window or math.inf)
+        is_evicting = health.largest_evicted_bytes > harmless
         return health.lost_packets > 0 or is_evicting
 
 
@@ -56,16 +64,14 @@ def _bounding_rules(model: Model, kind: KeyKind) -> dict[int, Rule]:
     }
 
 
-def _bound_with_baseline(rule: Rule, limits: np.ndarray) -> np.ndarray:
-    """Return the most bytes that an attacker can expect to leak in a window, by baseline limit.
+def _bound_under_net(rule: Rule, limits: np.ndarray) -> np.ndarray:
+    """Return the most bytes that an attacker can expect to leak under a net, by baseline limit.
 
     The worst case is assumed: the key has no benign traffic, so the attacker has the whole limit.
     More traffic never lowers the chance of detection, so on each step of a grid the larger amount
     times the smaller amount's chance of passing is an upper limit.
     """
     assert rule.value and rule.cover_value
-    if not rule.net:
-        return limits + rule.cover_value
     amounts = np.geomspace(rule.value, CERTAIN_MULTIPLE * rule.cover_value, 400)
     features = np.zeros((len(amounts), len(FEATURES)))
     features[:, BYTES] = amounts
@@ -77,18 +83,20 @@ def _bound_with_baseline(rule: Rule, limits: np.ndarray) -> np.ndarray:
 
 
 def daily_bounds(model: Model, kind: KeyKind, rows: np.ndarray) -> np.ndarray:
-    """Return the daily leak bound, possibly infinite, for each baseline row (-1 for none)."""
+    """Return the daily leak bound, possibly infinite, for each baseline row."""
     least = np.full(len(rows), np.inf)
     for index, rule in _bounding_rules(model, kind).items():
-        covered = _bound_with_baseline(rule, model.baseline_limits(index, rows, BYTES))
-        in_a_window = np.where(rows < 0, rule.value or 0, covered) + UNCHARGED_BYTES
-        least = np.minimum(least, _windows_a_day(rule) * in_a_window)
+        offsets, values = model.rooms_at(index, rows).T
+        rooms = offsets + values
+        if rule.net:
+            rooms = np.where(rows < 0, rooms, _bound_under_net(rule, offsets))
+        least = np.minimum(least, _windows_a_day(rule) * (rooms + UNCHARGED_BYTES))
     return least
 
 
 def baselines_by_bound(model: Model, kind: KeyKind) -> tuple[np.ndarray, np.ndarray]:
     """Return the baseline rows of one kind of key and their daily bounds, largest bound first."""
-    rows = np.flatnonzero([key[0] == KEY_KINDS.index(kind) for key in model.keys])
+    rows = np.flatnonzero(model.key_kinds == KEY_KINDS.index(kind))
     daily = daily_bounds(model, kind, rows)
     order = np.argsort(-daily, kind="stable")
     return rows[order], daily[order]
@@ -105,13 +113,26 @@ def _known_key_bounds(
     return float(np.quantile(daily, quantile, method="inverted_cdf")), widest
 
 
+def _certain_new_bytes(model: Model, kind: KeyKind) -> float | None:
+    """Return the `new_bytes` at which an incident is certain for a new, unlisted key."""
+    for index, rule in enumerate(model.rules):
+        if rule.view.key == kind and rule.view.is_of_new_names and rule.value:
+            ((offset, value),) = model.rooms_at(index, NO_BASELINE_ROWS[:1]).tolist()
+            return float(offset + CERTAIN_MULTIPLE * value)
+    return None
+
+
 def bounds_of(model: Model) -> Bounds:
-    rules = _bounding_rules(model, "domain").values()
+    rules = _bounding_rules(model, "domain")
     if not rules:
         return Bounds()
-    rule = min(rules, key=lambda rule: _windows_a_day(rule) * (rule.value or 0))
-    windows, value, no_row = _windows_a_day(rule), rule.value or 0, np.array([-1])
-    leak = float(daily_bounds(model, "domain", no_row)[0])
+    index, rule = min(rules.items(), key=lambda r: _windows_a_day(r[1]) * (r[1].value or 0))
+    windows, no_row = _windows_a_day(rule), NO_BASELINE_ROWS[:1]
+    ((offset, value),) = model.rooms_at(index, no_row).tolist()
+    by_tier = dict(
+        zip(TIERS, daily_bounds(model, "domain", NO_BASELINE_ROWS).tolist(), strict=True)
+    )
+    leak, certain = by_tier.pop(TIERS[UNLISTED]), offset + CERTAIN_MULTIPLE * value
     new_client = float(daily_bounds(model, "client", no_row)[0])
     median_cover, widest_covers = _known_key_bounds(model, "domain", 0.5)
     ordinary_client, widest_clients = _known_key_bounds(model, "client", 0.9)
@@ -119,8 +140,12 @@ def bounds_of(model: Model) -> Bounds:
     return Bounds(
         leak=leak,
         view=rule.view.name,
-        certain=windows * CERTAIN_MULTIPLE * value,
-        certain_in_a_window=CERTAIN_MULTIPLE * value,
+        certain=windows * certain,
+        certain_in_a_window=certain,
+        in_a_window=offset + value,
+        tiers=by_tier,
+        certain_new_names=_certain_new_bytes(model, "domain"),
+        certain_rotation=_certain_new_bytes(model, "client"),
         certain_burst=min(filter(None, bursts), default=None),
         # The attacker keeps all that is sent before detection, which adds the integral of V / x
         # from the rule's value V up to the amount at which an incident is certain.

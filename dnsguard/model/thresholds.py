@@ -1,47 +1,57 @@
 """Every threshold that follows from a model's rules and baselines.
 
-Kernels get the thresholds as tables. A table has an entry for each kind of key with no baseline,
-and then one for each row of the model's baselines. `threshold_of` finds a key's entry.
+Kernels get the thresholds as tables. A table has an entry for a key with no baseline of each kind
+and tier, and then one for each row of the model's baselines. `threshold_of` finds a key's entry.
 """
 
 import numpy as np
 
 from dnsguard.core.keys import KEY_KINDS
-from dnsguard.core.windows import BURST, BYTES
+from dnsguard.core.tiers import NO_BASELINE_ROWS, TIERS
+from dnsguard.core.windows import BURST
 from dnsguard.jit import inline
 from dnsguard.jit.primitives import pick
 from dnsguard.model.model import Model
 
-# A key is near its threshold once its bytes pass the sum of these multiples of its baseline and of
-# the rule's value.
-_NEAR_BASELINES, _NEAR_VALUES = 1.5, 0.25
+_TIER_COUNT = len(TIERS)
+_FIRST_BASELINE = len(KEY_KINDS) * _TIER_COUNT
+_NEAR_SHARE = 0.25  # A key is near its threshold past its baseline plus this share of its room.
 
 
 @inline
 def threshold_of(table: np.ndarray, kind: int, baseline_row: int) -> float:
-    """Return a key's entry in a threshold table. A key with no baseline has the row -1."""
-    return table[pick(baseline_row >= 0, len(KEY_KINDS) + baseline_row, kind)]
+    """Return a key's entry in a threshold table. A key with no baseline has the row -1 - tier."""
+    by_tier = kind * _TIER_COUNT - 1 - baseline_row
+    return table[pick(baseline_row >= 0, _FIRST_BASELINE + baseline_row, by_tier)]
 
 
 def _entries_for(model: Model, rule: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the entries of a table that a rule applies to, and the baseline row of each."""
-    kinds = np.array([*range(len(KEY_KINDS)), *(key[0] for key in model.keys)])
-    entries = np.flatnonzero(kinds == KEY_KINDS.index(model.rules[rule].view.key))
-    return entries, np.maximum(entries - len(KEY_KINDS), -1)
+    kind = KEY_KINDS.index(model.rules[rule].view.key)
+    known = np.flatnonzero(model.key_kinds == kind)
+    entries = np.append(kind * _TIER_COUNT + np.arange(_TIER_COUNT), _FIRST_BASELINE + known)
+    return entries, np.append(NO_BASELINE_ROWS, known)
 
 
 def constant_thresholds(model: Model, threshold: float) -> np.ndarray:
     """Return a threshold table that has one value for every key."""
-    return np.full(len(KEY_KINDS) + len(model.keys), threshold, float)
+    return np.full(_FIRST_BASELINE + len(model.keys), threshold, float)
+
+
+def _flagging_starts(model: Model, index: int, rows: np.ndarray) -> np.ndarray:
+    """Return the reward past which a rule that bounds bytes may flag each key."""
+    offsets, values = model.rooms_at(index, rows).T
+    rule = model.rules[index]
+    return offsets + (rule.value or 0 if rule.net else values)
 
 
 def scoring_thresholds(model: Model, rule: int) -> np.ndarray:
-    """Return the table of the bytes up to which a total is not worth scoring by a rule."""
-    value = model.rules[rule].value
-    if value is None or model.rules[rule].view.reward != ("bytes",):
-        return constant_thresholds(model, -1)
-    rows = np.maximum(np.arange(-len(KEY_KINDS), len(model.keys)), -1)
-    return model.baseline_limits(rule, rows, BYTES) + value
+    """Return the table of the reward up to which a total is not worth scoring by a rule."""
+    table = constant_thresholds(model, -1)
+    if model.rules[rule].value is not None and model.rules[rule].view.reward_column is not None:
+        entries, rows = _entries_for(model, rule)
+        table[entries] = _flagging_starts(model, rule, rows)
+    return table
 
 
 def burst_thresholds(model: Model) -> np.ndarray:
@@ -58,14 +68,20 @@ def burst_thresholds(model: Model) -> np.ndarray:
 def lookback_thresholds(model: Model) -> np.ndarray:
     """Return the table of the day's bytes past which a key's queries are kept for evidence.
 
-    For each kind of key, the longest view decides.
+    For each kind of key, the longest view decides, or the view of new names if that is tighter.
     """
     table = constant_thresholds(model, np.inf)
-    for index, rule in sorted(enumerate(model.rules), key=lambda pair: pair[1].view.seconds):
-        if rule.value and rule.view.reward == ("bytes",):
+    in_order = sorted(
+        enumerate(model.rules), key=lambda r: (r[1].view.is_of_new_names, r[1].view.seconds)
+    )
+    for index, rule in in_order:
+        if rule.value and (column := rule.view.reward_column) is not None:
             entries, rows = _entries_for(model, index)
-            usual = model.baselines_at(index, rows, BYTES)
-            table[entries] = _NEAR_BASELINES * usual + _NEAR_VALUES * rule.value
+            usual = model.baselines_at(index, rows, column)
+            near = usual + _NEAR_SHARE * np.maximum(_flagging_starts(model, index, rows) - usual, 0)
+            if rule.view.is_of_new_names:  # A known key's usual bytes are mostly of old names.
+                near = np.where(rows < 0, np.minimum(near, table[entries]), table[entries])
+            table[entries] = near
     return table
 
 
@@ -76,7 +92,6 @@ def escalation_burst(model: Model) -> float:
 
 def thresholds_of_key(model: Model, index: int, row: int) -> tuple[float | None, float | None]:
     """Return the bytes past which rule `index` may flag a key, and the burst at which it must."""
-    rule, limits = model.rules[index], model.baseline_limits(index, np.array([row]))
-    value = rule.cover_value if row >= 0 and not rule.net else rule.value
-    burst = rule.view.certain_burst and float(rule.burst_threshold(limits[:, BURST])[0])
-    return value and limits[0, BYTES] + value, burst
+    rule, rows = model.rules[index], np.array([row])
+    burst = float(rule.burst_threshold(model.baseline_limits(index, rows, BURST))[0])
+    return rule.value and _flagging_starts(model, index, rows)[0], rule.view.certain_burst and burst

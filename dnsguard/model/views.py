@@ -28,10 +28,28 @@ class View:
             raise ValueError(f"seconds must be a multiple of {WINDOW_SECONDS} that divides a day")
         if not self.reward or not set(self.reward) <= set(self.features):
             raise ValueError("reward must name one or more of the view's features")
+        if self.is_of_new_names and self.seconds != WINDOW_SECONDS:
+            raise ValueError(f"a view whose reward is new_bytes must have {WINDOW_SECONDS} seconds")
         if self.certain_burst is not None and (
             self.seconds != WINDOW_SECONDS or self.certain_burst <= 0
         ):
             raise ValueError(f"certain_burst must be positive, in a view of {WINDOW_SECONDS} s")
+
+    @property
+    def is_of_new_names(self) -> bool:
+        """Return whether the view looks for a short theft, in the feature `new_bytes`."""
+        return self.reward == ("new_bytes",)
+
+    @property
+    def measure(self) -> tuple[KeyKind, int, bool]:
+        """Return what the view adds up. No two views of a model share this."""
+        return self.key, self.seconds, self.is_of_new_names
+
+    @property
+    def reward_column(self) -> int | None:
+        """Return the index in FEATURES of the reward, if it is one feature measured in bytes."""
+        is_in_bytes = self.reward == ("bytes",) or self.is_of_new_names
+        return FEATURES.index(self.reward[0]) if is_in_bytes else None
 
     @property
     def columns(self) -> list[int]:
@@ -53,7 +71,9 @@ DEFAULT_VIEWS = (
     ),
     View("domain-6h", "domain", 6 * HOUR_SECONDS),
     View("domain-24h", "domain", DAY_SECONDS),
+    View("domain-new-names", "domain", WINDOW_SECONDS, ("new_bytes",), ("new_bytes",)),
     View("client-20s", "client", WINDOW_SECONDS, features=("bytes", "burst"), certain_burst=1500),
     View("client-6h", "client", 6 * HOUR_SECONDS),
     View("client-24h", "client", DAY_SECONDS),
+    View("client-new-names", "client", WINDOW_SECONDS, ("new_bytes",), ("new_bytes",)),
 )

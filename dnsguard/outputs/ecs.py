@@ -9,7 +9,7 @@ from dnsguard.core.formatting import bytes_text, duration_text, time_text
 from dnsguard.core.keys import CLIENT, KEY_KINDS, key_text
 from dnsguard.core.names import name_text
 from dnsguard.core.times import SECOND
-from dnsguard.detect.incident import Alert, Incident
+from dnsguard.detect.incident import Alert, Incident, Trigger
 from dnsguard.outputs.ecs_evidence import evidence_fields
 from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.models import Decision
@@ -33,14 +33,16 @@ def _common_fields(
     }
 
 
-def trigger_amount(features: dict[str, float], seconds: int) -> tuple[str, str]:
-    """Return the larger feature, "burst" or "bytes", and a phrase for the time that it covers.
+def trigger_amount(trigger: Trigger) -> tuple[str, str]:
+    """Return the feature that best shows why a key was flagged, and a phrase for what it covers.
 
-    A burst can be the larger because it may have begun before the window in which it was flagged.
+    A burst can be larger than the bytes, as it may have begun before the window that was flagged.
     """
-    if features["burst"] > features["bytes"]:
+    if trigger.is_of_new_names:
+        return "new_bytes", "for new names in about an hour"
+    if trigger.features["burst"] > trigger.features["bytes"]:
         return "burst", "in a burst"
-    return "bytes", f"in {duration_text(seconds)}"
+    return "bytes", f"in {duration_text(trigger.window_seconds)}"
 
 
 def _subject(incident: Incident) -> str:
@@ -62,7 +64,7 @@ def incident_message(incident: Incident, *, at_trigger: bool, why: str = "") -> 
     trigger, evidence = incident.trigger, incident.evidence
     if trigger is None:
         return f"{_subject(incident)} opened an incident whose evidence is not kept{why}."
-    feature, span = trigger_amount(trigger.features, trigger.window_seconds)
+    feature, span = trigger_amount(trigger)
     usual = trigger.baseline[feature]
     against = f"its baseline is {bytes_text(usual)} {span}" if usual else "it has no baseline"
     amount = f"{bytes_text(trigger.features[feature])} {span}"

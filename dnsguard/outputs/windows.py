@@ -8,7 +8,7 @@ import numpy as np
 
 from dnsguard.core.keys import KEY_KINDS, key_text
 from dnsguard.core.times import WINDOW_SECONDS
-from dnsguard.core.windows import FEATURES, Windows
+from dnsguard.core.windows import FEATURES, NEW_BYTES, Windows
 from dnsguard.features.tables import KEY_SLOTS
 from dnsguard.features.totals import Totals
 from dnsguard.model.thresholds import constant_thresholds
@@ -16,7 +16,7 @@ from dnsguard.model.views import View
 from dnsguard.pipeline import Pipeline
 
 _MAX_KEY_TEXTS = 2**19
-_DECIMALS = (0, 0, 6, 0, 3, 3)  # The decimal places of each of FEATURES.
+_DECIMALS = (0, 0, 6, 0, 3, 3, 3)  # The decimal places of each of FEATURES.
 _ROW = np.dtype(
     [
         ("start", "i8"),
@@ -46,11 +46,11 @@ class WindowPrinter:
         self._pipeline, self._view, self._out = pipeline, view, out
         self._totals = Totals(KEY_KINDS.index(view.key), view.seconds, KEY_SLOTS + 1)
         self._thresholds = constant_thresholds(pipeline.model, -1)  # Every total passes.
-        spans = [(rule.view.key, rule.view.seconds) for rule in pipeline.model.rules]
-        self._rule = spans.index(span) if (span := (view.key, view.seconds)) in spans else None
+        spans = [rule.view.measure for rule in pipeline.model.rules]
+        self._rule = spans.index(view.measure) if view.measure in spans else None
         self._pending = [np.empty(0, _ROW)]  # Running totals in the view's current window.
 
-        columns = ["start", view.key, *FEATURES, "probability", "flagged"]
+        columns = ["start", view.key, *FEATURES[:NEW_BYTES], "probability", "flagged", "new_bytes"]
         self._header = "" if as_json else "\t".join(columns) + "\n"
         self._separators = ["", *"\t" * (len(columns) - 1), "\n"]
         if as_json:
@@ -106,12 +106,14 @@ class WindowPrinter:
             key, _ = self._key_texts[key_hash]
             seconds = self._view.seconds
             is_flagged[index] = self._pipeline.is_flagged(key, seconds, start, probability)
+        features = list(map(_numbers_text, rows["features"].T, _DECIMALS))
         columns = (
             _numbers_text(rows["start"], 0),
             [self._key_texts[key_hash][1] for key_hash in rows["hash"].tolist()],
-            *map(_numbers_text, rows["features"].T, _DECIMALS),
+            *features[:NEW_BYTES],
             _numbers_text(rows["probability"], 9),
             self._flag_texts[is_flagged],
+            features[NEW_BYTES],  # It comes last, so that the other columns keep their places.
         )
         cells = np.empty((len(rows), 2 * len(columns) + 1), object)
         cells[:, ::2], cells[:, 1::2].T[:] = self._separators, columns

@@ -72,6 +72,7 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
     `health` defaults to the store's record of the last day.
     """
     model = store.model() if store else Model.load(STARTER_PATH)
+    model = model.for_ranking(config.popular_domains)
     timeline = Timeline.from_store(store, config) if store else Timeline([], config)
     learning = _learning(model, timeline)
     bounds, health = bounds_of(model), health or (store.health.last_day() if store else Health())
@@ -94,7 +95,11 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
             | {
                 "value": rule.value,
                 "cover_value": rule.cover_value,
-                "solver": "eda" if rule.net else "cfs" if rule.value else "none",
+                "solver": "eda"
+                if rule.net or rule.context_net
+                else "cfs"
+                if rule.value
+                else "none",
                 "eda_gain_under_cover": rule.net_gain,
             }
             for rule in model.rules
@@ -105,6 +110,9 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
         ],
         "leak_bound_bytes_per_day": bounds.leak,
         "leak_bound_view": bounds.view,
+        "listed_bounds_bytes_per_day": bounds.tiers,
+        "certain_new_name_bytes": bounds.certain_new_names,
+        "certain_rotation_bytes": bounds.certain_rotation,
         "certain_bytes_per_day": bounds.certain,
         "certain_bytes_per_window": bounds.certain_in_a_window,
         "certain_burst_bytes": bounds.certain_burst,

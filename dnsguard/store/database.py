@@ -88,10 +88,12 @@ _MIGRATIONS = (
     """
     ALTER TABLE history ADD COLUMN meter_started INTEGER;
     INSERT INTO settings SELECT 'first_meter_started', min(first) FROM history;
+    ALTER TABLE history ADD COLUMN has_new_bytes INTEGER NOT NULL DEFAULT 0;
     DROP INDEX history_by_time;
     CREATE INDEX history_by_time ON history (first, last, meter_started);
     CREATE TABLE losses (hour INTEGER PRIMARY KEY, first INTEGER NOT NULL, last INTEGER NOT NULL);
     ALTER TABLE incidents ADD COLUMN subtrees TEXT;
+    ALTER TABLE incidents ADD COLUMN is_of_new_names INTEGER NOT NULL DEFAULT 0;
     DELETE FROM requests;
     ALTER TABLE requests RENAME TO commands;
     ALTER TABLE commands RENAME COLUMN is_heard TO is_applied;

@@ -8,7 +8,7 @@ import numpy as np
 
 from dnsguard.core.keys import KEY_KINDS
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, WINDOW_SECONDS
-from dnsguard.core.windows import BURST, FEATURES
+from dnsguard.core.windows import PEAKS, with_all_features
 from dnsguard.model.model import Model
 from dnsguard.model.views import View
 
@@ -37,7 +37,7 @@ class VerdictBaseline:
         counts.
         """
         scaled = self.peaks * np.ceil(view.seconds / VERDICT_BASELINE_SPANS)[:, None]
-        scaled[:, BURST] = self.peaks[:, BURST]
+        scaled[:, PEAKS] = self.peaks[:, PEAKS]
         return self.weight * scaled.min(axis=0) * (KEY_KINDS[self.key[0]] == view.key)
 
 
@@ -52,6 +52,10 @@ class Exclusion:
     reason: str
 
 
+def _decode_peaks(saved: bytes) -> np.ndarray:
+    return with_all_features(np.frombuffer(saved).reshape(len(VERDICT_BASELINE_SPANS), -1))
+
+
 class AnalystFeedback:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -64,9 +68,7 @@ class AnalystFeedback:
             "WHERE e.key = v.key AND e.first < v.last AND v.first < e.last)"
         )
         return [
-            VerdictBaseline(
-                id_, key, first, last, np.frombuffer(peaks).reshape(-1, len(FEATURES)), *rest
-            )
+            VerdictBaseline(id_, key, first, last, _decode_peaks(peaks), *rest)
             for id_, key, first, last, peaks, *rest in self._database.execute(query)
         ]
 

@@ -8,20 +8,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dnsguard.core.keys import pack_keys, unpack_keys
+from dnsguard.core.keys import DOMAIN, pack_keys, unpack_keys
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, WINDOW_SECONDS
-from dnsguard.core.windows import FEATURES, QUERIES
+from dnsguard.core.windows import BURST, BYTES, FEATURES, NEW_BYTES, QUERIES
 from dnsguard.store.database import transaction
 
 # Only 20-second windows are stored, and longer windows are summed from them. `seconds` is a
 # multiple of 20, except in a row that adds late traffic to its window.
 STORED_WINDOW = np.dtype([("key", "<i4"), ("seconds", "<u4"), ("features", "<f4", len(FEATURES))])
+_SCHEMA_2_WINDOW = np.dtype([("key", "<i4"), ("seconds", "<u4"), ("features", "<f4", NEW_BYTES)])
 UNKNOWN_CLIENT = -1  # The value in `top_clients` when the client is not known.
 # Chunks from before schema 3 all count as charged by one meter.
 _METER_STARTED = (
     "coalesce(meter_started, (SELECT value FROM settings WHERE name = 'first_meter_started'))"
 )
-_CONTENT = f"keys, windows, clients, top_clients, {_METER_STARTED}"
+_CONTENT = f"keys, windows, clients, top_clients, {_METER_STARTED}, has_new_bytes"
 
 Span = tuple[int, int]  # In seconds: from the start of one window to the end of another.
 
@@ -56,11 +57,33 @@ class Chunk:
         return covering_span(span_of(self.windows["seconds"]), self.lost)
 
 
+def _with_estimated_new_bytes(saved: np.ndarray, keys: list[bytes]) -> np.ndarray:
+    """Return the windows of a chunk from before schema 3, which stored no `new_bytes`.
+
+    A domain gets the larger of its burst and all that its new names may have cost in the chunk.
+    """
+    windows, features = np.zeros(len(saved), STORED_WINDOW), saved["features"]
+    windows["key"], windows["seconds"] = saved["key"], saved["seconds"]
+    windows["features"][:, :NEW_BYTES] = features
+    totals = np.bincount(saved["key"], np.minimum(features[:, BYTES], features[:, BURST]))
+    is_domain = np.array([key[0] == DOMAIN for key in keys], bool)[saved["key"]]
+    estimates = np.maximum(totals[saved["key"]], features[:, BURST])
+    windows["features"][:, NEW_BYTES] = estimates * (is_domain & (features[:, BURST] > 0))
+    return windows
+
+
 def _decode_chunk(
-    keys: bytes, windows: bytes, clients: bytes | None, top_clients: bytes, started: int
+    keys: bytes,
+    windows: bytes,
+    clients: bytes | None,
+    top_clients: bytes,
+    started: int,
+    has_new_bytes: bool,
 ) -> Chunk:
     """Decode a row of the `history` table."""
-    rows = np.frombuffer(windows, STORED_WINDOW)
+    rows = np.frombuffer(windows, STORED_WINDOW if has_new_bytes else _SCHEMA_2_WINDOW)
+    if not has_new_bytes:
+        rows = _with_estimated_new_bytes(rows, unpack_keys(keys))
     if clients is None:  # Schema 1 stored no clients.
         return Chunk(
             unpack_keys(keys), rows, [], np.full(len(rows), UNKNOWN_CLIENT, "<i4"), started
@@ -79,7 +102,7 @@ class History:
         if len(chunk.windows):
             first, last = span_of(chunk.windows["seconds"])
             self._database.execute(
-                "INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO history VALUES (?, ?, ?, ?, ?, ?, ?, 1)",
                 (
                     *(first, last, pack_keys(chunk.keys), chunk.windows.tobytes()),
                     *(pack_keys(chunk.clients), chunk.top_clients.tobytes()),

@@ -5,9 +5,10 @@ Evidence is in a table of its own, because it expires while a judged incident's 
 
 import json
 import sqlite3
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Literal
 
+from dnsguard.core.times import DAY_SECONDS
 from dnsguard.errors import InputError
 from dnsguard.store.database import transaction
 
@@ -30,6 +31,14 @@ class IncidentRecord:
     judged: int | None = None
     verdict_baseline: int | None = None  # The id of the baseline that a benign verdict made.
     exclusion: int | None = None  # The id of the exclusion that any other verdict made.
+    is_of_new_names: bool = False  # Whether a view of `new_bytes` opened it.
+
+    @property
+    def flagged_days(self) -> tuple[int, int]:
+        """Return the start of the first UTC day with a flag, and the end of the last."""
+        return self.opened // DAY_SECONDS * DAY_SECONDS, (
+            self.last_alert // DAY_SECONDS + 1
+        ) * DAY_SECONDS
 
 
 _COLUMNS = ", ".join(field.name for field in fields(IncidentRecord))
@@ -72,10 +81,12 @@ class Incidents:
         """
         with transaction(self._database):
             self._database.execute(
-                "INSERT INTO incidents (id, key, opened, last_alert, closed, client, bytes) "
-                "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT (id) DO UPDATE SET "
-                "last_alert = ?4, closed = coalesce(closed, ?5), client = ?6, bytes = ?7",
-                astuple(record)[:7],
+                "INSERT INTO incidents (id, key, opened, last_alert, closed, client, bytes, "
+                "is_of_new_names) VALUES (:id, :key, :opened, :last_alert, :closed, :client, "
+                ":bytes, :is_of_new_names) ON CONFLICT (id) DO UPDATE SET "
+                "last_alert = :last_alert, closed = coalesce(closed, :closed), client = :client, "
+                "bytes = :bytes",
+                vars(record),
             )
             self._database.execute("REPLACE INTO evidence VALUES (?, ?)", (record.id, state))
 
@@ -86,9 +97,10 @@ class Incidents:
     def save_verdict(self, record: IncidentRecord) -> None:
         """Store the record's verdict, and mark it as pending for the daemon to apply."""
         self._database.execute(
-            "UPDATE incidents SET closed = ?, verdict = ?, note = ?, judged = ?, "
-            "verdict_baseline = ?, exclusion = ?, is_applied = 0 WHERE id = ?",
-            (record.closed, *astuple(record)[-5:], record.id),
+            "UPDATE incidents SET closed = :closed, verdict = :verdict, note = :note, "
+            "judged = :judged, verdict_baseline = :verdict_baseline, exclusion = :exclusion, "
+            "is_applied = 0 WHERE id = :id",
+            vars(record),
         )
 
     def subtrees(self, incident_id: str) -> dict[bytes, float] | None:
@@ -123,13 +135,16 @@ class Incidents:
     def expire(self, seconds: int) -> None:
         """Delete the incidents that closed before the time `seconds`, with their evidence.
 
-        An incident with a verdict keeps its record, without the client's address.
+        An incident keeps its record, without the client's address, if it has a verdict or is from
+        the learning period: that period's history is kept, and must not be learned unjudged.
         """
         with transaction(self._database):
             for statement in (
                 "DELETE FROM evidence WHERE incident IN "
                 "(SELECT id FROM incidents WHERE closed < ?)",
-                "DELETE FROM incidents WHERE closed < ? AND verdict IS NULL",
+                "DELETE FROM incidents WHERE closed < ? AND verdict IS NULL AND opened > coalesce("
+                "(SELECT value FROM settings WHERE name = 'learned_until'), "
+                "(SELECT max(last) FROM history), 0)",
                 "UPDATE incidents SET client = NULL WHERE closed < ? AND client IS NOT NULL",
             ):
                 self._database.execute(statement, (seconds,))

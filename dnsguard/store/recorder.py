@@ -59,12 +59,12 @@ class _Hour:
         self._parts: list[tuple[np.ndarray, np.ndarray]] = []
         self._lost: Span | None = None
 
-    def add(self, windows: Windows, known_hashes: np.ndarray) -> int:
+    def add(self, windows: Windows) -> int:
         """Buffer the windows that the hourly limits allow, and return how many were kept."""
         windows_share = self._window_count / MAX_WINDOWS_AN_HOUR
         if (share := max(len(self._key_hashes) / MAX_KEYS_AN_HOUR, windows_share)) > 0.5:
             rows = windows.rows
-            is_known = (rows["baseline_row"] >= 0) | np.isin(rows["key_hash"], known_hashes)
+            is_known = rows["baseline_row"] >= 0
             is_large = rows["features"][:, BYTES] > _SMALL_BYTES
             is_kept = np.where(is_known, windows_share < 2, is_large & (share < 1))
             if not is_kept.all():
@@ -109,11 +109,8 @@ class _Hour:
 class HistoryRecorder:
     """Buffers closed windows by hour, and passes them to `save` in chunks."""
 
-    def __init__(
-        self, save: Callable[[Chunk], None], known_hashes: np.ndarray = _NO_HASHES
-    ) -> None:
-        """`known_hashes` identifies keys that have baselines which the pipeline's model lacks."""
-        self._save, self._known_hashes = save, known_hashes
+    def __init__(self, save: Callable[[Chunk], None]) -> None:
+        self._save = save
         self._hours: dict[int, _Hour] = {}  # The least recently used hour comes first.
         self._unsaved = self.skipped = 0
 
@@ -125,7 +122,7 @@ class HistoryRecorder:
             hour = self._hours[number] = (
                 self._hours.pop(number) if number in self._hours else _Hour()
             )
-            kept = hour.add(own := windows[numbers == number], self._known_hashes)
+            kept = hour.add(own := windows[numbers == number])
             self._unsaved += kept
             self.skipped += len(own) - kept
             if len(self._hours) > _OPEN_HOURS:

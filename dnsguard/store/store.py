@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.core.checkpoint import CHANGED_SLOTS, Checkpoint, with_changes
+from dnsguard.core.checkpoint import CHANGED_SLOTS, Checkpoint, upgraded, with_changes
 from dnsguard.errors import DamagedStateError, InputError
 from dnsguard.model.model import Model
 from dnsguard.store import lock
@@ -193,7 +193,8 @@ class Store:
 
     def checkpoint(self) -> Checkpoint | None:
         """Return the last full checkpoint with its later changes merged in, or None."""
-        return with_changes(self.arrays("checkpoint"), self.arrays("changes"))
+        saved = with_changes(self.arrays("checkpoint"), self.arrays("changes"))
+        return saved and upgraded(saved)
 
     def save_checkpoint(self, arrays: Checkpoint) -> None:
         """Save either a full checkpoint, or the changes since the last full checkpoint."""

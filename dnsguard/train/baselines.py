@@ -1,4 +1,4 @@
-"""Learn baselines: each key's largest window in the training blocks."""
+"""Learn each key's history, and from it the baseline: its largest window in training."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,22 +6,24 @@ from dataclasses import replace
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.core.keys import DOMAIN, KeyKind
 from dnsguard.core.windows import BYTES, FEATURES
+from dnsguard.features.qname import tiers_of
 from dnsguard.model.views import View
-from dnsguard.store.history import UNKNOWN_CLIENT
+from dnsguard.store.feedback import FOREVER
 from dnsguard.store.store import Store
-from dnsguard.train.dataset import Block, FeatureRows, HistoryReader
+from dnsguard.train.contexts import MIN_ROOMS, Histories, min_room
+from dnsguard.train.dataset import Block, HistoryReader
 from dnsguard.train.decay import Absences
+from dnsguard.train.review import MAX_TO_REVIEW, from_few_clients
 from dnsguard.train.screen import screened
 from dnsguard.train.verdict_baselines import finalized
 
-# The lowest value of a rule, in bytes. A quiet site's budget would allow less, but an incident over
-# a few names would tell an analyst nothing.
-MIN_VALUES: dict[KeyKind, float] = {"domain": 100.0, "client": 1000.0}
 # The daemon holds every baseline in memory, so a flood must not add them without limit.
 MAX_BASELINES = 2**19
-_MAX_TO_REVIEW, _TOP_TWO_SHARE = 100, 0.9
+# A domain that first comes after the learning period gets a provisional baseline once it has been
+# seen on so many of the recent days without being flagged.
+_MIN_PROVISIONAL_DAYS = 3
+_SMALLEST, _BLOCKS = len(FEATURES), len(FEATURES) + 1  # The further columns of a summary.
 
 
 class Baselines:
@@ -31,19 +33,25 @@ class Baselines:
         config: Config,
         reader: HistoryReader,
         training_blocks: Sequence[Block],
+        later_days: Sequence[Block],
         end: int,
     ) -> None:
-        """Work out the baselines as they stand at `end`. Only `save` writes to the state."""
+        """Work out the baselines as they stand at `end`. Only `save` writes to the state.
+
+        `later_days` are the recent days after the learning period, without withheld traffic.
+        """
+        self._later_days = later_days
         self._store, self._reader, self._training_blocks = store, reader, training_blocks
         by_verdict = [finalized(store, each, end) for each in store.feedback.verdict_baselines()]
         self._verdict_keys = reader.keys.numbers_for([each.key for each in by_verdict])
         self._keys = list(reader.keys)
+        self._tiers = tiers_of(self._keys, config.popular_domains)
         self._peaks = {
             v.name: [block.peaks[v.name] for block in training_blocks] for v in config.views
         }
         if config.defences.screen and training_blocks:
             self._peaks = {
-                view.name: screened(self._peaks[view.name], store.secret, MIN_VALUES[view.key])
+                view.name: screened(self._peaks[view.name], store.secret, min_room(view))
                 for view in config.views
             }
         self._weights = np.zeros(len(self._keys), np.float32)
@@ -61,7 +69,7 @@ class Baselines:
             replace(each, weight=weight)
             for each, weight in zip(by_verdict, left.tolist(), strict=True)
         ]
-        self._last: tuple[str, list[int], np.ndarray] = "", [], np.empty(0)
+        self._summaries: dict[bool, tuple[str, list[int], np.ndarray]] = {}
 
     def save(self) -> None:
         """Store the keys' absences, and the verdicts' baselines as they now stand."""
@@ -70,41 +78,78 @@ class Baselines:
             for each in self.verdict_baselines:
                 self._store.feedback.update_verdict_baseline(each)
 
-    def _learned(self, view: View, blocks: list[int]) -> np.ndarray:
-        """Return each key's maximum of each feature, in the training blocks at these indexes."""
+    def _summary(self, view: View, blocks: list[int], *, is_later: bool = False) -> np.ndarray:
+        """Return a row for each key, from the training blocks or later days at these indexes.
+
+        A row has the maximum of each feature, the smallest reward, and the number of blocks.
+        """
         # Each held-out day asks for more blocks than the one before, so the last result is
         # extended.
-        name, done, largest = self._last
+        name, done, summary = self._summaries.get(is_later, ("", [], np.empty(0)))
         if name != view.name or blocks[: len(done)] != done:
-            done, largest = [], np.zeros((len(self._keys), len(FEATURES)), np.float32)
+            done, summary = [], np.zeros((len(self._keys), _BLOCKS + 1), np.float32)
         for number in blocks[len(done) :]:
-            peaks = self._peaks[view.name][number]
-            largest[peaks.keys] = np.maximum(largest[peaks.keys], peaks.features)
-        self._last = view.name, blocks, largest
-        return largest
-
-    def for_rows(self, rows: FeatureRows, view: View, blocks: list[int]) -> np.ndarray:
-        """Return the baselines of these rows' keys, from some training blocks and from verdicts."""
-        own = self._learned(view, blocks)[rows.keys] * self._weights[rows.keys, None]
-        for row in np.flatnonzero(np.isin(self._verdict_keys, rows.keys)):
-            is_same_key = rows.keys == self._verdict_keys[row]
-            own[is_same_key] = np.maximum(
-                own[is_same_key], self.verdict_baselines[row].baseline(view)
+            peaks = (
+                self._later_days[number].peaks[view.name]
+                if is_later
+                else self._peaks[view.name][number]
             )
-        return own
+            rows, rewards = summary[peaks.keys], view.reward_of(peaks.features)
+            rows[:, :_SMALLEST] = np.maximum(rows[:, :_SMALLEST], peaks.features)
+            least = np.minimum(rows[:, _SMALLEST], rewards)
+            rows[:, _SMALLEST] = np.where(rows[:, _BLOCKS], least, rewards)
+            rows[:, _BLOCKS] += 1
+            summary[peaks.keys] = rows
+        self._summaries[is_later] = view.name, blocks, summary
+        return summary
 
-    def for_model(self, views: Sequence[View]) -> tuple[list[bytes], np.ndarray]:
-        """Return the keys and baselines for a model, keeping the widest if there are too many.
+    def histories(
+        self, view: View, keys: np.ndarray, blocks: list[int] | None = None, until: int = FOREVER
+    ) -> Histories:
+        """Return some keys' histories in the training blocks at these indexes, by default in all.
+
+        A domain that has none there may have a provisional one, from the later days up to `until`.
+        """
+        blocks = list(range(len(self._training_blocks))) if blocks is None else blocks
+        rows = self._summary(view, blocks)[keys]
+        rows[:, :_BLOCKS] *= self._weights[keys, None]
+        rows[:, _BLOCKS] *= (self._weights[keys] > 0) / np.float32(max(len(blocks), 1))
+        days = [number for number, day in enumerate(self._later_days) if day.end <= until]
+        is_provisional = np.zeros(len(keys), bool)
+        if view.key == "domain" and len(days) >= _MIN_PROVISIONAL_DAYS:
+            later = self._summary(view, days, is_later=True)[keys]
+            is_provisional = (rows[:, _BLOCKS] == 0) & (later[:, _BLOCKS] >= _MIN_PROVISIONAL_DAYS)
+            later[:, _BLOCKS] /= len(days)
+            rows[is_provisional] = later[is_provisional]
+        return Histories(
+            rows[:, :_SMALLEST],
+            rows[:, _SMALLEST],
+            rows[:, _BLOCKS],
+            is_provisional,
+            self._tiers[keys],
+        )
+
+    def by_verdict(self, view: View, keys: np.ndarray) -> np.ndarray:
+        """Return the baselines that benign verdicts give some keys, with zeros for the others."""
+        baselines = np.zeros((len(keys), len(FEATURES)))
+        for row in np.flatnonzero(np.isin(self._verdict_keys, keys)):
+            is_same_key, own = keys == self._verdict_keys[row], self.verdict_baselines[row]
+            baselines[is_same_key] = np.maximum(baselines[is_same_key], own.baseline(view))
+        return baselines
+
+    def known_keys(self, views: Sequence[View]) -> np.ndarray:
+        """Return the numbers of the keys that a model holds: the widest, if there are too many.
 
         Baselines from verdicts are left out, because they are applied to whichever model is active.
         """
-        known, every = np.flatnonzero(self._weights), list(range(len(self._training_blocks)))
-        baselines = np.stack([self._learned(view, every)[known] for view in views], axis=1)
-        baselines *= self._weights[known, None, None]
-        kept = np.flatnonzero(baselines.any(axis=(1, 2)))
-        widest = np.argsort(-baselines[kept, :, BYTES].max(axis=1), kind="stable")
-        kept = np.sort(kept[widest[:MAX_BASELINES]])
-        return [self._keys[number] for number in known[kept].tolist()], baselines[kept]
+        every = np.arange(len(self._keys))
+        is_known, sizes = np.zeros(len(every), bool), np.zeros(len(every))
+        for view in {view.key: view for view in sorted(views, key=lambda v: v.seconds)}.values():
+            baselines = self.histories(view, every).baselines
+            is_known |= baselines.any(axis=1)
+            sizes = np.maximum(sizes, baselines[:, BYTES])
+        known = np.flatnonzero(is_known)
+        return np.sort(known[np.argsort(-sizes[known], kind="stable")[:MAX_BASELINES]])
 
     def to_review(self, views: Sequence[View]) -> dict[str, list[str]]:
         """Return the widest domain baselines whose bytes came almost all from one or two clients.
@@ -116,25 +161,12 @@ class Baselines:
         )
         if not longest or not self._training_blocks:
             return {}
-        every = list(range(len(self._training_blocks)))
-        sizes = self._learned(longest, every)[:, BYTES] * self._weights
-        widest = np.argsort(-sizes, kind="stable")[: 50 * _MAX_TO_REVIEW]
-        widest = widest[sizes[widest] > MIN_VALUES["domain"]]
-        totals = dict.fromkeys(widest.tolist(), 0.0)
-        amounts: dict[int, dict[int, float]] = {key: {} for key in totals}
-        for major_clients in (block.major_clients for block in self._training_blocks):
-            rows = np.flatnonzero(np.isin(major_clients.keys, widest))
-            columns = (column[rows].tolist() for column in vars(major_clients).values())
-            for key, total, clients, shares in zip(*columns, strict=True):
-                totals[key] += total
-                for client, share in zip(clients, shares, strict=True):
-                    if client != UNKNOWN_CLIENT:
-                        amounts[key][client] = amounts[key].get(client, 0) + share
-        clients, found = list(self._reader.clients), {}
-        for key, by_client in amounts.items():
-            two = sorted(by_client, key=by_client.__getitem__, reverse=True)[:2]
-            if self._keys[key][0] == DOMAIN and (
-                sum(by_client[client] for client in two) >= _TOP_TWO_SHARE * totals[key]
-            ):
-                found[self._keys[key].hex()] = [clients[client].hex() for client in two]
-        return dict(list(found.items())[:_MAX_TO_REVIEW])
+        histories = self.histories(longest, np.arange(len(self._keys)), until=0)
+        sizes = histories.baselines[:, BYTES]
+        widest = np.argsort(-sizes, kind="stable")[: 50 * MAX_TO_REVIEW]
+        found = from_few_clients(widest[sizes[widest] > MIN_ROOMS["domain"]], self._training_blocks)
+        clients = list(self._reader.clients)
+        return {
+            self._keys[key].hex(): [clients[client].hex() for client in found[key]]
+            for key in list(found)[:MAX_TO_REVIEW]
+        }

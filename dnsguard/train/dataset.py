@@ -1,7 +1,7 @@
 """Read the stored windows in blocks of time, and reduce each block to what training needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -9,13 +9,15 @@ from scipy import sparse
 from dnsguard.core.keys import CLIENT, DOMAIN, KEY_KINDS
 from dnsguard.core.rows import rows_at
 from dnsguard.core.times import WINDOW_SECONDS
-from dnsguard.core.windows import BURST, BYTES, QUERIES
+from dnsguard.core.windows import BYTES, NEW_BYTES, PEAKS, QUERIES
 from dnsguard.game.sample import thin
 from dnsguard.model.views import View
+from dnsguard.store.feedback import Exclusion
 from dnsguard.store.history import STORED_WINDOW, UNKNOWN_CLIENT, Chunk, Span
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import clients_usable_from
 from dnsguard.train.repeated_windows import StoredWindows, deduplicated, run_starts
+from dnsguard.train.withheld import Withheld
 
 # A client is a major client of a key in a block if the windows in which it was the top client hold
 # over a fifth of the key's bytes. If three hostile clients push a known domain past three times its
@@ -85,28 +87,49 @@ class HistoryReader:
         self._history, self._views = store.history, views
         self.exclusions = store.feedback.exclusions()
         self.keys, self.clients = _Numbers(), _Numbers()
-        self._blocks: dict[tuple[int, int, int, tuple[Span, ...]], Block] = {}
+        self._blocks: dict[tuple, Block] = {}
 
     def block(
-        self, start: int, end: int, lost: Sequence[Span] = (), warm_up_cutoff: int = 0
+        self,
+        start: int,
+        end: int,
+        lost: Sequence[Span] = (),
+        warm_up_cutoff: int = 0,
+        withheld: Sequence[Withheld] = (),
     ) -> Block:
         """Return the block between two times, without the windows in the sorted spans of `lost`.
 
         Client windows from a meter's first hours are left out, if the meter started by
-        `warm_up_cutoff`. See `Timeline.warm_up_cutoff`.
+        `warm_up_cutoff`. See `Timeline.warm_up_cutoff`. So is the `withheld` traffic.
         """
-        place = start, end, warm_up_cutoff, tuple(s for s in lost if start <= s[0] < end)
+        lost = tuple(span for span in lost if start <= span[0] < end)
+        withheld = tuple(each for each in withheld if each.first < end and start < each.last)
+        place = start, end, warm_up_cutoff, lost, withheld
         if place not in self._blocks:
             self._blocks[place] = self._read(*place)
         return self._blocks[place]
+
+    def without(self, block: Block, withheld: Sequence[Withheld]) -> Block:
+        """Return a block without the peaks of the keys that were withheld at any time in it."""
+        keys = [w.key for w in withheld if w.first < block.end and block.start < w.last]
+        numbers = [self.keys[key] for key in keys if key in self.keys]
+        peaks = {name: rows[~np.isin(rows.keys, numbers)] for name, rows in block.peaks.items()}
+        return replace(block, peaks=peaks)
 
     def keep_only(self, blocks: Sequence[Block]) -> None:
         """Drop every cached block whose span is not that of one of these blocks."""
         spans = {(block.start, block.end) for block in blocks}
         self._blocks = {place: b for place, b in self._blocks.items() if place[:2] in spans}
 
-    def _read(self, start: int, end: int, warm_up_cutoff: int, lost: Sequence[Span]) -> Block:
-        stored = self._windows(start, end)
+    def _read(
+        self,
+        start: int,
+        end: int,
+        warm_up_cutoff: int,
+        lost: Sequence[Span],
+        withheld: Sequence[Withheld],
+    ) -> Block:
+        stored = self._windows(start, end, withheld)
         # Queries are counted before the lost spans are cut out, or the day after a flood would look
         # like a rise in traffic.
         has_top_client = (stored.kinds == DOMAIN) & (stored.top_clients != UNKNOWN_CLIENT)
@@ -136,47 +159,64 @@ class HistoryReader:
                 samples[view.name] = FeatureRows(keys[kept], features.T[kept], weights)
         return Block(start, end, peaks, samples, _major_clients(windows, top_clients), queries)
 
-    def _windows(self, start: int, end: int) -> StoredWindows:
+    def _windows(self, start: int, end: int, withheld: Sequence[Withheld]) -> StoredWindows:
         parts = [
             StoredWindows(*(np.empty(0, t) for t in (STORED_WINDOW, np.int32, np.uint8, np.uint32)))
         ]
-        parts += map(self._numbered, self._history.chunks(start, end))
+        parts += [self._numbered(chunk, withheld) for chunk in self._history.chunks(start, end)]
         return deduplicated(StoredWindows(*map(np.concatenate, zip(*parts, strict=True))))
 
-    def _numbered(self, chunk: Chunk) -> StoredWindows:
+    def _numbered(self, chunk: Chunk, withheld: Sequence[Withheld]) -> StoredWindows:
         """Return a chunk's non-excluded windows, with this reader's key and client numbers."""
-        rows = np.flatnonzero(~self._is_excluded(chunk))
+        wholly = [each for each in withheld if not each.is_only_new_bytes]
+        rows = np.flatnonzero(~_is_left_out(chunk, self.exclusions, wholly))
         windows = rows_at(chunk.windows, rows)
+        if partly := [each for each in withheld if each.is_only_new_bytes]:
+            is_rotating = _is_covered(chunk, chunk.keys, chunk.windows["key"], partly)
+            windows["features"][is_rotating[rows], NEW_BYTES] = 0
         kinds = np.array([key[0] for key in chunk.keys], np.uint8)[windows["key"]]
         windows["key"] = self.keys.numbers_for(chunk.keys)[windows["key"]]
         top_clients = np.append(self.clients.numbers_for(chunk.clients), np.int32(UNKNOWN_CLIENT))
         meter_starts = np.full(len(rows), chunk.meter_started, np.uint32)
         return StoredWindows(windows, top_clients[chunk.top_clients[rows]], kinds, meter_starts)
 
-    def _is_excluded(self, chunk: Chunk) -> np.ndarray:
-        """Return which of a chunk's windows an exclusion covers.
 
-        Excluding a client also excludes the windows in which it was the top client. Excluding a
-        domain also excludes its top clients' own windows at the same times.
-        """
-        seconds, excluded = chunk.windows["seconds"], np.zeros(len(chunk.windows), bool)
-        seconds = seconds - seconds % WINDOW_SECONDS
-        present = {*chunk.keys, *chunk.clients} if self.exclusions else set()
-        for exclusion in self.exclusions:
-            if (key := exclusion.key) is not None and key not in present:
-                continue
-            chosen = (exclusion.first - WINDOW_SECONDS < seconds) & (seconds < exclusion.last)
-            if key is not None:
-                is_own = np.array([other == key for other in chunk.keys])[chunk.windows["key"]]
-                is_top_client = np.array([*(other == key for other in chunk.clients), False])
-                chosen &= is_own | is_top_client[chunk.top_clients]
-                moments = chunk.top_clients.astype(np.int64) << 32 | seconds
-                is_client = np.array([k[0] == CLIENT for k in chunk.keys])[chunk.windows["key"]]
-                chosen |= is_client & np.isin(
-                    moments, moments[chosen & (chunk.top_clients != UNKNOWN_CLIENT)]
-                )
-            excluded |= chosen
-        return excluded
+def _is_covered(
+    chunk: Chunk, keys: Sequence[bytes], indexes: np.ndarray, spans: Sequence[Exclusion | Withheld]
+) -> np.ndarray:
+    """Return which windows lie in a span for their key, which is `keys[indexes]`."""
+    seconds = chunk.windows["seconds"] - chunk.windows["seconds"] % WINDOW_SECONDS
+    covered, is_whole = np.zeros(len(seconds), bool), np.zeros(len(keys) + 1, bool)
+    if not spans or not len(seconds):
+        return covered
+    places, earliest, latest = {key: n for n, key in enumerate(keys)}, seconds.min(), seconds.max()
+    for span in spans:
+        if span.key is not None and span.key not in places:
+            continue
+        if span.key is not None and span.first <= earliest and latest < span.last:
+            is_whole[places[span.key]] = True
+        elif span.first - WINDOW_SECONDS < latest and earliest < span.last:
+            is_during = (span.first - WINDOW_SECONDS < seconds) & (seconds < span.last)
+            covered |= is_during if span.key is None else is_during & (indexes == places[span.key])
+    return covered | is_whole[indexes]
+
+
+def _is_left_out(
+    chunk: Chunk, exclusions: Sequence[Exclusion], withheld: Sequence[Withheld]
+) -> np.ndarray:
+    """Return which of a chunk's windows are excluded or withheld.
+
+    Excluding a client also leaves out the windows in which it was the top client. A domain's window
+    that is left out takes along its top client's own window of the same time.
+    """
+    left_out = _is_covered(chunk, chunk.keys, chunk.windows["key"], [*exclusions, *withheld])
+    left_out |= _is_covered(chunk, chunk.clients, chunk.top_clients, exclusions)
+    if not left_out.any():
+        return left_out
+    moments = chunk.top_clients.astype(np.int64) << 32 | chunk.windows["seconds"] // WINDOW_SECONDS
+    is_client = np.array([key[0] == CLIENT for key in chunk.keys])[chunk.windows["key"]]
+    taken = moments[left_out & (chunk.top_clients != UNKNOWN_CLIENT)]
+    return left_out | is_client & np.isin(moments, taken)
 
 
 def roll_up(
@@ -184,13 +224,13 @@ def roll_up(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Sum sorted windows by key and period, and return the keys and the totals.
 
-    `features` has a column for each window. The burst takes its maximum instead of its sum.
+    `features` has a column for each window. A peak takes its maximum instead of its sum.
     """
     firsts = run_starts((keys.astype(np.int64) << 32) + periods)
     if len(firsts) == len(keys):
         return keys, features
     totals = np.add.reduceat(features, firsts, 1, np.float64).astype(np.float32)
-    totals[BURST] = np.maximum.reduceat(features[BURST], firsts)
+    totals[PEAKS] = np.maximum.reduceat(features[PEAKS], firsts, 1)
     return keys[firsts], totals
 
 

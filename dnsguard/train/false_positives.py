@@ -1,22 +1,19 @@
 """Estimate the false incidents and flagged windows that rules would give on held-out traffic."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.core.times import DAY_SECONDS
-from dnsguard.core.windows import BURST
-from dnsguard.game import Sample
 from dnsguard.model.model import Rule
-from dnsguard.model.views import View
+from dnsguard.train.holdout import MAX_DEVIATIONS, CalibrationSet, HoldoutRows
 
-# Pairs of a factor on the excess and a weight. A few keys decide the value, and tomorrow's keys
-# will differ in size, so each key also counts at half and at twice its excess. This plays the part
-# of the paper's kernel density estimate.
-SMOOTHED = ((0.5, 0.25), (1.0, 0.5), (2.0, 0.25))
-UNSMOOTHED = ((1.0, 1.0),)
+# Pairs of a jitter, in standard deviations, and a weight. The three stand in for the log-normal
+# jitter that the nets are trained on: a key also counts at half and at twice its excess.
+SMOOTHED = ((-MAX_DEVIATIONS, 0.25), (0.0, 0.5), (MAX_DEVIATIONS, 0.25))
+UNSMOOTHED = ((0.0, 1.0),)
 # A few clients pass their caps by chance alone, so the value may be up to this many times the value
 # that the capped count would give.
 _LEEWAY = 1.3
@@ -24,58 +21,6 @@ _ROUNDING = 1e-6
 # With fewer days of history than this the caps are widened, because one incident would be more than
 # a client's share.
 _MIN_CAP_DAYS = 3
-
-
-def may_be_flagged(view: View, excess: np.ndarray, least: float) -> np.ndarray:
-    """Return which rows a rule with a value of at least `least` could flag, after smoothing."""
-    excess = SMOOTHED[-1][0] * excess
-    return (view.reward_of(excess) > least) | (excess[:, BURST] >= (view.certain_burst or np.inf))
-
-
-@dataclass(frozen=True)
-class HoldoutRows:
-    """Held-out windows, each with the limits from baselines that were learned without it."""
-
-    features: np.ndarray
-    baseline_limits: np.ndarray
-    has_baseline: np.ndarray
-    weights: np.ndarray
-    keys: np.ndarray
-    blocks: np.ndarray
-    major_clients: np.ndarray
-
-    @staticmethod
-    def join(parts: Sequence["HoldoutRows"]) -> "HoldoutRows":
-        return HoldoutRows(
-            *map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True))
-        )
-
-    def __getitem__(self, which: np.ndarray) -> "HoldoutRows":
-        return HoldoutRows(*(column[which] for column in vars(self).values()))
-
-    @property
-    def excess(self) -> np.ndarray:
-        return np.maximum(self.features - self.baseline_limits, 0)
-
-    def probability(self, rule: Rule) -> np.ndarray:
-        return rule.probability(self.features, self.baseline_limits, self.has_baseline)
-
-
-@dataclass(frozen=True)
-class CalibrationSet:
-    """Held-out traffic for the views of one kind of key, without rows that no rule can flag."""
-
-    views: Sequence[View]
-    # Each key's peaks in each block, by view. A row is the same key and block in every view.
-    peaks: Sequence[HoldoutRows]
-    windows: Sequence[HoldoutRows]  # A weighted sample of the windows, by view.
-    window_counts: np.ndarray  # The number of all windows, by view and block.
-    seconds: np.ndarray  # How long each block was observed.
-    follows: np.ndarray  # Whether each block starts one day after the previous block.
-    # The share of a budget that each client may use. The last entry is for UNKNOWN_CLIENT.
-    caps: np.ndarray
-    # Returns the windows of a view that the attacker could hide among.
-    cover: Callable[[View], Sample]
 
 
 class FalsePositiveEstimator:
@@ -98,23 +43,29 @@ class FalsePositiveEstimator:
         self.peaks = [
             HoldoutRows.join(
                 [
-                    replace(
-                        rows,
-                        features=rows.features + (factor - 1) * rows.excess,
-                        weights=share * blocks[rows.blocks],
-                    )
-                    for factor, share in smoothing
+                    replace(rows.jittered(deviations), weights=share * blocks[rows.blocks])
+                    for deviations, share in smoothing
                 ]
             )
             for rows in benign.peaks
         ]
         rows = benign.peaks[0]
-        # The rows are already sorted by block and then by key.
-        places = rows.blocks.astype(np.int64) << 32 | rows.keys
-        self._yesterdays = np.searchsorted(places, places - 2**32)
-        self._has_yesterday = benign.follows[rows.blocks] & (
-            places[self._yesterdays] == places - 2**32
+        self._is_counted, self._major_clients = blocks[rows.blocks], rows.major_clients
+        # A key that was flagged in the block before has its incident already. One that is flagged
+        # in the first block and again in the second was there before the history began.
+        is_first = (rows.blocks == 0) & np.append(benign.follows, False)[1]
+        places = rows.blocks.astype(np.int64) << 32 | rows.keys  # They are in ascending order.
+        wanted = places + np.where(is_first, 2**32, -(2**32))
+        self._neighbours = np.minimum(np.searchsorted(places, wanted), len(places) - 1)
+        self._has_neighbour = (benign.follows[rows.blocks] | is_first) & (
+            places[self._neighbours] == wanted
         )
+
+    def budget_shares(self, chances: np.ndarray) -> np.ndarray:
+        """Return the share of the budget that flagging each peak costs, given their chances."""
+        budget = (self._per_day or np.inf) * self.days
+        costs = self._is_counted * (1 - self._has_neighbour * chances[self._neighbours])
+        return costs * self._cap_factors(costs * chances, self._major_clients, budget) / budget
 
     def _openings(self, rules: Sequence[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return pairs of arrays: each row's expected new incidents, and its major clients."""
@@ -122,8 +73,7 @@ class FalsePositiveEstimator:
             return self._flagged(rules)
         chances = np.max(list(map(HoldoutRows.probability, self.peaks, rules)), axis=0)
         chances = chances.reshape(self._sizes, -1)
-        # A key that was flagged yesterday already has an open incident.
-        chances = chances * (1 - self._has_yesterday * chances[:, self._yesterdays])
+        chances = chances * (1 - self._has_neighbour * chances[:, self._neighbours])
         return [(chances.ravel() * self.peaks[0].weights, self.peaks[0].major_clients)]
 
     def _flagged(self, rules: Sequence[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -136,14 +86,18 @@ class FalsePositiveEstimator:
         weights = np.repeat(costs, major_clients.shape[1])
         return np.bincount(major_clients.ravel() % len(self._caps), weights, len(self._caps))
 
-    def _capped_total(self, costs: np.ndarray, major_clients: np.ndarray, budget: float) -> float:
-        """Return the sum of the costs, with no client counted past its cap's share of `budget`.
+    def _cap_factors(
+        self, costs: np.ndarray, major_clients: np.ndarray, budget: float
+    ) -> np.ndarray:
+        """Return each row's factor that keeps all of its major clients within their caps."""
+        with np.errstate(divide="ignore"):
+            factors = self._caps * budget / self._by_client(costs, major_clients)
+        return np.minimum(factors[major_clients].min(axis=1), 1)
 
-        Each row is scaled down by the factor of its major client that is furthest over its cap.
-        """
+    def _capped_total(self, costs: np.ndarray, major_clients: np.ndarray, budget: float) -> float:
+        """Return the sum of the costs, with no client counted past its cap's share of `budget`."""
         major_clients, costs = major_clients[costs > 0], costs[costs > 0]
-        scales = self._caps * budget / np.maximum(self._by_client(costs, major_clients), 1e-300)
-        return float(costs @ np.minimum(scales[major_clients].min(axis=1), 1))
+        return float(costs @ self._cap_factors(costs, major_clients, budget))
 
     def incidents(self, rules: Sequence[Rule]) -> float:
         """Return the expected false incidents a day, with no client counted past its cap."""

@@ -12,11 +12,12 @@ from dnsguard.config import Config
 from dnsguard.core.batch import Batch
 from dnsguard.core.checkpoint import Checkpoint, is_by_slot
 from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
+from dnsguard.detect.incident import Incident
+from dnsguard.detect.stored_incidents import load_open_incidents, save_incident
 from dnsguard.errors import InputError
-from dnsguard.features.qname import hash_keys
-from dnsguard.jit.hashing import HashKey
 from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.pipeline import Pipeline
+from dnsguard.store.feedback import FOREVER
 from dnsguard.store.history import Chunk
 from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import Store
@@ -34,14 +35,15 @@ class Recording:
 
     def __init__(self, store: Store, config: Config) -> None:
         self._store, self._config = store, replace(config, pseudonyms=store.has_pseudonyms(config))
-        self._recorder = HistoryRecorder(self._save, _known_hashes(store))
+        self._recorder, self._model = HistoryRecorder(self._save), _active_model(store, config)
         self._hours_before = store.history.meter_starts()
         self._stored_hours, self._refused_hours = set[int](), set[int]()
         self.pipeline, self.incidents = self._new_pipeline(), list[bytes]()
 
     def _new_pipeline(self) -> Pipeline:
-        secret, starter = self._store.secret, Model.load(STARTER_PATH)
-        return Pipeline(self._config, starter, secret, self._recorder.add)
+        store, on_closed = self._store, self._recorder.add
+        still_open = load_open_incidents(store)
+        return Pipeline(self._config, self._model, store.secret, on_closed, incidents=still_open)
 
     def read(self, batches: Iterable[Batch]) -> None:
         """Meter the batches and store their windows. Save a checkpoint unless the state's is later.
@@ -69,9 +71,23 @@ class Recording:
             self._store.save_checkpoint(positions | self.pipeline.checkpoint())
 
     def _run(self, batches: Iterable[Batch], checkpoint: Checkpoint | None = None) -> None:
-        opened = (alert.key for alert in self.pipeline.run(batches, checkpoint) if alert.opens)
-        self.incidents = list(dict.fromkeys([*self.incidents, *opened]))
+        for alert in self.pipeline.run(batches, checkpoint):
+            if alert.action in ("opened", "closed"):
+                self._save_incident(alert.incident, None if alert.opens else alert.seconds)
+        for incident in self.pipeline.take_changed_incidents():
+            self._save_incident(incident)
         self._recorder.flush()
+
+    def _save_incident(self, incident: Incident, closed: int | None = None) -> None:
+        """Store an incident for triage, unless the state already has one for the same traffic."""
+        if not self._config.baseline_multiple:  # With no baselines, there is nothing to withhold.
+            return
+        records, opened = self._store.incidents.of_key(incident.key), incident.opened // SECOND
+        if incident.id not in [record.id for record in records]:
+            if any(r.flagged_days[0] <= opened < (r.closed or FOREVER) for r in records):
+                return
+            self.incidents.append(incident.key)
+        save_incident(self._store, incident, closed)
 
     def _save(self, chunk: Chunk) -> None:
         started = self.pipeline.stats().meter_started // SECOND
@@ -107,12 +123,12 @@ class Recording:
             )
 
 
-def _known_hashes(store: Store) -> np.ndarray:
-    """Return the hashes of the keys that have a baseline in the active model."""
-    keys = []
+def _active_model(store: Store, config: Config) -> Model:
+    """Return the model that would judge the traffic in the daemon, or else the starter."""
     with suppress(InputError):  # A damaged model must not stop the training that replaces it.
-        keys = store.model().keys
-    return hash_keys(HashKey.from_secret(store.secret), keys)
+        if config.baseline_multiple and (model := store.model()).draw == "day":
+            return model
+    return Model.load(STARTER_PATH)
 
 
 def _split(batches: Iterator[Batch], time: int) -> tuple[Iterator[Batch], Iterator[Batch]]:
@@ -138,7 +154,7 @@ def record_history(
 ) -> tuple[Pipeline, list[bytes]]:
     """Store the windows of the batches in the history, as the daemon would have.
 
-    Return the pipeline, and the keys that opened incidents.
+    The incidents that the active model opens are stored too. Return the pipeline and their keys.
     """
     record_learning_end(store, config)
     recording = Recording(store, config)

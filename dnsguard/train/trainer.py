@@ -9,31 +9,31 @@ from dataclasses import replace
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.core.keys import KeyKind
+from dnsguard.core.keys import KEY_KINDS, KeyKind
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS
+from dnsguard.core.windows import FEATURES
 from dnsguard.game import Sample
+from dnsguard.model.context_net import Contexts
 from dnsguard.model.model import STARTER_PATH, Model, Rule
 from dnsguard.model.views import View
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import SHORT_BLOCK, Timeline, learning_state
 from dnsguard.train import client_caps
-from dnsguard.train.baselines import MIN_VALUES, Baselines
-from dnsguard.train.calibration import calibrate
-from dnsguard.train.dataset import Block, FeatureRows, HistoryReader
-from dnsguard.train.false_positives import (
-    SMOOTHED,
-    UNSMOOTHED,
-    CalibrationSet,
-    FalsePositiveEstimator,
-    HoldoutRows,
-    may_be_flagged,
-)
+from dnsguard.train.baselines import Baselines
+from dnsguard.train.calibration import Calibration, has_context
+from dnsguard.train.contexts import MIN_ROOMS, Histories
+from dnsguard.train.covers import covers
+from dnsguard.train.dataset import Block, HistoryReader
+from dnsguard.train.false_positives import SMOOTHED, UNSMOOTHED, FalsePositiveEstimator
+from dnsguard.train.holdout import CalibrationSet, hold_out
+from dnsguard.train.withheld import Withheld, withheld_traffic
 
 CLIENT_VIEWS_SHARE = 0.1  # The client views' share of the incident budget.
 _DAYS_FOR_DAY_BLOCKS = 2.85
 # A client is named in the model if it is past its cap by more than this share of the budget.
 _MIN_REPORTED_EXCESS = 0.02
+_KEYS_AT_ONCE = 2**16
 
 
 def learn(store: Store, config: Config) -> Model:
@@ -63,10 +63,12 @@ class Trainer:
         self.has_days = timeline.hours >= 24 * _DAYS_FOR_DAY_BLOCKS or any(
             SHORT_BLOCK % view.seconds for view in self.views
         )
-        self._read_blocks()
+        later_days = self._read_blocks(withheld_traffic(store) if config.baseline_multiple else [])
         self._baselines = Baselines(
-            store, config, self._reader, self._training_blocks, timeline.end
+            store, config, self._reader, self._training_blocks, later_days, timeline.end
         )
+        self._known = self._baselines.known_keys(self.views)
+        self._keys = list(self._reader.keys)
         self._shares = self._traffic_shares()
         self.step_up = (
             client_caps.last_step_up(self.holdout, self._shares) if self.has_days else None
@@ -91,8 +93,12 @@ class Trainer:
         text = re.sub(r"\.0\b", "", repr(parts))  # 5 and 5.0 are one setting.
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def _read_blocks(self) -> None:
-        """Read the training blocks, which give the baselines, and the recent held-out blocks."""
+    def _read_blocks(self, withheld: Sequence[Withheld]) -> list[Block]:
+        """Read the training blocks and the held-out ones. Return the days that give keys an age.
+
+        Withheld traffic gives no baseline. It is still held out, for a model that never saw its
+        own false incidents would grow tighter with every retrain.
+        """
         timeline, config = self.timeline, self._config
         length = DAY_SECONDS if self.has_days else SHORT_BLOCK
         read = functools.partial(self._reader.block, warm_up_cutoff=timeline.warm_up_cutoff)
@@ -104,17 +110,24 @@ class Trainer:
         # Traffic after the learning period must not feed a baseline, or the attacker could raise
         # the baseline step by step.
         end = timeline.learning_end
-        self._training_blocks = [read(s, min(s + length, end)) for s in starts if s < end]
+        self._training_blocks, later = [], []
+        if config.baseline_multiple:
+            self._training_blocks = [
+                read(s, min(s + length, end), withheld=withheld) for s in starts if s < end
+            ]
+            later = [block for block in recent if block.end > end]
         if not config.defences.fixed_baselines:
-            self._training_blocks += [block for block in recent if block.end > end]
+            self._training_blocks += [read(b.start, b.end, lost, withheld=withheld) for b in later]
         self._reader.keep_only([*recent, *self._training_blocks])
-        if not config.baseline_multiple:
-            self._training_blocks = []
         if self._training_blocks and self.has_days:
             # A day with less history before it would be scored against too few baselines.
             recent = [b for b in recent if timeline.seconds(0, b.start) >= 20 * HOUR_SECONDS]
         self.holdout = [b for b in recent if timeline.seconds(b.start, b.end)] or recent
         self.counted = np.array([block.start >= timeline.recent_start for block in self.holdout])
+        gives_age = self.has_days and config.defences.fixed_baselines
+        if not gives_age or not has_context(self.views, config):
+            return []
+        return [self._reader.without(block, withheld) for block in later if block.start >= end]
 
     def _traffic_shares(self) -> np.ndarray:
         """Return each client's share of the traffic in the training blocks.
@@ -123,19 +136,19 @@ class Trainer:
         training traffic, every client gets its recent share.
         """
         clients = self._reader.clients
-        training_blocks, recent = (
-            client_caps.traffic_shares(blocks, len(clients), MIN_VALUES["domain"])
+        learned, recent = (
+            client_caps.traffic_shares(blocks, len(clients), MIN_ROOMS["domain"])
             for blocks in (self._training_blocks, self.holdout)
         )
-        if not training_blocks.any():
+        if not learned.any():
             return recent
         judged_benign = [
             clients[k]
             for verdict_baseline in self._baselines.verdict_baselines
             if (k := verdict_baseline.key) in clients
         ]
-        training_blocks[judged_benign] = np.maximum(training_blocks, recent)[judged_benign]
-        return training_blocks
+        learned[judged_benign] = np.maximum(learned, recent)[judged_benign]
+        return learned
 
     def _training_blocks_for(self, block: Block) -> list[int]:
         """Return the indexes of the training blocks whose baselines a held-out block meets.
@@ -145,67 +158,58 @@ class Trainer:
         starts = enumerate(other.start for other in self._training_blocks)
         return [n for n, s in starts if (s < block.start if self.has_days else s != block.start)]
 
-    def _with_baselines(self, view: View, number: int, rows: FeatureRows) -> HoldoutRows:
-        """Return rows of the held-out block at index `number`, with their baseline limits."""
-        block = self.holdout[number]
-        own = self._baselines.for_rows(rows, view, self._training_blocks_for(block)).astype(float)
-        return HoldoutRows(
-            *(rows.features.astype(float), (self._config.baseline_multiple or 0) * own),
-            *(own.sum(axis=1) > 0, rows.weights, rows.keys, np.full(len(own), number)),
-            block.major_clients.for_keys(rows.keys),
+    def _histories(
+        self, view: View, block: Block, keys: np.ndarray
+    ) -> tuple[Histories, np.ndarray]:
+        """Return keys' histories without a held-out block, and their verdicts' baselines."""
+        histories = self._baselines.histories(
+            view, keys, self._training_blocks_for(block), block.start
         )
+        return histories, self._baselines.by_verdict(view, keys)
 
     def _hold_out(self, views: Sequence[View]) -> CalibrationSet:
-        """Build the calibration set for the views of one kind of key."""
-        config, holdout, kind = self._config, self.holdout, views[0].key
-        least = MIN_VALUES[kind] if config.baseline_multiple else -1
-        is_large = [
-            np.logical_or.reduce(
-                [may_be_flagged(v, block.peaks[v.name].features, least) for v in views]
-            )
-            for block in holdout
-        ]
-        peaks, windows = [], []
-        for view in views:
-            parts = [
-                self._with_baselines(view, number, rows)
-                for number, block in enumerate(holdout)
-                for sample in [block.samples[view.name]]
-                for rows in (
-                    block.peaks[view.name][is_large[number]],
-                    sample[may_be_flagged(view, sample.features, least)],
-                )
-            ]
-            peaks.append(HoldoutRows.join(parts[::2]))
-            windows.append(
-                (rows := HoldoutRows.join(parts[1::2]))[may_be_flagged(view, rows.excess, least)]
-            )
-        matters = np.logical_or.reduce(
-            [may_be_flagged(v, rows.excess, least) for v, rows in zip(views, peaks, strict=True)]
-        )
-        starts = [block.start for block in holdout]
+        config = self._config
+        seconds = [self.timeline.seconds(b.start, b.end, views[0].key) for b in self.holdout]
         cap = config.defences.client_share if config.baseline_multiple else None
-        return CalibrationSet(
-            views,
-            [rows[matters] for rows in peaks],
-            windows,
-            np.array([[block.samples[v.name].weights.sum() for block in holdout] for v in views]),
-            np.array([self.timeline.seconds(b.start, b.end, kind) for b in holdout]),
-            np.diff(starts, prepend=starts[0]) == DAY_SECONDS,
-            client_caps.caps(self._shares, cap),
-            self._cover,
-        )
+        caps = client_caps.caps(self._shares, cap)
+        return hold_out(views, self.holdout, self._histories, config, np.array(seconds), caps)
 
-    def _cover(self, view: View) -> Sample:
-        """Return the held-out windows that the attacker could hide among."""
-        parts = []
-        for block in self.holdout:
-            rows = block.samples[view.name]
-            if self._training_blocks:
-                own = self._baselines.for_rows(rows, view, self._training_blocks_for(block))
-                rows = rows[own.sum(axis=1) > 0]
-            parts.append((rows.features[:, view.columns].astype(float), rows.weights))
+    def _windows_of(self, view: View) -> Sample:
+        """Return the held-out windows, which the paper's attacker hides among."""
+        samples = [block.samples[view.name] for block in self.holdout]
+        parts = [(rows.features[:, view.columns].astype(float), rows.weights) for rows in samples]
         return Sample(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def _covers(self, view: View) -> tuple[Contexts, np.ndarray]:
+        known = self._baselines.histories(view, self._known)
+        return covers(view, known[known.has_history], self._config)
+
+    def solve(self, calibration: Calibration, views: Sequence[View]) -> list[Rule]:
+        """Return the rules for the views of one kind of key, by the solver that suits them."""
+        if has_context(views, self._config):
+            return calibration.with_context(self._covers)
+        if self._config.baseline_multiple:
+            return calibration.by_formula()
+        return calibration.as_in_paper(self._windows_of)
+
+    def _with_keys(self, model: Model) -> Model:
+        """Return the model with the known keys, their baselines and their rooms."""
+        keys, shape = [self._keys[n] for n in self._known], (len(self._known), len(model.rules))
+        baselines, rooms = (np.zeros((*shape, size), np.float32) for size in (len(FEATURES), 2))
+        kinds, provisional = np.array([key[0] for key in keys], int), set[bytes]()
+        for index, rule in enumerate(model.rules):
+            own = np.flatnonzero(kinds == KEY_KINDS.index(rule.view.key))
+            for rows in np.array_split(own, len(own) // _KEYS_AT_ONCE + 1):
+                histories = self._baselines.histories(rule.view, self._known[rows])
+                baselines[rows, index] = histories.baselines
+                provisional.update(keys[row] for row in rows[histories.is_provisional])
+                if rule.context_net:
+                    rooms[rows, index] = rule.context_net(
+                        histories.contexts(rule.view, self._config)
+                    )
+        return replace(
+            model, keys=keys, baselines=baselines, rooms=rooms, provisional=frozenset(provisional)
+        )
 
     def _budget(self, kind: KeyKind, spent: float) -> float | None:
         """Return a kind of key's daily incident budget. The last kind gets all that is unspent."""
@@ -239,9 +243,7 @@ class Trainer:
                 FalsePositiveEstimator(benign, period, config, budget, smoothing)
                 for period in periods
             ]
-            ratio = config.cover_ratio if kind == "domain" and config.baseline_multiple else 1.0
-            least = MIN_VALUES[kind] if config.baseline_multiple else None
-            solved = calibrate(benign, estimators, least, ratio)
+            solved = self.solve(Calibration(benign, estimators, config), benign.views)
             rules |= {rule.view.name: rule for rule in solved}
             spent += max(estimator.expected_false_positives(solved) for estimator in estimators)
             beyond += estimators[-1].beyond_caps(solved)
@@ -259,13 +261,9 @@ class Trainer:
             },
             to_review=self._baselines.to_review(self.views),
         )
-        return Model(
-            tuple(rules[view.name] for view in self.views),
-            config.draw,
-            config.baseline_multiple or 0.0,
-            *self._baselines.for_model(self.views),
-            learning,
-        )
+        in_order = tuple(rules[view.name] for view in self.views)
+        model = Model(in_order, config.draw, config.baseline_multiple or 0.0, learning=learning)
+        return self._with_keys(model).for_ranking(config.popular_domains)
 
     def expected(self, model: Model, blocks: np.ndarray) -> tuple[float, float]:
         """Return a model's expected false incidents a day on some blocks, and the blocks' days."""

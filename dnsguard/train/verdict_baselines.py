@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dnsguard.core.times import DAY_SECONDS
-from dnsguard.core.windows import BURST, FEATURES
+from dnsguard.core.windows import FEATURES, PEAKS, SUMS
 from dnsguard.store.feedback import VERDICT_BASELINE_SPANS, VerdictBaseline
 from dnsguard.store.store import Store
 
@@ -28,7 +28,7 @@ def _peaks(windows: np.ndarray) -> np.ndarray:
         sums = np.cumsum(np.vstack([peaks[0], windows["features"]]), axis=0)
         for row, span in enumerate(VERDICT_BASELINE_SPANS):
             peaks[row] = (sums[np.searchsorted(seconds, seconds + span)] - sums[:-1]).max(axis=0)
-        peaks[:, BURST] = windows["features"][:, BURST].max()
+        peaks[:, PEAKS] = windows["features"][:, PEAKS].max(axis=0)
     return peaks
 
 
@@ -42,7 +42,7 @@ def learn_from_verdict(store: Store, key: bytes, first: int, last: int) -> int |
         return None
     first = int(windows["seconds"][0])
     peaks, watched = _peaks(windows), max(last - first, _MIN_WATCHED_SECONDS)
-    peaks[:, :BURST] *= np.maximum(VERDICT_BASELINE_SPANS / watched, 1)[:, None]
+    peaks[:, SUMS] *= np.maximum(VERDICT_BASELINE_SPANS / watched, 1)[:, None]
     return store.feedback.add_verdict_baseline(key, first, last, peaks)
 
 

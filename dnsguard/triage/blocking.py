@@ -6,9 +6,9 @@ from dnsguard.config import Config
 from dnsguard.core.keys import CLIENT, key_text
 from dnsguard.core.names import name_text
 from dnsguard.detect.incident import Incident
+from dnsguard.detect.stored_incidents import load_incident
 from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.store import Store
-from dnsguard.triage.incident_io import load_incident
 from dnsguard.triage.shared_names import SharedNames
 from dnsguard.triage.subtrees import is_below, tunnel_subtrees
 

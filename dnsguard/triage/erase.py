@@ -8,6 +8,7 @@ from itertools import compress
 import numpy as np
 
 from dnsguard.core.keys import domain_key, pack_keys, unpack_keys
+from dnsguard.detect.stored_incidents import load_incident, save_incident
 from dnsguard.errors import InputError
 from dnsguard.model.model import Model
 from dnsguard.pipeline import Pipeline
@@ -15,8 +16,8 @@ from dnsguard.store import lock
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.history import UNKNOWN_CLIENT, Chunk
 from dnsguard.store.store import Store
+from dnsguard.triage.daemon_flush import flush_daemon
 from dnsguard.triage.erase_target import EraseTarget
-from dnsguard.triage.incident_io import flush_daemon, load_incident, save_incident
 
 log = logging.getLogger(__name__)
 

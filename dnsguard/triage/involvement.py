@@ -11,9 +11,9 @@ import numpy as np
 from dnsguard.core.keys import CLIENT, DOMAIN
 from dnsguard.core.times import WINDOW_SECONDS
 from dnsguard.core.windows import BYTES
+from dnsguard.detect.stored_incidents import load_incident
 from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.store import Store
-from dnsguard.triage.incident_io import load_incident
 from dnsguard.triage.senders import NOTABLE_BYTES, senders
 
 

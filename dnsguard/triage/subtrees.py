@@ -61,7 +61,7 @@ def tunnel_subtrees(incident: Incident, model: Model) -> dict[bytes, float]:
         return [name]
 
     heavy_bytes = _HEAVY_SHARE * evidence.sampled_bytes
-    trigger_bytes = trigger.features[trigger_amount(trigger.features, trigger.window_seconds)[0]]
+    trigger_bytes = trigger.features[trigger_amount(trigger)[0]]
     seconds = (evidence.last_time - evidence.first_time) / SECOND + 1
     ordinary_bytes = evidence.total - evidence.parts["new_names"]
     ordinary_bytes += _allowed_bytes(incident.key, trigger, model, seconds)

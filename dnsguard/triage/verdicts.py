@@ -5,11 +5,11 @@ from dataclasses import replace
 from dnsguard.config import Config
 from dnsguard.core.keys import DOMAIN
 from dnsguard.core.times import DAY_SECONDS, SECOND, WINDOW_SECONDS
+from dnsguard.detect.stored_incidents import load_incident
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.incidents import IncidentRecord, Verdict
 from dnsguard.store.store import Store
 from dnsguard.train.verdict_baselines import learn_from_verdict
-from dnsguard.triage.incident_io import load_incident
 from dnsguard.triage.shared_names import SharedNames
 from dnsguard.triage.subtrees import tunnel_subtrees
 

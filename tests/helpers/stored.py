@@ -2,9 +2,9 @@
 
 from dnsguard.config import Config
 from dnsguard.core.health import Health
+from dnsguard.detect.stored_incidents import save_incident
 from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import Store
-from dnsguard.triage.incident_io import save_incident
 from dnsguard.triage.verdicts import give_verdict
 from tests.helpers.support import batch_of, pipeline
 

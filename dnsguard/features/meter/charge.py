@@ -21,6 +21,7 @@ from dnsguard.core.batch import (
     Queries,
 )
 from dnsguard.core.keys import CLIENT, DOMAIN
+from dnsguard.core.tiers import UNLISTED
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
 from dnsguard.features.allowances import Matches, UsageRows, consume_allowance
 from dnsguard.features.meter.case_0x20 import observe_case, randomises_case
@@ -44,6 +45,7 @@ from dnsguard.features.meter.key_table import (
     prefetch_new_key,
 )
 from dnsguard.features.meter.label_tree import prefetch_node
+from dnsguard.features.meter.new_names import add_new_name
 from dnsguard.features.qname import ParsedNames
 from dnsguard.jit import Bytes, Floats, inline, kernel
 from dnsguard.jit.hashing import hash_client
@@ -57,6 +59,7 @@ _ORDINARY_NON_QUESTION_BYTES = 48  # Flags, EDNS, a cookie and a client subnet f
 # Once a domain's burst has this many bytes, its queries stop adding to the client's burst, and the
 # domain's own rule takes over.
 _DOMAIN_TAKEOVER_BURST = 500
+_TKEY = 249
 _PREFETCH_DISTANCE, _DAY = 8, DAY_SECONDS * SECOND
 
 # Each query has two charges: its domain's, then its client's.
@@ -66,6 +69,7 @@ CHARGE = np.dtype(
         ("bytes", "f8"),
         ("burst", "f4"),  # The key's burst after the query, or 0 if the query added nothing to it.
         ("burst_threshold", "f4"),
+        ("new_bytes", "f4"),  # The key's `new_bytes` after the query, or 0 as for the burst.
         ("slot", "i4"),  # The key's slot, or 0 if there is nothing to add to the key's window.
         ("baseline_row", "i4"),
         # The remaining fields are used only for evidence.
@@ -88,6 +92,8 @@ class ChargeConfig(NamedTuple):
     resolvers: Annotated[np.ndarray, NETWORK]
     baselines: HashMap  # Maps the hash of a key to its row in the model.
     burst_thresholds: Floats
+    # By baseline row, whether the key earned its baseline only by age, after the learning period.
+    is_provisional: Bytes
     learning_seconds: int
     has_learned_baselines: int  # 0 if the model has no baselines except those from verdicts.
     allowances: UsageRows
@@ -118,14 +124,18 @@ def _is_resolver(config: ChargeConfig, query: np.void) -> bool:
 
 
 @inline
-def _is_uncharged(config: ChargeConfig, query: np.void) -> bool:
-    """Return whether a row is free: a response, or a claimed response sent to a resolver.
+def _is_uncharged(config: ChargeConfig, query: np.void, name: np.void) -> bool:
+    """Return whether a row is free, because it is a response or ends at one of the resolvers.
 
-    A resolver never passes on a message that has the response bit set.
+    A resolver passes on no message that has the response bit set, and no name in a local zone.
+    A TKEY exchange is with the resolver itself, but a name that has an owner is charged even so.
     """
     if query["content"] == ANSWER:
         return True
-    return bool(query["flags"] & CLAIMS_RESPONSE and _is_resolver(config, query))
+    is_question = query["content"] == QUESTION or query["content"] == FORWARDED
+    is_local = name["is_local"] or (query["type"] == _TKEY and not name["has_suffix"])
+    ends_there = query["flags"] & CLAIMS_RESPONSE != 0 or (is_question and is_local)
+    return bool(ends_there and _is_resolver(config, query))
 
 
 @inline
@@ -194,8 +204,10 @@ def _is_known_domain(config: ChargeConfig, key: np.void, moment: _Moment) -> boo
     Until baselines are learned, a domain is also known if it was first seen in the learning period,
     and either at least a day ago or in the first half of the time that the meter has run.
     """
-    if config.has_learned_baselines or key["baseline_row"] >= 0:
-        return bool(key["baseline_row"] >= 0)
+    if key["baseline_row"] >= 0:
+        return not config.is_provisional[key["baseline_row"]]
+    if config.has_learned_baselines:
+        return False
     age = min((moment.now - moment.meter_started) // 2, _DAY)
     limit = min(moment.now - age, moment.meter_started + config.learning_seconds * SECOND)
     return bool(to_i64(key["first_seconds"]) * SECOND < limit)
@@ -226,7 +238,7 @@ def _record_charge(charge: np.void, meter: Meter, slot: int, moment: _Moment, co
     charge["key_hash"], charge["slot"], charge["bytes"] = key["hash"], slot, amount
     charge["baseline_row"], charge["burst_threshold"] = key["baseline_row"], key["burst_threshold"]
     charge["day_bytes"], charge["first_seconds"] = key["day_bytes"], key["first_seconds"]
-    charge["burst"] = 0
+    charge["burst"] = charge["new_bytes"] = 0
     if cost.new_bits and moment.time >= key["burst_time"]:
         charge["burst"] = _add_to_burst(key, moment.time, cost.new_bits)
     elif cost.new_bits:  # A backlog's burst is kept apart from that of the key's newer traffic.
@@ -244,6 +256,8 @@ def _non_question_cost(
 
     `is_direct` means that the query bypasses the site's resolvers.
     """
+    if query["type"] == _TKEY and not is_direct:  # The key material ends at the resolver.
+        return _Cost(0.0, 0.0)
     bits, is_new = charge_non_question(meter, client_slot, query, text)
     if is_direct:  # A cookie ends at the server, so it leaks only to an outside server.
         bits += 8 * query["cookie_bytes"]
@@ -316,6 +330,9 @@ def _charge_question(
         config.allowances[allowance], moment.time, question.bits / 8
     )
     _record_charge(to_domain, meter, slot, moment, _Cost(0.0, 0.0) if is_allowed else question)
+    if domain["baseline_row"] < 0:
+        row = to_domain["baseline_row"] = -1 - to_i64(name["tier"])
+        to_domain["burst_threshold"] = threshold_of(config.burst_thresholds, DOMAIN, row)
 
     share = _Cost(0.0, 0.0)
     is_unknown = not name["has_suffix"] or not _is_known_domain(config, domain, moment)
@@ -327,6 +344,19 @@ def _charge_question(
     to_client["non_question_bits"], to_client["case_bits"] = non_question.bits, case_bits
     bits = 8.0 * query["unread_bytes"] + share.bits + (non_question.bits + case_bits)
     return _Cost(bits, non_question.new_bits + share.new_bits)
+
+
+@inline
+def _count_new_name(
+    meter: Meter, query: np.void, name: np.void, moment: _Moment, client: int, to_domain: np.void
+) -> float:
+    """Fill in the `new_bytes` of a new name's domain, and return that of its client."""
+    is_new_unlisted = to_domain["baseline_row"] == -1 - UNLISTED
+    is_late, amount = query["flags"] & LATE != 0, to_domain["bytes"]
+    to_domain["new_bytes"], of_client = add_new_name(
+        meter.new_names, name["key_hash"], client, moment.time, is_late, amount, is_new_unlisted
+    )
+    return of_client
 
 
 @inline
@@ -357,11 +387,12 @@ def _charge(
         client_hash = hash_client(meter.hash_key, query["client_hi"], query["client_lo"])
         to_domain["slot"], to_client["slot"], to_client["key_hash"] = 0, 0, client_hash
         to_domain["key_hash"] = name["key_hash"] if query["content"] == ANSWER else 0
-        if _is_uncharged(config, query):
+        if _is_uncharged(config, query, name):
             continue
         moment = _advance_clock(clock, query, midnight)
         midnight = moment.midnight
         slot = _slot_of(meter, config, client_hash, CLIENT, moment.now, 0)
+        new_bytes = 0.0
         if query["content"] == QUESTION or query["content"] == FORWARDED:
             allowance = matches[index] if len(matches) else -1
             cost = _charge_question(
@@ -377,11 +408,15 @@ def _charge(
                 to_domain,
                 to_client,
             )
+            if query["content"] == QUESTION and to_domain["burst"]:
+                new_bytes = _count_new_name(meter, query, name, moment, client_hash, to_domain)
         else:
             cost = _unparsed_cost(query, to_client)
         # Even a client that costs nothing gets a window now and then, so that history knows it.
-        if cost.bits or meter.keys.rows[slot]["last_time"] < moment.now - HOUR_SECONDS * SECOND:
+        is_due = meter.keys.rows[slot]["last_time"] < moment.now - HOUR_SECONDS * SECOND
+        if cost.bits or new_bytes or is_due:
             _record_charge(to_client, meter, slot, moment, cost)
+            to_client["new_bytes"] = new_bytes
     return 0
 
 

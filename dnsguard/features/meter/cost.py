@@ -20,6 +20,7 @@ from dnsguard.features.meter.label_tree import (
     visit_end,
     visit_member,
 )
+from dnsguard.features.meter.new_names import NewNames
 from dnsguard.jit import inline
 from dnsguard.jit.hashing import (
     CASE_SEED,
@@ -48,6 +49,7 @@ class Meter(NamedTuple):
     keys: KeyTable
     tree: LabelTree
     char_models: CharModels  # One for each slot of the key table.
+    new_names: NewNames
 
 
 @inline

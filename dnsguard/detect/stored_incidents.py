@@ -9,18 +9,20 @@ from dnsguard.store.store import Store
 
 log = logging.getLogger(__name__)
 
-_DAEMON_TIMEOUT_SECONDS = 5
-
 
 def save_incident(store: Store, incident: Incident, closed: int | None = None) -> None:
-    client = bytes.fromhex(incident.client) if incident.client else None
-    amount = (
-        incident.evidence.total or (incident.trigger and incident.trigger.features["bytes"]) or None
+    trigger = incident.trigger
+    record = IncidentRecord(
+        incident.id,
+        incident.key,
+        incident.opened // SECOND,
+        incident.last_triggered,
+        closed,
+        client=bytes.fromhex(incident.client) if incident.client else None,
+        bytes=incident.evidence.total or (trigger and trigger.features["bytes"]) or None,
+        is_of_new_names=bool(trigger and trigger.is_of_new_names),
     )
-    times = incident.opened // SECOND, incident.last_triggered, closed
-    store.incidents.save(
-        IncidentRecord(incident.id, incident.key, *times, client, amount), incident.to_json()
-    )
+    store.incidents.save(record, incident.to_json())
 
 
 def load_incident(store: Store, record: IncidentRecord) -> Incident:
@@ -33,8 +35,5 @@ def load_incident(store: Store, record: IncidentRecord) -> Incident:
     return Incident(record.id, record.key, record.opened * SECOND, record.last_alert)
 
 
-def flush_daemon(store: Store) -> None:
-    """Ask a running daemon to store its buffered windows and evidence, and wait a few seconds."""
-    if store.has_writer():
-        with store.commands.send(None, _DAEMON_TIMEOUT_SECONDS):
-            pass
+def load_open_incidents(store: Store) -> list[Incident]:
+    return [load_incident(store, record) for record in store.incidents.still_open()]

@@ -1,0 +1,23 @@
+"""The zones whose names are meant to stay inside the site."""
+
+from collections.abc import Sequence
+
+from dnsguard.core.names import name_from_text
+
+# A resolver answers for these itself (RFC 6303 and RFC 7793), and nobody outside can hold them.
+_PRIVATE_REVERSE_ZONES = (
+    *(f"{zone}.in-addr.arpa" for zone in ("0", "10", "127", "254.169", "168.192")),
+    *(f"{zone}.in-addr.arpa" for zone in ("2.0.192", "100.51.198", "113.0.203", "255.255.255.255")),
+    *(f"{second}.172.in-addr.arpa" for second in range(16, 32)),
+    *(f"{second}.100.in-addr.arpa" for second in range(64, 128)),
+    *(f"{last}.{'0.' * 31}ip6.arpa" for last in "01"),
+    *(f"{zone}.ip6.arpa" for zone in ("d.f", "8.e.f", "9.e.f", "a.e.f", "b.e.f")),
+    "8.b.d.0.1.0.0.2.ip6.arpa",
+)
+# Nobody can register a domain under these, but a resolver may pass their names on to the root.
+PRIVATE_SUFFIXES = ("local", "localdomain", "lan", "home", "corp", "internal", "home.arpa")
+
+
+def local_zone_names(configured: Sequence[str]) -> list[bytes]:
+    """Return the zones that cost nothing when they are asked of a resolver, as wire names."""
+    return [name_from_text(zone) for zone in (*_PRIVATE_REVERSE_ZONES, *configured)]
