@@ -46,6 +46,8 @@ class Signal:
     # At 0 the attacker's utility is the expected undetected amount. At 1 it is the largest amount
     # that can ever pass, which suits an attacker who needs only one success.
     certainty_weight: float = 0.0
+    # For each input, the logarithm of the factor on a room that is expected before any learning.
+    prior: np.ndarray | float = 0.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,12 @@ def jittered(amounts: np.ndarray, usual: np.ndarray, deviations: np.ndarray | fl
     )
 
 
+def _prior_skip_weights(signal: Signal) -> np.ndarray:
+    weights = np.zeros((signal.references.shape[1], OUTPUTS))
+    weights[:, 0] = signal.prior
+    return weights
+
+
 def _initial_net(signal: Signal, hidden_units: int, random: np.random.Generator) -> ContextNet:
     """Return a net that gives roughly three times the floor, plus twice the usual amount."""
     inputs = signal.references.shape[1]
@@ -74,7 +82,7 @@ def _initial_net(signal: Signal, hidden_units: int, random: np.random.Generator)
         random.normal(0, inputs**-0.5, (inputs, hidden_units)),
         np.zeros(hidden_units),
         np.zeros((hidden_units, OUTPUTS)),
-        np.zeros((inputs, OUTPUTS)),
+        _prior_skip_weights(signal),
         np.array([np.log(2 * signal.floor), 0.0, 6 * signal.certainty_weight - 3]),
         signal.references,
         signal.floor,
@@ -82,12 +90,18 @@ def _initial_net(signal: Signal, hidden_units: int, random: np.random.Generator)
 
 
 def _gradients(
-    net: ContextNet, result: Pass, references: np.ndarray, by_room: np.ndarray, by_share: np.ndarray
+    signal: Signal,
+    net: ContextNet,
+    result: Pass,
+    references: np.ndarray,
+    by_room: np.ndarray,
+    by_share: np.ndarray,
 ) -> list[np.ndarray]:
     """Return the loss's gradient for each array of weights, from those for rooms and shares."""
     count, shares = len(net.references), result.offset_shares
     through_ceilings = (by_room * result.ceiling_slopes)[count:]
-    by_room = np.where(result.ceiling_slopes > 0, 0, by_room)
+    # A room that is above its ceiling is still pushed down, or it could never come back.
+    by_room = np.where(result.ceiling_slopes > 0, np.maximum(by_room, 0), by_room)
     by_room[:count] += np.bincount(references, through_ceilings, count)
     by_output = np.column_stack(
         [by_room[:, None] * result.added, by_share * shares * (1 - shares / MAX_OFFSET_SHARE)]
@@ -97,7 +111,8 @@ def _gradients(
         result.inputs.T @ by_hidden + _WEIGHT_DECAY * net.hidden_weights,
         by_hidden.sum(axis=0),
         result.hidden.T @ by_output + _WEIGHT_DECAY * net.output_weights,
-        result.inputs.T @ by_output + _SKIP_DECAY * net.skip_weights,
+        result.inputs.T @ by_output
+        + _SKIP_DECAY * (net.skip_weights - _prior_skip_weights(signal)),
         by_output.sum(axis=0),
     ]
 
@@ -192,7 +207,7 @@ def _descend(
         slopes = decides * (multiplier * selection.costs[:, None]) / (amounts - room * share) ** 2
         by_room[first:] = -(slopes * (1 - share) * amounts).mean(axis=1)
         by_share[first:] = (slopes * room * (amounts - room)).mean(axis=1)
-        gradients.append(_gradients(net, result, contexts.reference, by_room, by_share))
+        gradients.append(_gradients(signal, net, result, contexts.reference, by_room, by_share))
     return gradients, float(selection.costs @ highest.mean(axis=1))
 
 

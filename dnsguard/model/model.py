@@ -352,6 +352,7 @@ def _rule_from_json(saved: dict[str, Any]) -> Rule:
         parts: dict[str, Any] = {
             name: np.array(x) if isinstance(x, list) else x for name, x in context_net.items()
         }
-        rooms = np.array(saved["tier_rooms"], float)
-        rule = replace(rule, context_net=ContextNet(**parts), tier_rooms=rooms)
+        rule = replace(rule, context_net=ContextNet(**parts))
+    if tier_rooms := saved.get("tier_rooms"):
+        rule = replace(rule, tier_rooms=np.array(tier_rooms, float))
     return replace(rule, tier_bursts=tuple(saved.get("tier_bursts", rule.tier_bursts)))

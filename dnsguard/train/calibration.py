@@ -25,9 +25,9 @@ from dnsguard.game import (
 from dnsguard.game.cfs import least_within_budget
 from dnsguard.model.classifier import Net, closed_form
 from dnsguard.model.context_net import Contexts
-from dnsguard.model.model import Rule
+from dnsguard.model.model import Model, Rule
 from dnsguard.model.views import View
-from dnsguard.train.contexts import cover_ratio, min_room, new_key_inputs
+from dnsguard.train.contexts import cover_ratio, min_room, new_key_inputs, prior_from
 from dnsguard.train.covers import view_weight
 from dnsguard.train.false_positives import FalsePositiveEstimator
 from dnsguard.train.holdout import CalibrationSet, HoldoutRows
@@ -79,8 +79,10 @@ class Calibration:
 
         return raised(least_within_budget(allows, 1.0, _HIGHEST_VALUE))
 
-    def with_context(self, covers: Covers, seed: int = 0, hidden_units: int = 16) -> list[Rule]:
-        """Return rules whose rooms come from nets that EDA has trained."""
+    def with_context(
+        self, covers: Covers, starter: Model | None = None, seed: int = 0, hidden_units: int = 16
+    ) -> list[Rule]:
+        """Return rules whose rooms come from nets that EDA has trained, starting from `starter`."""
         estimator, burst_rules = self._estimators[-1], self.burst_rules()
         views, peaks = self._benign.views, self._benign.peaks
         signals = []
@@ -97,6 +99,7 @@ class Calibration:
                     weights * view_weight(view, views),
                     min_room(view),
                     certainty_weight=float(view.is_of_new_names),
+                    prior=prior_from(starter, view) if starter else 0.0,
                 )
             )
         bursts = np.max(list(map(HoldoutRows.probability, peaks, burst_rules)), axis=0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from dnsguard.config import Config
 from dnsguard.core.keys import KeyKind
-from dnsguard.core.tiers import TIERS, UNLISTED
+from dnsguard.core.tiers import TIERS, TOP_10K, UNLISTED
 from dnsguard.core.windows import (
     BURST,
     CLIENT_NEW_BYTES_A_DOMAIN,
@@ -18,12 +18,13 @@ from dnsguard.core.windows import (
     SPECIAL,
 )
 from dnsguard.model.context_net import Contexts
+from dnsguard.model.model import Model
 from dnsguard.model.views import View
 
 # The least room of a key, in bytes. A quiet site's budget would allow less, but an incident over a
 # few names would tell an analyst nothing.
 MIN_ROOMS: dict[KeyKind, float] = {"domain": 100.0, "client": 1000.0}
-_MIN_NEW_NAMES_ROOM = CLIENT_NEW_BYTES_A_DOMAIN + 50
+MIN_NEW_NAMES_ROOM = CLIENT_NEW_BYTES_A_DOMAIN + 50
 # An attacker can give an unlisted domain any history, so history multiplies its room by at most
 # the first of these. A provisional history multiplies any domain's room by at most the second.
 MAX_UNLISTED_GAIN, MAX_PROVISIONAL_GAIN = 4.0, 1.5
@@ -31,7 +32,7 @@ _NO_LIMIT = 1e30
 
 
 def min_room(view: View) -> float:
-    return _MIN_NEW_NAMES_ROOM if view.is_of_new_names else MIN_ROOMS[view.key]
+    return MIN_NEW_NAMES_ROOM if view.is_of_new_names else MIN_ROOMS[view.key]
 
 
 def cover_ratio(view: View, config: Config) -> float:
@@ -94,7 +95,28 @@ class Histories:
         )
         extra = (config.baseline_multiple or 0) * usual
         ratios = np.full(len(usual), cover_ratio(view, config), float)
-        return Contexts(self.inputs(view), usual, self.tiers, extra, ratios, limits)
+        # `cover_ratio` is a multiple of the room that gives the leak bound, whatever the tier.
+        is_established = has_history & ~self.is_provisional
+        references = np.where(is_established, UNLISTED, self.tiers)
+        if config.popular_domains is None and view.key == "domain":
+            references[is_established] = TOP_10K
+        return Contexts(self.inputs(view), usual, references, extra, ratios, limits)
+
+
+def prior_from(starter: Model, view: View) -> np.ndarray:
+    """Return the prior of a view's net: the starter's rooms by tier, relative to the unlisted one.
+
+    A site sees few new domains that are listed, too few to learn their rooms from nothing.
+    """
+    references = new_key_inputs(view)
+    for rule in starter.rules:
+        if rule.tier_rooms is not None and (rule.view.key, rule.view.reward) == (
+            view.key,
+            view.reward,
+        ):
+            rooms = rule.tier_rooms.sum(axis=1)
+            return np.log(rooms / rooms[UNLISTED]) @ references
+    return np.zeros(references.shape[1])
 
 
 def new_key_inputs(view: View) -> np.ndarray:

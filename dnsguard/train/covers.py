@@ -11,12 +11,16 @@ from dnsguard.model.views import View
 from dnsguard.train.contexts import Histories
 
 # Anyone can register an unlisted domain, whereas a listed one must be bought or broken into.
-NEW_DOMAIN_WEIGHTS = (0.4, 0.02, 0.01, 0.01)
+# These are the weights of a key with no history, by tier.
+_NEW_KEY_WEIGHTS = (0.05, 0.003, 0.003, 0.001)
 # Known keys count in three ways: evenly, in proportion to their size, and the widest evenly.
-_EVEN_WEIGHT, _SIZE_WEIGHT, _WIDEST_WEIGHT = 0.2, 0.15, 0.2
+_EVEN_WEIGHT, _SIZE_WEIGHT, _WIDEST_WEIGHT = 0.06, 0.15, 0.6
 _SAMPLED, _WIDEST = 128, 100
 # The longest view gives the bound, and has a weight of 1.
-_SHORTER_VIEW_WEIGHT, _NEW_NAMES_WEIGHT = 0.05, 0.3
+_SHORTER_VIEW_WEIGHT, _NEW_NAMES_WEIGHT = 0.02, 0.03
+# Real malware makes its short thefts through new, unlisted domains, so in a view of new names that
+# cover counts so many times more.
+_THEFT_WEIGHT = 60
 
 
 def view_weight(view: View, views: Sequence[View]) -> float:
@@ -30,10 +34,11 @@ def covers(
     view: View,
     known: Histories,
     config: Config,
-    new_domain_weights: Sequence[float] = NEW_DOMAIN_WEIGHTS,
+    new_key_weights: Sequence[float] = _NEW_KEY_WEIGHTS,
 ) -> tuple[Contexts, np.ndarray]:
     """Return the contexts of new keys and of a sample of the known ones, with their weights."""
-    weights = np.array(new_domain_weights)
+    weights = np.array(new_key_weights)
+    weights[UNLISTED] *= _THEFT_WEIGHT if view.is_of_new_names else 1
     if view.key == "client":
         weights[UNLISTED + 1 :] = 0
     elif config.popular_domains is None:  # Every domain is then in the top tier.

@@ -16,6 +16,7 @@ from dnsguard.store.feedback import Exclusion
 from dnsguard.store.history import STORED_WINDOW, UNKNOWN_CLIENT, Chunk, Span
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import clients_usable_from
+from dnsguard.train.contexts import MIN_NEW_NAMES_ROOM
 from dnsguard.train.repeated_windows import StoredWindows, deduplicated, run_starts
 from dnsguard.train.withheld import Withheld
 
@@ -24,6 +25,7 @@ from dnsguard.train.withheld import Withheld
 # baseline, at least one of them must be a major client.
 MAX_MAJOR_CLIENTS = 4
 _SAMPLED_WINDOWS = 2**16
+_LARGE_PART = 0.25
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,8 @@ class HistoryReader:
         windows = rows_at(chunk.windows, rows)
         if partly := [each for each in withheld if each.is_only_new_bytes]:
             is_rotating = _is_covered(chunk, chunk.keys, chunk.windows["key"], partly)
-            windows["features"][is_rotating[rows], NEW_BYTES] = 0
+            new_bytes = windows["features"][:, NEW_BYTES]
+            np.minimum(new_bytes, MIN_NEW_NAMES_ROOM, out=new_bytes, where=is_rotating[rows])
         kinds = np.array([key[0] for key in chunk.keys], np.uint8)[windows["key"]]
         windows["key"] = self.keys.numbers_for(chunk.keys)[windows["key"]]
         top_clients = np.append(self.clients.numbers_for(chunk.clients), np.int32(UNKNOWN_CLIENT))
@@ -207,16 +210,23 @@ def _is_left_out(
     """Return which of a chunk's windows are excluded or withheld.
 
     Excluding a client also leaves out the windows in which it was the top client. A domain's window
-    that is left out takes along its top client's own window of the same time.
+    that is left out takes along its top client's own window of the same time. If the domain is only
+    withheld, it must be a large part of that window, or one idle domain would hide a gateway.
     """
-    left_out = _is_covered(chunk, chunk.keys, chunk.windows["key"], [*exclusions, *withheld])
-    left_out |= _is_covered(chunk, chunk.clients, chunk.top_clients, exclusions)
-    if not left_out.any():
+    excluded = _is_covered(chunk, chunk.keys, chunk.windows["key"], exclusions)
+    excluded |= _is_covered(chunk, chunk.clients, chunk.top_clients, exclusions)
+    left_out = excluded | _is_covered(chunk, chunk.keys, chunk.windows["key"], withheld)
+    rows = np.flatnonzero(left_out & (chunk.top_clients != UNKNOWN_CLIENT))
+    if not len(rows):
         return left_out
     moments = chunk.top_clients.astype(np.int64) << 32 | chunk.windows["seconds"] // WINDOW_SECONDS
+    amounts = chunk.windows["features"][:, BYTES]
+    taken, places = np.unique_inverse(moments[rows])
+    totals = np.bincount(places, np.where(excluded[rows], np.inf, amounts[rows]))
+    nearest = np.minimum(np.searchsorted(taken, moments), len(taken) - 1)
+    is_large_part = (taken[nearest] == moments) & (totals[nearest] >= _LARGE_PART * amounts)
     is_client = np.array([key[0] == CLIENT for key in chunk.keys])[chunk.windows["key"]]
-    taken = moments[left_out & (chunk.top_clients != UNKNOWN_CLIENT)]
-    return left_out | is_client & np.isin(moments, taken)
+    return left_out | is_client & is_large_part
 
 
 def roll_up(

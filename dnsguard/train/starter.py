@@ -15,7 +15,7 @@ import numpy as np
 from dnsguard.config import Config, load_config
 from dnsguard.core.batch import Batch
 from dnsguard.core.keys import KEY_KINDS, KeyKind
-from dnsguard.core.tiers import TIERS, TOP_10K, UNLISTED
+from dnsguard.core.tiers import TIERS, TOP_10K
 from dnsguard.core.times import DAY_SECONDS
 from dnsguard.core.windows import BURST, FEATURES
 from dnsguard.errors import InputError
@@ -39,7 +39,6 @@ _GAME_VIEWS = [v for v in DEFAULT_VIEWS if v.is_of_new_names or v.name == "domai
 # The starter must be quiet at sites that use popular domains far more than the logs do. So those
 # tiers count for little, and their rooms come out well above the busiest domain in the logs.
 _TIER_WEIGHTS = (0.4, 2e-4, 2e-4, 5e-4)
-_THEFT_WEIGHT = 6  # On the first day, catching a short theft matters more than the daily bound.
 _MIN_SECONDS = 20 * 3600
 
 
@@ -68,9 +67,7 @@ def starter_model(batches: Iterable[Batch], config: Config, budgets: dict[KeyKin
         return Histories.empty(tiers[numbers]), np.zeros((len(numbers), len(FEATURES)))
 
     def new_keys(view: View) -> tuple:
-        contexts, weights = covers(view, Histories.empty(tiers[:0]), config, _TIER_WEIGHTS)
-        weights[UNLISTED] *= _THEFT_WEIGHT if view.is_of_new_names else 1
-        return contexts, weights
+        return covers(view, Histories.empty(tiers[:0]), config, _TIER_WEIGHTS)
 
     # The most popular domains have bursts of their own, such as a CDN's, that need no baseline.
     peaks, bursts = [day.peaks["domain-24h"] for day in days], [0.0] * len(TIERS)

@@ -26,6 +26,7 @@ from dnsguard.train.contexts import MIN_ROOMS, Histories
 from dnsguard.train.covers import covers
 from dnsguard.train.dataset import Block, HistoryReader
 from dnsguard.train.false_positives import SMOOTHED, UNSMOOTHED, FalsePositiveEstimator
+from dnsguard.train.first_days import with_waiting_views
 from dnsguard.train.holdout import CalibrationSet, hold_out
 from dnsguard.train.withheld import Withheld, withheld_traffic
 
@@ -63,10 +64,20 @@ class Trainer:
         self.has_days = timeline.hours >= 24 * _DAYS_FOR_DAY_BLOCKS or any(
             SHORT_BLOCK % view.seconds for view in self.views
         )
-        later_days = self._read_blocks(withheld_traffic(store) if config.baseline_multiple else [])
+        withheld = withheld_traffic(store) if config.baseline_multiple else []
+        later_days = self._read_blocks(withheld)
         self._baselines = Baselines(
             store, config, self._reader, self._training_blocks, later_days, timeline.end
         )
+        # Within a day, a flagged key that goes on as before is one incident, and no sign that more
+        # will come. So short blocks meet histories from which nothing was withheld.
+        self._holdout_baselines = self._baselines
+        if withheld and not self.has_days:
+            spans = [(block.start, block.end) for block in self._training_blocks]
+            whole = [self._reader.block(*span, (), timeline.warm_up_cutoff) for span in spans]
+            self._holdout_baselines = Baselines(
+                store, config, self._reader, whole, [], timeline.end
+            )
         self._known = self._baselines.known_keys(self.views)
         self._keys = list(self._reader.keys)
         self._shares = self._traffic_shares()
@@ -162,7 +173,7 @@ class Trainer:
         self, view: View, block: Block, keys: np.ndarray
     ) -> tuple[Histories, np.ndarray]:
         """Return keys' histories without a held-out block, and their verdicts' baselines."""
-        histories = self._baselines.histories(
+        histories = self._holdout_baselines.histories(
             view, keys, self._training_blocks_for(block), block.start
         )
         return histories, self._baselines.by_verdict(view, keys)
@@ -187,7 +198,7 @@ class Trainer:
     def solve(self, calibration: Calibration, views: Sequence[View]) -> list[Rule]:
         """Return the rules for the views of one kind of key, by the solver that suits them."""
         if has_context(views, self._config):
-            return calibration.with_context(self._covers)
+            return calibration.with_context(self._covers, Model.load(STARTER_PATH))
         if self._config.baseline_multiple:
             return calibration.by_formula()
         return calibration.as_in_paper(self._windows_of)
@@ -263,7 +274,9 @@ class Trainer:
         )
         in_order = tuple(rules[view.name] for view in self.views)
         model = Model(in_order, config.draw, config.baseline_multiple or 0.0, learning=learning)
-        return self._with_keys(model).for_ranking(config.popular_domains)
+        histories_in = functools.partial(self._baselines.histories, keys=self._known)
+        model = with_waiting_views(self._with_keys(model), config.views, histories_in)
+        return model.for_ranking(config.popular_domains)
 
     def expected(self, model: Model, blocks: np.ndarray) -> tuple[float, float]:
         """Return a model's expected false incidents a day on some blocks, and the blocks' days."""

@@ -13,7 +13,7 @@ class Withheld(NamedTuple):
     first: int
     last: int
     # True for a client that was flagged for rotating over domains. Those domains are withheld
-    # themselves, so the rest of the client's traffic can be learned.
+    # themselves, so only its `new_bytes` is cut, to an amount that no model flags.
     is_only_new_bytes: bool
 
 

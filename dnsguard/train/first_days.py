@@ -1,0 +1,60 @@
+"""A daily rule for domains, in the days before there is enough history to learn one.
+
+Shorter windows alone would let the attacker use a new domain's room afresh in each of them. But
+the held-out keys that set that room were seen in one block and in no other, so the same room serves
+for their whole day.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from dnsguard.core.keys import DOMAIN
+from dnsguard.core.tiers import UNLISTED
+from dnsguard.core.windows import SUMS
+from dnsguard.model.model import Model, Rule
+from dnsguard.model.views import View
+from dnsguard.store.timeline import SHORT_BLOCK
+from dnsguard.train.contexts import MAX_UNLISTED_GAIN, Histories
+
+
+def with_waiting_views(
+    model: Model, views: Sequence[View], histories_in: Callable[[View], Histories]
+) -> Model:
+    """Return the model with a rule for each longer domain view that it is still waiting for.
+
+    `histories_in` returns the histories of the model's keys in a view.
+    """
+    rules = {rule.view.measure: index for index, rule in enumerate(model.rules)}
+    index = rules.get(("domain", SHORT_BLOCK, False))
+    if index is None or (rooms := model.rules[index].tier_rooms) is None:
+        return model
+    short = model.rules[index]
+    histories = histories_in(short.view)
+    is_unlisted = (histories.tiers == UNLISTED) & (model.key_kinds == DOMAIN)
+    # A known key's quietest block is taken to stay as quiet, compared with its busiest.
+    largest = np.maximum(short.view.reward_of(histories.baselines), 1)
+    shortfall = 1 - (histories.presence == 1) * histories.smallest / largest
+    for view in views:
+        is_longer = view.key == "domain" and view.seconds > SHORT_BLOCK
+        if not is_longer or view.measure in rules:
+            continue
+        windows = -(-view.seconds // SHORT_BLOCK)
+        factors = np.maximum(windows - shortfall, 1).astype(np.float32)[:, None]
+        tier_rooms, key_rooms = windows * rooms, factors * model.rooms[:, index]
+        tier_rooms[UNLISTED] = rooms[UNLISTED]
+        ceiling = MAX_UNLISTED_GAIN * rooms[UNLISTED].sum()
+        key_rooms[is_unlisted] *= np.minimum(ceiling / key_rooms[is_unlisted].sum(axis=1), 1)[
+            :, None
+        ]
+        baselines = model.baselines[:, index].copy()
+        baselines[:, SUMS] *= factors
+        rule = Rule(view, short.value, short.cover_value, tier_rooms=tier_rooms)
+        model = replace(
+            model,
+            rules=(*model.rules, rule),
+            baselines=np.concatenate([model.baselines, baselines[:, None]], axis=1),
+            rooms=np.concatenate([model.rooms, key_rooms[:, None]], axis=1),
+        )
+    return model
