@@ -1,4 +1,4 @@
-"""`python -m benchmarks.month LOGS`: thirty synthetic days, as the daemon would live them.
+"""`python -m benchmarks.month LOGS [RANKING]`: thirty synthetic days, as a daemon lives them.
 
 They go through one pipeline, and the worker process retrains each midnight. On day 10 a chatty
 antivirus arrives, and gets one benign verdict after an hour. From day 17 the traffic is doubled.
@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,10 +23,9 @@ from dnsguard.core.times import HOUR_SECONDS, SECOND
 from dnsguard.daemon.retention import enforce_retention
 from dnsguard.daemon.scheduler import RetrainScheduler
 from dnsguard.evaluate.poisoning.attackers import Flow, as_queries
-from dnsguard.evaluate.poisoning.days import SyntheticDays
-from dnsguard.evaluate.simulation import ProbabilityRecorder
+from dnsguard.evaluate.poisoning.days import SyntheticDays, keeping_tiers
+from dnsguard.evaluate.poisoning.incidents import ChanceDetector, run_and_store_incidents
 from dnsguard.ingest.files.inputs import Inputs
-from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model.bounds import bounds_of
 from dnsguard.pipeline import Pipeline
 from dnsguard.store.recorder import HistoryRecorder
@@ -38,15 +38,14 @@ ANTIVIRUS = domain_key(wire_name([b"chatty-antivirus", b"com"]))
 
 class Site:
     def __init__(self, real):
-        self.days, self.more_days = SyntheticDays(real, 1), None
-        self.real, self.random = real, np.random.default_rng(1)
+        self.days, self.more_days = SyntheticDays(real, 1), SyntheticDays(real, 2)
+        self.random = np.random.default_rng(1)
         words = np.unique(real.rows[["client_hi", "client_lo"]][::1000]).tolist()
         self.clients = [client_key(address_from_words(*pair)) for pair in words[:40]]
 
     def day(self, number):
         parts = [self.days.day(number)]
         if number >= DOUBLING_DAY:  # With new domains and new names of its own.
-            self.more_days = self.more_days or SyntheticDays(self.real, 2)
             parts.append(self.more_days.day(number))
         if number >= ANTIVIRUS_DAY:
             streams = [Flow(client, ANTIVIRUS, 10_000) for client in self.clients]
@@ -63,11 +62,22 @@ def retrain(retrainer, config, seconds):
     return model, time.perf_counter() - start
 
 
-def main(logs):
-    site, config = Site(Batch.join(list(Inputs([logs])))), Config(incidents_per_day=BUDGET)
-    opened, yesterday, observer = [], {}, ProbabilityRecorder()
+def judge_antivirus(store, pipeline, first, now):
+    baseline = learn_from_verdict(store, ANTIVIRUS, first, now)
+    for record in store.incidents.of_key(ANTIVIRUS):
+        store.incidents.save_verdict(
+            replace(record, verdict="benign", closed=now, judged=now, verdict_baseline=baseline)
+        )
+        pipeline.apply_verdict(ANTIVIRUS, record.id)
+
+
+def main(logs, ranking=Config.popular_domains):
+    site = Site(Batch.join(list(Inputs([logs]))))
+    settings = Config(incidents_per_day=BUDGET, popular_domains=ranking)
+    opened, yesterday, observer = [], {}, ChanceDetector(b"month")
     print("day  queries  incidents  bound that day  retrain           s/M  memory  state")
     with (
+        keeping_tiers(settings, DAYS, site.days, site.more_days) as config,
         tempfile.TemporaryDirectory() as folder,
         closing(Store(Path(folder), access="write")) as store,
     ):
@@ -76,20 +86,20 @@ def main(logs):
         retrainer = RetrainScheduler(store, recorder.flush, start)
         for number in range(DAYS):
             day, bound = site.day(number), bounds_of(pipeline.model).leak
-            observer.rises.clear()
+            observer.chances.clear()
             midnight = start + number * DAY // SECOND
             if number == ANTIVIRUS_DAY:
                 is_early = day.rows["time"] < (midnight + HOUR_SECONDS) * SECOND
-                list(pipeline.run(day[is_early].slices(BATCH_ROWS)))
+                run_and_store_incidents(pipeline, day[is_early], store)
                 recorder.flush()
-                learn_from_verdict(store, ANTIVIRUS, midnight, midnight + HOUR_SECONDS)
+                judge_antivirus(store, pipeline, midnight, midnight + HOUR_SECONDS)
                 pipeline.reconfigure(config, store.model())
                 day = day[~is_early]
             began = time.process_time()
-            list(pipeline.run(day.slices(BATCH_ROWS)))
+            run_and_store_incidents(pipeline, day, store)
             queries, cost = len(day), (time.process_time() - began) / len(day) * 1e6
             del day
-            today = {key: rises[-1][1] for (key, _), rises in observer.rises.items()}
+            today = dict(observer.chances)
             opened.append(sum(p * (1 - yesterday.get(key, 0)) for key, p in today.items()))
             if number > ANTIVIRUS_DAY and ANTIVIRUS in today:
                 print(f"The antivirus is flagged again, with a chance of {today[ANTIVIRUS]:.2f}.")
@@ -118,4 +128,4 @@ def main(logs):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

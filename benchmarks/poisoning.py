@@ -1,4 +1,4 @@
-"""`python -m benchmarks.poisoning LOGS`: `dnsguard evaluate --poisoning` beside its targets."""
+"""`python -m benchmarks.poisoning LOGS [RANKING]`: `evaluate --poisoning` beside its targets."""
 
 import sys
 
@@ -18,9 +18,10 @@ from dnsguard.ingest.files.inputs import Inputs
 DAYS, BUDGET = 30, 2.5
 
 
-def main(logs):
+def main(logs, ranking=Config.popular_domains):
     traffic, targets = Batch.join(list(Inputs([logs]))), Targets()
-    results = list(run_ablation(traffic, Config(incidents_per_day=BUDGET), DAYS, is_ablation=False))
+    config = Config(incidents_per_day=BUDGET, popular_domains=ranking)
+    results = list(run_ablation(traffic, config, DAYS, is_ablation=False))
     print_results(results)
     found = {(result.defences, result.attacker): result for result in results}
     clean, undefended = found[CONFIGURED, NOBODY], found[UNDEFENDED, NOBODY]
@@ -36,4 +37,4 @@ def main(logs):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

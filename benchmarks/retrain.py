@@ -1,4 +1,4 @@
-"""`python -m benchmarks.retrain LOGS`, as root: a retrain of a full history, under traffic.
+"""`python -m benchmarks.retrain LOGS [RANKING]`, as root: a full retrain, under traffic.
 
 The history is the learning week and the nine days after it, each the size of the twin.
 """
@@ -14,7 +14,7 @@ from benchmarks.campus import DAY, Targets, as_pcap, megabytes
 from benchmarks.live import send
 from dnsguard.config import Config
 from dnsguard.core.batch import Batch
-from dnsguard.evaluate.poisoning.days import SyntheticDays
+from dnsguard.evaluate.poisoning.days import SyntheticDays, keeping_tiers
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.store.store import Store
@@ -26,19 +26,24 @@ from tests.helpers.lab import Daemon, Lab
 DAYS, RATE = 16, 100_000
 
 
-def main(logs):
+def main(logs, ranking=Config.popular_domains):
     days, targets = SyntheticDays(Batch.join(list(Inputs([logs]))), 1), Targets()
     days.midnight = time.time_ns() // DAY * DAY - DAYS * DAY
-    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
+    with (
+        keeping_tiers(Config(popular_domains=ranking), DAYS, days) as config,
+        tempfile.TemporaryDirectory() as folder,
+        Lab(Path(folder)) as lab,
+    ):
         with Store(lab.folder / "state-9853", access="write") as store:
             batches = (part for n in range(DAYS) for part in days.day(n).slices(BATCH_ROWS))
-            record_history(batches, store, Config())
-            retrain(store, Config(), int(time.time()))
-        pcap, daemon = as_pcap([logs], lab.folder / "day.pcap"), Daemon(lab)
+            record_history(batches, store, config)
+            retrain(store, config, int(time.time()))
+        settings = f"popular_domains: {config.popular_domains}\n"
+        pcap, daemon = as_pcap([logs], lab.folder / "day.pcap"), Daemon(lab, settings)
         with ThreadPoolExecutor() as sender:
             sending = sender.submit(send, lab, pcap, RATE)
             daemon.reaches("dnsguard_queries_total", 1)
-            daemon.config.write_text("incidents_per_day: 2.5")
+            daemon.config.write_text(settings + "incidents_per_day: 2.5")
             daemon.process.send_signal(signal.SIGHUP)
             peak = 0
             while lab.outside.metrics()["dnsguard_retrain_duration_seconds"] == 0:
@@ -59,4 +64,4 @@ def main(logs):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

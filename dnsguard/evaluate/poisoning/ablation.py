@@ -12,7 +12,7 @@ from dnsguard.core.batch import Batch
 from dnsguard.core.formatting import bytes_text
 from dnsguard.errors import InputError
 from dnsguard.evaluate.poisoning.attackers import ATTACKERS
-from dnsguard.evaluate.poisoning.days import SyntheticDays
+from dnsguard.evaluate.poisoning.days import SyntheticDays, keeping_tiers
 from dnsguard.evaluate.poisoning.simulation import PoisoningSimulation
 from dnsguard.render.tables import print_table
 
@@ -65,7 +65,15 @@ def _worst_ratio(attacked: Sequence[float], clean: Sequence[float]) -> float:
 
 def run_ablation(traffic: Batch, config: Config, count: int, is_ablation: bool) -> Iterator[Result]:
     """Yield a result for each set of defences and each attacker, over `count` synthetic days."""
-    simulation = PoisoningSimulation(SyntheticDays(traffic, seed=1), count, config)
+    days = SyntheticDays(traffic, 1, config.local_zones)
+    with keeping_tiers(config, count, days) as ranked:
+        yield from _results(days, ranked, count, is_ablation)
+
+
+def _results(
+    source: SyntheticDays, config: Config, count: int, is_ablation: bool
+) -> Iterator[Result]:
+    simulation = PoisoningSimulation(source, count, config)
     if count < simulation.first_day + 3:
         raise InputError(
             f"Learning takes {simulation.first_day} days. "
