@@ -38,7 +38,7 @@ _BURST_VIEWS = [view for view in DEFAULT_VIEWS if view.certain_burst]
 _GAME_VIEWS = [v for v in DEFAULT_VIEWS if v.is_of_new_names or v.name == "domain-24h"]
 # The starter must be quiet at sites that use popular domains far more than the logs do. So those
 # tiers count for little, and their rooms come out well above the busiest domain in the logs.
-_TIER_WEIGHTS = (0.4, 2e-4, 2e-4, 5e-4)
+_TIER_WEIGHTS = {"bytes": (0.4, 2e-4, 2e-4, 5e-4), "new_bytes": (0.38, 2e-3, 2e-3, 5e-3)}
 _MIN_SECONDS = 20 * 3600
 
 
@@ -67,7 +67,7 @@ def starter_model(batches: Iterable[Batch], config: Config, budgets: dict[KeyKin
         return Histories.empty(tiers[numbers]), np.zeros((len(numbers), len(FEATURES)))
 
     def new_keys(view: View) -> tuple:
-        return covers(view, Histories.empty(tiers[:0]), config, _TIER_WEIGHTS)
+        return covers(view, Histories.empty(tiers[:0]), config, _TIER_WEIGHTS[view.reward[0]])
 
     # The most popular domains have bursts of their own, such as a CDN's, that need no baseline.
     peaks, bursts = [day.peaks["domain-24h"] for day in days], [0.0] * len(TIERS)

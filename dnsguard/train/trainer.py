@@ -85,7 +85,7 @@ class Trainer:
             client_caps.last_step_up(self.holdout, self._shares) if self.has_days else None
         )
         kinds: list[KeyKind] = ["client", "domain"]
-        self._benign = {
+        self.benign = {
             kind: self._hold_out(own)
             for kind in kinds
             if (own := [view for view in self.views if view.key == kind])
@@ -191,14 +191,18 @@ class Trainer:
         parts = [(rows.features[:, view.columns].astype(float), rows.weights) for rows in samples]
         return Sample(*map(np.concatenate, zip(*parts, strict=True)))
 
-    def _covers(self, view: View) -> tuple[Contexts, np.ndarray]:
-        known = self._baselines.histories(view, self._known)
-        return covers(view, known[known.has_history], self._config)
+    def known_histories(self, view: View) -> Histories:
+        histories = self._baselines.histories(view, self._known)
+        return histories[histories.has_history]
 
-    def solve(self, calibration: Calibration, views: Sequence[View]) -> list[Rule]:
+    def covers(self, view: View) -> tuple[Contexts, np.ndarray]:
+        """Return the contexts that the game's attacker may choose from, with their weights."""
+        return covers(view, self.known_histories(view), self._config)
+
+    def _solve(self, calibration: Calibration, views: Sequence[View]) -> list[Rule]:
         """Return the rules for the views of one kind of key, by the solver that suits them."""
         if has_context(views, self._config):
-            return calibration.with_context(self._covers, Model.load(STARTER_PATH))
+            return calibration.with_context(self.covers, Model.load(STARTER_PATH))
         if self._config.baseline_multiple:
             return calibration.by_formula()
         return calibration.as_in_paper(self._windows_of)
@@ -226,7 +230,7 @@ class Trainer:
         """Return a kind of key's daily incident budget. The last kind gets all that is unspent."""
         if (budget := self._config.incidents_per_day) is None:
             return None
-        return budget - spent if kind == list(self._benign)[-1] else CLIENT_VIEWS_SHARE * budget
+        return budget - spent if kind == list(self.benign)[-1] else CLIENT_VIEWS_SHARE * budget
 
     def since_step_up(self, blocks: np.ndarray) -> np.ndarray:
         """Return a mask of blocks without those from before the last sharp rise in traffic.
@@ -248,13 +252,13 @@ class Trainer:
             periods.append(self.since_step_up(periods[0]))
         rules: dict[str, Rule] = {}
         smoothing = SMOOTHED if config.baseline_multiple else UNSMOOTHED
-        for kind, benign in self._benign.items():
+        for kind, benign in self.benign.items():
             budget = self._budget(kind, spent)
             estimators = [
                 FalsePositiveEstimator(benign, period, config, budget, smoothing)
                 for period in periods
             ]
-            solved = self.solve(Calibration(benign, estimators, config), benign.views)
+            solved = self._solve(Calibration(benign, estimators, config), benign.views)
             rules |= {rule.view.name: rule for rule in solved}
             spent += max(estimator.expected_false_positives(solved) for estimator in estimators)
             beyond += estimators[-1].beyond_caps(solved)
@@ -281,7 +285,7 @@ class Trainer:
     def expected(self, model: Model, blocks: np.ndarray) -> tuple[float, float]:
         """Return a model's expected false incidents a day on some blocks, and the blocks' days."""
         rules, total = {rule.view.name: rule for rule in model.rules}, 0.0
-        for kind, benign in self._benign.items():
+        for kind, benign in self.benign.items():
             estimator = FalsePositiveEstimator(
                 benign, blocks, self._config, self._budget(kind, 0), UNSMOOTHED
             )
