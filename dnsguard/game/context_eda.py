@@ -27,8 +27,10 @@ from dnsguard.model.context_net import (
 USUAL_DEVIATION, EXCESS_DEVIATION = 0.15, 0.5
 _INPUT_NOISE = 0.15  # Keeps the net from learning single keys by heart.
 _WEIGHT_DECAY, _SKIP_DECAY = 0.02, 0.002
-_LEARNING_RATE, _MULTIPLIER_RATE, _MULTIPLIER_RANGE = 0.05, 0.1, (1e-3, 30.0)
+_LEARNING_RATE, _MULTIPLIER_RATE, _MULTIPLIER_RANGE = 0.05, 0.05, (1e-3, 30.0)
+_MAX_SPENT = 3.0  # As a multiple of the budget.
 _STEPS_BETWEEN_SELECTIONS = 20
+_MAX_DOUBLINGS = 40
 _MAX_ROWS, _JITTERED_AMOUNTS = 1024, 8192  # For each step.
 _WEIGHTS = "hidden_weights", "hidden_biases", "output_weights", "skip_weights", "output_biases"
 
@@ -144,17 +146,36 @@ class _Selection:
     contexts: list[Contexts]  # For each signal: its covers, and then the samples.
 
 
+def _probabilities(game: ContextGame, nets: Sequence[ContextNet]) -> np.ndarray:
+    """Return each benign sample's probability of being flagged."""
+    pairs = zip(game.signals, nets, strict=True)
+    by_signal = [flag_probability(signal.amounts, *net(signal.contexts).T) for signal, net in pairs]
+    return np.max([game.least_probabilities, *by_signal], axis=0)
+
+
+def _widened_to_budget(game: ContextGame, nets: Sequence[ContextNet]) -> list[ContextNet]:
+    """Return the nets with their constant parts doubled until they nearly keep the budget.
+
+    A sample that is far past its room has almost no gradient, so descent must not start there.
+    """
+    doubling = np.array([np.log(2), 0, 0])
+    for _ in range(_MAX_DOUBLINGS):
+        probabilities = _probabilities(game, nets)
+        if game.costs(probabilities) @ probabilities <= _MAX_SPENT:
+            break
+        nets = [replace(net, output_biases=net.output_biases + doubling) for net in nets]
+    return list(nets)
+
+
 def _select(
     game: ContextGame, nets: Sequence[ContextNet], random: np.random.Generator
 ) -> _Selection:
     """Draw the samples that jitter might get flagged, and weight them to stand for all of those."""
-    probabilities, nearness = game.least_probabilities, np.zeros(len(game.least_probabilities))
+    nearness = np.zeros(len(game.least_probabilities))
     for signal, net in zip(game.signals, nets, strict=True):
-        offsets, values = net(signal.contexts).T
-        probabilities = np.maximum(probabilities, flag_probability(signal.amounts, offsets, values))
         far_out = jittered(signal.amounts, signal.contexts.usual, 3.0)
-        nearness = np.maximum(nearness, far_out / (offsets + values))
-    costs = game.costs(probabilities)
+        nearness = np.maximum(nearness, far_out / net(signal.contexts).sum(axis=1))
+    costs = game.costs(_probabilities(game, nets))
     # A sample that is further past its room is more likely to be drawn.
     importance = np.clip(nearness - 0.8, 0, 3) ** 2 + (game.least_probabilities > 0)
     importance *= costs > 0
@@ -165,8 +186,8 @@ def _select(
 
 
 def _with_noise(contexts: Contexts, random: np.random.Generator) -> Contexts:
-    noise = 1 + _INPUT_NOISE * random.standard_normal(contexts.inputs.shape)
-    return replace(contexts, inputs=contexts.inputs * noise)
+    noise = _INPUT_NOISE * random.standard_normal(contexts.inputs.shape)
+    return replace(contexts, inputs=contexts.inputs * (1 + noise * ~contexts.is_reference[:, None]))
 
 
 def _descend(
@@ -191,6 +212,8 @@ def _descend(
         probability = flag_probability(amounts, room * share, room * (1 - share)) * (amounts > room)
         highest = np.maximum(highest, probability)
         passes.append((result, first, amounts, probability))
+    spent = float(selection.costs @ highest.mean(axis=1))
+    multiplier *= min(spent, _MAX_SPENT)  # As in an augmented Lagrangian, this damps oscillation.
     gradients = []
     for signal, net, contexts, (result, first, amounts, probability) in zip(
         game.signals, nets, selection.contexts, passes, strict=True
@@ -208,7 +231,7 @@ def _descend(
         by_room[first:] = -(slopes * (1 - share) * amounts).mean(axis=1)
         by_share[first:] = (slopes * room * (amounts - room)).mean(axis=1)
         gradients.append(_gradients(signal, net, result, contexts.reference, by_room, by_share))
-    return gradients, float(selection.costs @ highest.mean(axis=1))
+    return gradients, spent
 
 
 def solve_with_context(
@@ -217,6 +240,7 @@ def solve_with_context(
     """Return a net for each signal. They spend about the budget; `scale` can make that exact."""
     random = np.random.default_rng(seed)
     nets = [_initial_net(signal, hidden_units, random) for signal in game.signals]
+    nets = _widened_to_budget(game, nets)
     optimisers, multiplier = list(map(_Adam, nets)), 1.0
     for step in range(steps):
         if step % _STEPS_BETWEEN_SELECTIONS == 0:

@@ -47,6 +47,11 @@ class Contexts:
     def join(parts: Sequence["Contexts"]) -> "Contexts":
         return Contexts(*map(np.concatenate, zip(*(vars(p).values() for p in parts), strict=True)))
 
+    @property
+    def is_reference(self) -> np.ndarray:
+        """Return which keys have no history, and so have the room of their reference context."""
+        return np.asarray(self.limit == 1)
+
     def __len__(self) -> int:
         return len(self.usual)
 
@@ -95,9 +100,7 @@ class ContextNet:
         by_history, by_limit = every.extra + every.ratio * reference, every.limit * reference
         ceilings = np.minimum(by_history, by_limit)
         slopes = np.where(by_history < by_limit, every.ratio, every.limit)
-        # A key with no history equals its reference, whatever rounding makes of the two.
-        slopes *= rooms > ceilings * (1 - 1e-9)
-        slopes[: len(self.references)] = 0
+        slopes *= (rooms > ceilings) & ~every.is_reference
         return Pass(every.inputs, hidden, added, np.minimum(rooms, ceilings), shares, slopes)
 
     def __call__(self, contexts: Contexts) -> np.ndarray:

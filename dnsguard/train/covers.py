@@ -14,13 +14,13 @@ from dnsguard.train.contexts import Histories
 # These are the weights of a key with no history, by tier.
 _NEW_KEY_WEIGHTS = (0.05, 0.003, 0.003, 0.001)
 # Known keys count in three ways: evenly, in proportion to their size, and the widest evenly.
-_EVEN_WEIGHT, _SIZE_WEIGHT, _WIDEST_WEIGHT = 0.06, 0.15, 0.6
+_EVEN_WEIGHT, _SIZE_WEIGHT, _WIDEST_WEIGHT = 0.09, 0.15, 0.6
 _SAMPLED, _WIDEST = 128, 100
 # The longest view gives the bound, and has a weight of 1.
 _SHORTER_VIEW_WEIGHT, _NEW_NAMES_WEIGHT = 0.02, 0.03
 # Real malware makes its short thefts through new, unlisted domains, so in a view of new names that
 # cover counts so many times more.
-_THEFT_WEIGHT = 60
+_THEFT_WEIGHT = 100
 
 
 def view_weight(view: View, views: Sequence[View]) -> float:

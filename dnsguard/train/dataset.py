@@ -105,7 +105,11 @@ class HistoryReader:
         `warm_up_cutoff`. See `Timeline.warm_up_cutoff`. So is the `withheld` traffic.
         """
         lost = tuple(span for span in lost if start <= span[0] < end)
-        withheld = tuple(each for each in withheld if each.first < end and start < each.last)
+        withheld = tuple(
+            each._replace(first=max(each.first, start), last=min(each.last, end))
+            for each in withheld
+            if each.first < end and start < each.last
+        )
         place = start, end, warm_up_cutoff, lost, withheld
         if place not in self._blocks:
             self._blocks[place] = self._read(*place)
@@ -119,9 +123,9 @@ class HistoryReader:
         return replace(block, peaks=peaks)
 
     def keep_only(self, blocks: Sequence[Block]) -> None:
-        """Drop every cached block whose span is not that of one of these blocks."""
-        spans = {(block.start, block.end) for block in blocks}
-        self._blocks = {place: b for place, b in self._blocks.items() if place[:2] in spans}
+        """Drop every cached block but these."""
+        kept = set(map(id, blocks))
+        self._blocks = {place: b for place, b in self._blocks.items() if id(b) in kept}
 
     def _read(
         self,

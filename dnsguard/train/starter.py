@@ -38,7 +38,7 @@ _BURST_VIEWS = [view for view in DEFAULT_VIEWS if view.certain_burst]
 _GAME_VIEWS = [v for v in DEFAULT_VIEWS if v.is_of_new_names or v.name == "domain-24h"]
 # The starter must be quiet at sites that use popular domains far more than the logs do. So those
 # tiers count for little, and their rooms come out well above the busiest domain in the logs.
-_TIER_WEIGHTS = {"bytes": (0.4, 2e-4, 2e-4, 5e-4), "new_bytes": (0.38, 2e-3, 2e-3, 5e-3)}
+_TIER_WEIGHTS = {"bytes": (0.4, 2e-4, 2e-4, 5e-4), "new_bytes": (0.26, 2e-3, 2e-3, 5e-3)}
 _MIN_SECONDS = 20 * 3600
 
 
