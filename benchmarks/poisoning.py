@@ -29,10 +29,16 @@ def main(logs, ranking=Config.popular_domains):
     targets.check(f"the defences cost {cost:.0%} of the bound", "20%", cost <= 0.2)
     rate = clean.false_incidents_per_day
     targets.check(f"{rate:.2f} false incidents a day", BUDGET, rate <= BUDGET)
-    for attacker in (attacker for attacker in ATTACKERS if not attacker.is_early):
+    for attacker in ATTACKERS:
         r = found[CONFIGURED, attacker.name]
-        worst = max(r.bound_times_clean, r.client_bound_times_clean, r.moved_times_clean)
-        targets.check(f"{attacker.name}: {worst:.2f} times clean", 2, worst <= 2)
+        if attacker.is_early:
+            kept = r.kept_times_new_domain
+            targets.check(
+                f"{attacker.name}: keeps {kept:.2f} times a new domain's bound", 5, kept <= 5
+            )
+        else:
+            worst = max(r.bound_times_clean, r.client_bound_times_clean, r.moved_times_clean)
+            targets.check(f"{attacker.name}: {worst:.2f} times clean", 2, worst <= 2)
     targets.exit()
 
 

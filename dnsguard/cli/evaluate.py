@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import click
@@ -32,7 +32,7 @@ def evaluate(
     as_json: bool,
     config_file: Path | None,
 ) -> None:
-    """Set attackers on dnsguard and other detectors, in your own traffic.
+    """Set attackers and malware on dnsguard and other detectors, in your own traffic.
 
     It learns on the earlier three quarters of a day or more, and tests on the rest. It works on
     files and sends nothing.
@@ -46,7 +46,8 @@ def evaluate(
     from dnsguard.ingest.files.inputs import Inputs
 
     options.check_plotting(plot, "sklearn")
-    config = load_config(config_file)
+    # The attackers are looked up by their real addresses, and no output names a client.
+    config = replace(load_config(config_file), pseudonyms=False)
     if config.incidents_per_day is None or config.baseline_multiple is None or config.draw != "day":
         raise InputError("evaluate needs a budget, baselines and daily draws. Leave out --config.")
     inputs, batches = Inputs.from_config(names, config), []

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dnsguard.core.keys import KeyKind
+from dnsguard.core.keys import KeyKind, domain_key
 from dnsguard.core.names import wire_name
 from dnsguard.core.times import SECOND
 from dnsguard.evaluate.attacks import Attack, Cover, Pace, Route, Span
@@ -15,9 +15,12 @@ from dnsguard.evaluate.encodings import (
     EDNS,
     ENCODINGS,
     REPEATS,
+    REPEATS_AND_TYPES,
     SHORT_BASE32,
     Encoding,
 )
+from dnsguard.evaluate.malware import SHAPES, Theft
+from dnsguard.evaluate.new_names import new_names_per_day
 from dnsguard.model.bounds import baselines_by_bound, bounds_of
 from dnsguard.model.model import Model
 
@@ -81,6 +84,25 @@ class AttackSuite:
             *self._with_forged_packets(),
         ]
 
+    def thefts(self) -> list[Theft]:
+        """Return a theft of each shape, under new domains, each from a typical client of the site.
+
+        The clients are those nearest to the median bound. A small site is made up with new ones.
+        """
+        clients = [client for client, _ in self._ordinary_clients()]
+        first = max(len(clients) - len(SHAPES), 0) // 2
+        hosts = itertools.chain(clients[first:], iter(self._new_client, None))
+        return [
+            Theft.within(
+                self._span, shape, host, [self._new_domain() for _ in range(shape.domains)]
+            )
+            for shape, host in zip(SHAPES, hosts, strict=False)
+        ]
+
+    def _ordinary_clients(self) -> list[tuple[bytes, float]]:
+        ordinary = self._bounds.ordinary_client or 0
+        return [pair for pair in self._keys_by_bound("client") if pair[1] <= ordinary]
+
     def _keys_by_bound(self, kind: KeyKind) -> list[tuple[bytes, float]]:
         """Return each domain or client that has a baseline, with its leak bound, largest first."""
         pairs = zip(*baselines_by_bound(self._model, kind), strict=True)
@@ -100,27 +122,34 @@ class AttackSuite:
         ]
 
     def _under_known_domains(self) -> Iterator[Attack]:
-        """Yield attacks under domains with a baseline: the three largest bounds, and typical ones.
+        """Yield attacks under domains with a baseline: the four largest bounds, and typical ones.
 
         Attacks must not share a key, so each takes the next domain in order of bound.
         """
         domains = self._usable_domains()
         # The burst threshold and the domain's own traffic leave the attacker only part of a large
         # bound, so the attacker tries several fractions of the bound.
-        for (domain, bound), share in zip(domains[:3], (0.4, 0.55, 0.7), strict=False):
-            cover = Cover("widest familiar domains", self._new_client(), (domain,), bound)
-            count = share * bound / self._spans_a_day / (SHORT_BASE32.bits / 8)
-            yield self._attack(SHORT_BASE32, "even", cover, int(min(count + 1, self._max_queries)))
-        plans = itertools.product((BASE32, SHORT_BASE32, REPEATS), (64, 512, self._max_queries))
-        typical = domains[max(len(domains) // 2, 3) :]
+        widest = list(itertools.product((0.7, 0.4), (REPEATS_AND_TYPES, SHORT_BASE32)))
+        for (domain, bound), (share, encoding) in zip(domains, widest, strict=False):
+            cover = Cover("widest known domains", self._new_client(), (domain,), bound)
+            room = min(bound, self._new_names_per_day(domain)) if encoding.uses_new_names else bound
+            count = share * room / self._spans_a_day / (encoding.bits / 8)
+            yield self._attack(encoding, "even", cover, int(min(count + 1, self._max_queries)))
+        plans = itertools.product(
+            (BASE32, SHORT_BASE32, REPEATS, REPEATS_AND_TYPES), (64, 512, self._max_queries)
+        )
+        typical = domains[max(len(domains) // 2, len(widest)) :]
         for (domain, bound), (encoding, count) in zip(typical, plans, strict=False):
-            cover = Cover("typical familiar domain", self._new_client(), (domain,), bound)
+            cover = Cover("typical known domain", self._new_client(), (domain,), bound)
             yield self._attack(encoding, "even", cover, count)
+
+    def _new_names_per_day(self, known_domain: bytes) -> float:
+        rows = self._model.rows_of([domain_key(known_domain)])
+        return float(new_names_per_day(self._model, "domain", rows, SHORT_BASE32.bits / 8)[0])
 
     def _over_many_domains(self) -> Iterator[Attack]:
         """Yield attacks that an ordinary client spreads over many new domains."""
-        ordinary = self._bounds.ordinary_client or 0
-        clients = [pair for pair in self._keys_by_bound("client") if pair[1] <= ordinary]
+        clients = self._ordinary_clients()
         plans = itertools.product(((SHORT_BASE32, 1024), (REPEATS, 8192)), _SPREADS)
         for ((encoding, count), spread), known in zip(
             plans, itertools.chain(clients, itertools.repeat(None)), strict=False
@@ -133,7 +162,7 @@ class AttackSuite:
     def _as_new_clients(self) -> Iterator[Attack]:
         """Yield attacks that a new client's bound limits: no valid suffix, and fake 0x20 case."""
         bound = self._bounds.new_client or np.inf
-        decoys = tuple(name for name, _ in self._usable_domains()[3:13])
+        decoys = tuple(name for name, _ in self._usable_domains()[4:14])
         for count in (64, 512):
             yield self._attack(
                 SHORT_BASE32, "even", Cover("no valid suffix", self._new_client(), (), bound), count

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -50,6 +50,17 @@ class Span:
             return edges + ((2 * steps % 1 - 0.5) * 4 * SECOND).astype(np.int64)
         length = 10 * SECOND if pace == "burst" else self.end - self.start
         return self.start + (length * (steps**0.5 if pace == "ramp" else steps)).astype(np.int64)
+
+
+class Sender(Protocol):
+    """An attack or a theft: what a simulation needs to send it, and to see if it is detected."""
+
+    @property
+    def times(self) -> np.ndarray: ...
+
+    def exposed_keys(self) -> set[bytes]: ...
+
+    def packets(self, server: bytes, number: int) -> Iterator[Packet]: ...
 
 
 @dataclass(frozen=True)
@@ -163,7 +174,7 @@ def _mixed_case(name: bytes) -> bytes:
     )
 
 
-def as_queries(attacks: Sequence[Attack], benign: Batch) -> Batch:
+def as_queries(attacks: Sequence[Sender], benign: Batch) -> Batch:
     """Return the attacks' packets as parsed queries, addressed to the busiest server of `benign`.
 
     The packets go through a temporary pcap file and the real parser.

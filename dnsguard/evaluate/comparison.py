@@ -18,6 +18,7 @@ from dnsguard.evaluate.attacks import Attack, Span, as_queries
 from dnsguard.evaluate.encodings import ENCODINGS
 from dnsguard.evaluate.other_detectors import IsolationForest, Score, Traffic, other_detectors
 from dnsguard.evaluate.simulation import Outcome, Simulation
+from dnsguard.evaluate.thefts import TheftResult, run_thefts
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model.model import Model
 from dnsguard.model.views import View
@@ -66,6 +67,7 @@ class Comparison:
     table: list[Point]  # Each detector at the false-incident budget.
     curves: list[Point]  # Each detector at several settings, for the plot.
     outcomes: list[Outcome]  # The attacks on dnsguard as learned.
+    thefts: list[TheftResult]
 
 
 def compare(traffic: Batch, config: Config) -> Comparison:
@@ -114,6 +116,9 @@ def compare(traffic: Batch, config: Config) -> Comparison:
     others = map(model.scaled, _SCALES)
     curves = table + [point("dnsguard", other, simulation.run(other, slow)) for other in others]
 
+    log.info("Mixing in malware.")
+    thefts = run_thefts(simulation, model, suite.thefts())
+
     log.info("Attacking the other detectors.")
     counts = sorted({allowed, 0, 2 * allowed, 4 * allowed, 8 * allowed})
     for points in _other_detector_points(
@@ -122,7 +127,7 @@ def compare(traffic: Batch, config: Config) -> Comparison:
         curves += points
         table.append(points[counts.index(allowed)])
     hours = (split - times[0]) / _HOUR, 24 * test_days
-    return Comparison(model, *hours, windows_per_day, table, curves, outcomes)
+    return Comparison(model, *hours, windows_per_day, table, curves, outcomes, thefts)
 
 
 def _split_time(first: int, last: int, config: Config) -> int:

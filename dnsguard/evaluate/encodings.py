@@ -36,11 +36,13 @@ class Encoding:
     uses_new_names: bool = True  # Whether the data is in names that have not been sent before.
 
 
+def split_into_labels(text: bytes) -> list[bytes]:
+    return [text[at : at + _LABEL_LENGTH] for at in range(0, len(text), _LABEL_LENGTH)]
+
+
 def _labels(text: bytes) -> Question:
     """Return a question whose name is `text`, split into labels."""
-    return Question(
-        wire_name([text[at : at + _LABEL_LENGTH] for at in range(0, len(text), _LABEL_LENGTH)])
-    )
+    return Question(wire_name(split_into_labels(text)))
 
 
 def _text(question: Question) -> bytes:
@@ -77,6 +79,13 @@ REPEATS = Encoding(
     lambda question: _WORD_NUMBERS[_text(question)],
     uses_new_names=False,
 )
+REPEATS_AND_TYPES = Encoding(
+    "repeats and types",
+    8,
+    lambda symbol: Question(wire_name([_WORDS[symbol >> 4]]), 1 + (symbol & 15)),
+    lambda question: _WORD_NUMBERS[_text(question)] << 4 | question.type - 1,
+    uses_new_names=False,
+)
 CASE = Encoding(
     "letter case",
     180,
@@ -105,6 +114,7 @@ ENCODINGS = (
         lambda question: int.from_bytes(map(_WORD_NUMBERS.__getitem__, labels_of(question.name))),
     ),
     REPEATS,
+    REPEATS_AND_TYPES,
     Encoding(
         "query type",
         15,

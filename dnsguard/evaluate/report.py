@@ -1,12 +1,14 @@
 """Present a comparison of detectors as JSON, as tables and as a plot."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dnsguard.core.formatting import bytes_text
+from dnsguard.core.formatting import bytes_text, duration_text
 from dnsguard.evaluate.comparison import AS_LEARNED, Comparison, Leak
+from dnsguard.evaluate.thefts import Detection, TheftResult
 from dnsguard.model.bounds import bounds_of
 from dnsguard.render.tables import print_table
 
@@ -44,6 +46,7 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "detectors": [asdict(point) for point in comparison.table],
         "curves": [asdict(point) for point in comparison.curves],
         "attackers": attacker_rows(comparison),
+        "thefts": [asdict(theft) for theft in comparison.thefts],
     }
 
 
@@ -97,9 +100,37 @@ def print_tables(comparison: Comparison) -> None:
         r for r in facts["attackers"] if r["bytes_per_day"] > (r["bound_bytes_per_day"] or math.inf)
     ]
     print(f"\nAttackers who moved more than their bound: {len(over)} of {len(facts['attackers'])}.")
-    for view, gain in facts["eda_gain_under_cover"].items():
-        change = f"{abs(gain):.1%} {'less' if gain > 0 else 'more'}"
-        print(f"Under cover in {view}, EDA leaves {change} than CFS alone.")
+    _print_thefts(comparison.thefts)
+
+
+def _detection_cells(detection: Detection) -> tuple[str, str, str]:
+    seconds, payload = detection.seconds_until_detection, detection.payload_bytes_until_detection
+    if seconds is None or payload is None:
+        return "0%", "", ""
+    percent = 100 * detection.incident_probability
+    shown = percent if percent == 100 else min(max(percent, 1), 99)  # 100% means certain.
+    return f"{shown:.0f}%", duration_text(round(seconds)), bytes_text(payload)
+
+
+def _print_thefts(thefts: Sequence[TheftResult]) -> None:
+    titles = ("Family", "Activity", ">Payload", ">Charged", ">Incident", ">After", ">Lost")
+    for title, detections in (
+        ("the untrained starter", [theft.untrained for theft in thefts]),
+        ("the trained model", [theft.trained for theft in thefts]),
+    ):
+        print(f"\nMalware and small thefts against {title}:\n")
+        rows = [
+            (
+                *(theft.family, theft.activity, bytes_text(theft.payload_bytes)),
+                *(bytes_text(theft.charged_bytes), *_detection_cells(detection)),
+            )
+            for theft, detection in zip(thefts, detections, strict=True)
+        ]
+        print_table(titles, rows)
+    print(
+        "\nIncident is the chance of one. After and Lost are the mean time and payload\n"
+        "until it opens, counted to the end of that 20-second window."
+    )
 
 
 def save_plot(comparison: Comparison, path: Path) -> None:

@@ -5,7 +5,7 @@ alert probabilities.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +15,10 @@ from dnsguard.core.batch import Batch
 from dnsguard.core.checkpoint import Checkpoint
 from dnsguard.core.keys import domain_key
 from dnsguard.core.times import DAY_SECONDS, SECOND, WINDOW_SECONDS
-from dnsguard.core.windows import Windows
+from dnsguard.core.windows import BYTES, Windows
 from dnsguard.detect.detector import Detector, ScoredWindows, candidates
 from dnsguard.detect.incident import Alert, Incident
-from dnsguard.evaluate.attacks import Attack, as_queries, check_payloads
+from dnsguard.evaluate.attacks import Attack, Sender, as_queries, check_payloads
 from dnsguard.features.windows import ChargedBatch
 from dnsguard.game.cfs import least_within_budget
 from dnsguard.ingest.sink import BATCH_ROWS
@@ -58,7 +58,7 @@ class ProbabilityRecorder(Detector):
                 rises.append((moment, probability))
         return []
 
-    def passing(self, attack: Attack, times: np.ndarray) -> np.ndarray:
+    def passing(self, attack: Sender, times: np.ndarray) -> np.ndarray:
         """Return, for each of `times`, the probability that the attack is still undetected.
 
         Undetected means that none of the attack's keys has an incident once the window of that time
@@ -70,6 +70,18 @@ class ProbabilityRecorder(Detector):
                 seconds, probabilities = np.array([(0, 0), *rises]).T
                 chances *= 1 - probabilities[np.searchsorted(seconds, times // SECOND, "right") - 1]
         return chances
+
+
+class ChargeCounter:
+    """Adds up the bytes that closed windows charge to each key."""
+
+    def __init__(self) -> None:
+        self.charged: dict[bytes, float] = defaultdict(float)
+
+    def add(self, closed: Windows) -> None:
+        amounts = closed.rows["features"][:, BYTES].tolist()
+        for key, amount in zip(closed.keys(), amounts, strict=True):
+            self.charged[key] += amount
 
 
 @dataclass(frozen=True)
@@ -87,21 +99,25 @@ class Simulation:
     checkpoint: Checkpoint | None
     benign: Batch
 
-    def _replay(
-        self, model: Model, attacks: Sequence[Attack] = (), queries: Batch | None = None
+    def replay(
+        self,
+        model: Model,
+        attacks: Sequence[Attack] = (),
+        queries: Batch | None = None,
+        on_closed: Callable[[Windows], None] | None = None,
     ) -> ProbabilityRecorder:
         """Replay the benign traffic with `queries` mixed in, and return the probabilities."""
         recorder = ProbabilityRecorder(attacks)
         traffic = Batch.join([self.benign, queries]).sorted_by_time() if queries else self.benign
         pipeline = Pipeline(
-            self.config, model, self.secret, keeps_all_totals=False, detector=recorder
+            self.config, model, self.secret, on_closed, keeps_all_totals=False, detector=recorder
         )
         list(pipeline.run(traffic.slices(BATCH_ROWS), self.checkpoint))
         return recorder
 
     def false_incidents(self, model: Model) -> float:
         """Return the expected number of incidents in the benign traffic alone."""
-        return sum(rises[-1][1] for rises in self._replay(model).rises.values())
+        return sum(rises[-1][1] for rises in self.replay(model).rises.values())
 
     def tuned(self, model: Model, allowed: float) -> Model:
         """Return `model` scaled to expect at most `allowed` false incidents in the test traffic.
@@ -120,7 +136,7 @@ class Simulation:
         A first replay finds where each attacker should stop. A second replay measures the best
         attacks, each stopped at that point.
         """
-        rehearsal = self._replay(model, attacks, as_queries(attacks, self.benign))
+        rehearsal = self.replay(model, attacks, as_queries(attacks, self.benign))
         best: dict[tuple[str, str, str], Outcome] = {}
         for attack in attacks:
             outcome = _best_stop(attack, rehearsal.passing(attack, attack.times))
@@ -129,7 +145,7 @@ class Simulation:
         chosen = [outcome.attack for outcome in best.values()]
         queries = as_queries(chosen, self.benign)
         check_payloads(chosen, queries)
-        recorder = self._replay(model, chosen, queries)
+        recorder = self.replay(model, chosen, queries)
         return [Outcome(attack, _expected_bytes(attack, recorder)) for attack in chosen]
 
 

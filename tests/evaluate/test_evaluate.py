@@ -6,6 +6,7 @@ from dnsguard.evaluate import other_detectors
 from dnsguard.evaluate.attacks import Attack, Cover, Span, as_queries, check_payloads
 from dnsguard.evaluate.comparison import _threshold
 from dnsguard.evaluate.encodings import ENCODINGS
+from dnsguard.evaluate.malware import SHAPES
 from tests.helpers.support import ROOT, batch_of, json_lines, refusal, run
 from tests.helpers.traffic import CLIENT, MIDNIGHT, address, name, query, tunnel
 
@@ -29,11 +30,11 @@ def test_each_pace_stays_in_order_and_in_its_span(pace):
     assert [SPAN.start, *times, SPAN.end] == sorted([SPAN.start, *times, SPAN.end])
 
 
-def score(rival, packets):
-    return rival(other_detectors.Traffic.from_batch(batch_of(packets))).tolist()
+def score(detector, packets):
+    return detector(other_detectors.Traffic.from_batch(batch_of(packets))).tolist()
 
 
-def test_rivals_by_hand():
+def test_other_detectors_by_hand():
     hosts = [(0, "ab.cd"), (1, "ab.cd"), (2, "AB.cd"), (119, "x"), (121, "yyyy"), (122, "")]
     packets = [query(seconds, f"{host}.example.com") for seconds, host in hosts]
     assert score(other_detectors.ibhh, packets) == [5 + 5 + 1]
@@ -46,13 +47,13 @@ def test_rivals_by_hand():
     assert score(other_detectors.compression, packets[:1] * 1000)[0] < 60
 
 
-def test_a_rivals_threshold_exempts_what_passed_it_while_learning():
+def test_another_detectors_threshold_exempts_what_passed_it_while_learning():
     learning, test = np.array([900, 0, 0, 50]), np.array([1000, 300, 200, 100])
     assert _threshold(learning, test, 0) == (1000, 0, 0)
     assert _threshold(learning, test, 1) == (200, 1, 1)
 
 
-def test_no_attacker_beats_his_bound_and_the_best_come_close(site_day, tmp_path):
+def test_no_attacker_beats_the_bound_and_the_best_come_close(site_day, tmp_path):
     (result,) = json_lines("evaluate", site_day, "--plot", tmp_path / "plot.png")
     shares = [row["bytes_per_day"] / row["bound_bytes_per_day"] for row in result["attackers"]]
     assert 0.9 < max(shares) <= 1
@@ -63,21 +64,15 @@ def test_no_attacker_beats_his_bound_and_the_best_come_close(site_day, tmp_path)
     assert all(
         2 * ours["leak"]["bytes_per_day"] < other["leak"]["bytes_per_day"] for other in others
     )
+    thefts = {(row["family"], row["activity"]): row for row in result["thefts"]}
+    assert len(thefts) == len(SHAPES)
+    for family in ("RogueRobin", "Saitama", "iodine", "dnscat2", "script"):
+        key = thefts[family, "an SSH key"]
+        assert key["charged_bytes"] > key["payload_bytes"] == 411
+        assert min(key[model]["incident_probability"] for model in ("untrained", "trained")) > 0.5
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_too_little_traffic_is_refused(tmp_path):
     assert "a day or more" in run("evaluate", ROOT / "pcaps", status=2, cwd=tmp_path).stderr
     assert "--plot" in refusal("evaluate", ROOT / "pcaps", "--plot", tmp_path / "no" / "plot.png")
-
-
-def test_poisoning_pays_only_without_the_defences(site_day, tmp_path):
-    (tmp_path / "config").write_text("learning_hours: 72\nhistory_days: 3\nincidents_per_day: 10")
-    arguments = "evaluate", site_day, "--poisoning", "--config", tmp_path / "config"
-    assert "--days 6" in run(*arguments, "--days", 5, status=2).stderr
-    results = {(r["defences"], r["attacker"]): r for r in json_lines(*arguments, "--days", 7)}
-    for attacker in ("grooms one domain", "grooms 100 domains", "junk domains", "burns the budget"):
-        defended, undefended = (results[name, attacker] for name in ("as configured", "none"))
-        assert max(defended["bound_times_clean"], defended["moved_times_clean"]) <= 2
-        assert max(undefended["bound_times_clean"], undefended["moved_times_clean"]) > 2
-    assert results["as configured", "there from the start"]["moved_times_clean"] > 100

@@ -11,7 +11,7 @@ from dnsguard.config.defences import Defences
 from dnsguard.core.batch import Batch
 from dnsguard.core.formatting import bytes_text
 from dnsguard.errors import InputError
-from dnsguard.evaluate.poisoning.attackers import ATTACKERS
+from dnsguard.evaluate.poisoning.attackers import ATTACKERS, Attacker
 from dnsguard.evaluate.poisoning.days import SyntheticDays, keeping_tiers
 from dnsguard.evaluate.poisoning.simulation import PoisoningSimulation
 from dnsguard.render.tables import print_table
@@ -37,6 +37,8 @@ class Result:
     client_bound_times_clean: float = 1.0
     moved_bytes_per_day: float | None = None
     moved_times_clean: float | None = None
+    # The widest bound of the attacker's domains, as a multiple of a new domain's on the same day.
+    kept_times_new_domain: float | None = None
 
 
 def _variants(configured: Defences, is_ablation: bool) -> dict[str, Defences]:
@@ -60,18 +62,29 @@ def _means(days: np.recarray) -> tuple[float, float]:
 
 def _worst_ratio(attacked: Sequence[float], clean: Sequence[float]) -> float:
     """Return the largest ratio of a day's value under attack to that day's value with no attack."""
-    return max(1.0 if a == c else a / c for a, c in zip(attacked, clean, strict=True))
+    pairs = zip(attacked, clean, strict=True)
+    return max(1.0 if a == c else a / max(c, 1) for a, c in pairs)  # The values are in bytes.
 
 
-def run_ablation(traffic: Batch, config: Config, count: int, is_ablation: bool) -> Iterator[Result]:
+def run_ablation(
+    traffic: Batch,
+    config: Config,
+    count: int,
+    is_ablation: bool,
+    attackers: Sequence[Attacker] = ATTACKERS,
+) -> Iterator[Result]:
     """Yield a result for each set of defences and each attacker, over `count` synthetic days."""
     days = SyntheticDays(traffic, 1, config.local_zones)
     with keeping_tiers(config, count, days) as ranked:
-        yield from _results(days, ranked, count, is_ablation)
+        yield from _results(days, ranked, count, is_ablation, attackers)
 
 
 def _results(
-    source: SyntheticDays, config: Config, count: int, is_ablation: bool
+    source: SyntheticDays,
+    config: Config,
+    count: int,
+    is_ablation: bool,
+    attackers: Sequence[Attacker],
 ) -> Iterator[Result]:
     simulation = PoisoningSimulation(source, count, config)
     if count < simulation.first_day + 3:
@@ -84,7 +97,7 @@ def _results(
         log.info("Defences: %s. Attacker: %s.", name, NOBODY)
         clean, models = simulation.run(variant, None)
         yield Result(name, NOBODY, *_means(clean))
-        for attacker in ATTACKERS:
+        for attacker in attackers:
             log.info("Defences: %s. Attacker: %s.", name, attacker.name)
             days, _ = simulation.run(variant, attacker)
             yield Result(
@@ -95,6 +108,7 @@ def _results(
                 _worst_ratio(
                     days.moved.tolist(), simulation.expected_bytes_against(models, attacker)
                 ),
+                _worst_ratio(days.own_domain_bound.tolist(), days.leak_bound.tolist()),
             )
 
 
@@ -110,6 +124,7 @@ def print_results(results: Sequence[Result]) -> None:
         ">Client's,\ntimes",
         ">Moved",
         ">Times\nclean",
+        ">Kept",
     )
     for defences in dict.fromkeys(result.defences for result in results):
         print(f"Defences: {defences}\n")
@@ -120,6 +135,7 @@ def print_results(results: Sequence[Result]) -> None:
                 _ratio_text(r.client_bound_times_clean),
                 "" if r.moved_bytes_per_day is None else bytes_text(r.moved_bytes_per_day),
                 _ratio_text(r.moved_times_clean),
+                _ratio_text(r.kept_times_new_domain),
             )
             for r in results
             if r.defences == defences
@@ -129,5 +145,6 @@ def print_results(results: Sequence[Result]) -> None:
     print(
         "Amounts are a day's, on average after the learning period. Times clean is the\n"
         "worst day's, beside the same day under a model that never learned from the attack.\n"
+        "Kept is the widest bound of the attacker's domains, as a multiple of a new domain's.\n"
         "The days are synthetic, so trust the ratios more than the amounts."
     )
