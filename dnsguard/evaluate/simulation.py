@@ -4,6 +4,7 @@ No random draws are made: the bytes that an attacker can expect to move follow e
 alert probabilities.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ from dnsguard.game.cfs import least_within_budget
 from dnsguard.ingest.sink import BATCH_ROWS
 from dnsguard.model.model import Model
 from dnsguard.pipeline import Pipeline
+
+_RETREATS = (0.7, 0.3)  # The shares of a failed attack's queries that are tried next.
 
 
 class ProbabilityRecorder(Detector):
@@ -134,7 +137,8 @@ class Simulation:
         """Return the outcome of the best attack for each encoding, pace and cover.
 
         A first replay finds where each attacker should stop. A second replay measures the best
-        attacks, each stopped at that point.
+        attacks, each stopped at that point. A key's benign traffic goes on after the stop, and may
+        cross the threshold. Such an attack is measured again, stopped earlier.
         """
         rehearsal = self.replay(model, attacks, as_queries(attacks, self.benign))
         best: dict[tuple[str, str, str], Outcome] = {}
@@ -142,7 +146,21 @@ class Simulation:
             outcome = _best_stop(attack, rehearsal.passing(attack, attack.times))
             kind = attack.encoding.name, attack.pace, attack.cover.name
             best[kind] = max(best.get(kind, outcome), outcome, key=lambda outcome: outcome.moved)
-        chosen = [outcome.attack for outcome in best.values()]
+        planned = list(best.values())
+        outcomes = self._measure(model, [plan.attack for plan in planned])
+        for share in _RETREATS:
+            failed = [n for n, plan in enumerate(planned) if outcomes[n].moved < plan.moved / 2]
+            shorter = [
+                attack.stopped_after(math.ceil(share * len(attack.times)))
+                for attack in (planned[number].attack for number in failed)
+            ]
+            for number, outcome in zip(failed, self._measure(model, shorter), strict=True):
+                outcomes[number] = max(outcomes[number], outcome, key=lambda each: each.moved)
+        return outcomes
+
+    def _measure(self, model: Model, chosen: Sequence[Attack]) -> list[Outcome]:
+        if not chosen:
+            return []
         queries = as_queries(chosen, self.benign)
         check_payloads(chosen, queries)
         recorder = self.replay(model, chosen, queries)

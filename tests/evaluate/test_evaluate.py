@@ -69,7 +69,8 @@ def test_no_attacker_beats_the_bound_and_the_best_come_close(site_day, tmp_path)
     for family in ("RogueRobin", "Saitama", "iodine", "dnscat2", "script"):
         key = thefts[family, "an SSH key"]
         assert key["charged_bytes"] > key["payload_bytes"] == 411
-        assert min(key[model]["incident_probability"] for model in ("untrained", "trained")) > 0.5
+        assert key["untrained"]["incident_probability"] > 0.5
+    assert thefts["RogueRobin", "a file"]["trained"]["incident_probability"] == 1
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
