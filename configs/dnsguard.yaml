@@ -16,15 +16,17 @@ draw: day
 # ---- Learning
 
 # Baselines are learned from this many hours of traffic: 18 at least, and rounded up to a whole
-# number. Then only a verdict raises one.
+# number. Then only a verdict raises one, and a later domain can earn a small, provisional one.
 learning_hours: 168
 
-# Only what exceeds this multiple of a key's largest earlier window counts against it.
-# With null there are no baselines, and no leak bound: the net alone decides.
+# A net decides each key's room from its history and its popularity. The next two keys are
+# ceilings: a key with a baseline gets at most baseline_multiple times its largest earlier window,
+# plus cover_ratio times the room of a new key of its tier. A benign verdict gives about that much.
+# With null there are no baselines, and no leak bound: the paper's net alone decides.
 baseline_multiple: 3
 
-# Beyond that, a domain with a baseline gets this many times the room of one without. A larger
-# ratio tightens the leak bound, and widens the cover that familiar domains give.
+# Lower ceilings narrow the cover that familiar domains give, and loosen the leak bound. In a
+# client's views of bytes, this ratio is 1.
 cover_ratio: 10
 
 # The game is solved again at each multiple of this, counted in UTC. During the learning period,
@@ -43,9 +45,11 @@ defences:
   screen: false
 
 # A view totals features for a key (domain or client) over windows that divide a day.
-# Features: queries, length, entropy, special, bytes, burst. The default is [bytes].
+# Features: queries, length, entropy, special, bytes, burst, new_bytes. The default is [bytes].
 # The reward is the product of the features that it lists; only [bytes], the default, gives a bound.
 # An incident is certain when the burst passes its baseline by certain_burst bytes.
+# new_bytes is what a run of new names has cost in about the last hour, so its views catch a short
+# theft. For a client it adds up new, unlisted domains, which catches malware that rotates them.
 views:
   - name: domain-20s
     key: domain
@@ -54,9 +58,11 @@ views:
     certain_burst: 1500
   - {name: domain-6h, key: domain, seconds: 21600}
   - {name: domain-24h, key: domain, seconds: 86400}
+  - {name: domain-new-names, key: domain, seconds: 20, features: [new_bytes], reward: [new_bytes]}
   - {name: client-20s, key: client, seconds: 20, features: [bytes, burst], certain_burst: 1500}
   - {name: client-6h, key: client, seconds: 21600}
   - {name: client-24h, key: client, seconds: 86400}
+  - {name: client-new-names, key: client, seconds: 20, features: [new_bytes], reward: [new_bytes]}
 
 # ---- The site
 
@@ -77,6 +83,17 @@ resolvers:
   - ::1/128
   - fc00::/7
   - fe80::/10
+
+# Zones that those resolvers answer themselves, such as ad.example.com or 2.0.192.in-addr.arpa.
+# Their names are not charged when asked of a resolver, so list no zone that it passes on. The
+# private reverse zones are always local, and a public suffix is refused. `dnsguard check` suggests
+# zones.
+local_zones: []
+
+# A domain in the top 10,000 or the top million gets more room than an unlisted one. `tranco` is the
+# list that is installed with dnsguard. Or give a file of `rank,domain` lines, relative to this one.
+# With null, every domain gets the top 10,000's room, and rotation over domains is not counted.
+popular_domains: tranco
 
 # ---- Outputs and privacy
 

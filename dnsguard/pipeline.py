@@ -101,7 +101,13 @@ class Pipeline:
         """Replace the configuration and the model, and keep all running totals."""
         # The parser comes first, so that a ranking that cannot be read changes nothing.
         self._name_parser = NameParser(self._hash_key, config.popular_domains, config.local_zones)
-        self.config, self.model = config, (model := model.for_ranking(config.popular_domains))
+        self.config = config
+        self.activate(model)
+
+    def activate(self, model: Model) -> None:
+        """Replace the model, and keep all running totals. The ranking is not read again."""
+        config = self.config
+        self.model = model = model.for_ranking(config.popular_domains)
         self._thresholds = [scoring_thresholds(model, rule) for rule in range(len(model.rules))]
         self._no_thresholds = constant_thresholds(model, np.inf)
         # A view that is not active yet keeps totals, so that they are complete on activation.

@@ -23,8 +23,10 @@ from dnsguard.errors import InputError
 
 if TYPE_CHECKING:
     from dnsguard.config import Config
+    from dnsguard.triage.zone_suggestions import ZoneSuggestions
 
 _Finding = tuple[str, str, str]  # The level, the subject and the message.
+_SHOWN_ZONES = 10
 
 
 @click.command()
@@ -50,22 +52,30 @@ def check(
     """
     from dnsguard.config import load_config
     from dnsguard.render.status import allowance_text
+    from dnsguard.triage.zone_suggestions import ZoneSuggestions
 
     config, has_failed = with_options(load_config(config_file), take_sources(given, names)), False
     folder = state or config.state_folder or default_state_folder()
     found = [("ok", "Settings", f"{config_file} is valid." if config_file else "The defaults.")]
     found += [("ok", "Allowance", allowance_text(allowance)) for allowance in config.allowances]
+    zones = ZoneSuggestions(config)
     parts = (
         found,
+        _check_popularity(config),
         _check_training(),
-        _check_state(folder, config),
-        _check_capture(names, config, seconds, folder),
+        _check_state(folder, config, zones),
+        _check_capture(names, config, seconds, folder, zones),
+        _suggest_zones(zones),
         _check_outputs(config, folder),
     )
     for level, subject, text in (finding for part in parts for finding in part):
         has_failed = has_failed or level == "FAIL"
         head = f"{level:5}{subject:11}"
-        line = textwrap.fill(text, 79, initial_indent=head, subsequent_indent=" " * len(head))
+        # A name is never broken, so that it can be copied.
+        wrapper = textwrap.TextWrapper(
+            79, head, " " * len(head), break_long_words=False, break_on_hyphens=False
+        )
+        line = wrapper.fill(text)
         print(
             json.dumps({"level": level.lower(), "check": subject.lower(), "message": text})
             if as_json
@@ -76,13 +86,47 @@ def check(
 
 
 def _check_training() -> Iterator[_Finding]:
-    if importlib.util.find_spec("torch"):
-        yield "ok", "Training", "torch is installed."
+    packages = {"torch": "torch", "sklearn": "scikit-learn"}
+    missing = [name for module, name in packages.items() if not importlib.util.find_spec(module)]
+    for name in missing:
+        yield "FAIL", "Training", f"{name} is missing, so retrains can fail. See docs/install.md."
+    if not missing:
+        yield "ok", "Training", "torch and scikit-learn are installed."
+
+
+def _check_popularity(config: "Config") -> Iterator[_Finding]:
+    from dnsguard.config.settings import PACKAGED_RANKING
+    from dnsguard.features.popularity import load_popularity
+    from dnsguard.render.status import NO_RANKING_NOTE
+
+    if (source := config.popular_domains) is None:
+        yield "note", "Popularity", NO_RANKING_NOTE
+        return
+    try:
+        load_popularity(source)
+    except InputError as error:
+        yield "FAIL", "Popularity", str(error)
     else:
-        yield "FAIL", "Training", "torch is missing, so retrains can fail. See docs/install.md."
+        name = "The packaged Tranco list" if source == PACKAGED_RANKING else source
+        yield "ok", "Popularity", f"{name} ranks the domains."
 
 
-def _check_state(folder: Path, config: "Config") -> Iterator[_Finding]:
+def _suggest_zones(zones: "ZoneSuggestions") -> Iterator[_Finding]:
+    from dnsguard.core.names import name_text
+
+    found = zones.found()
+    for zone, sign in list(found.items())[:_SHOWN_ZONES]:
+        yield (
+            "note",
+            "Zone",
+            f"{name_text(zone)} may belong in `local_zones`: {sign}. An attacker can fake that, "
+            "so first confirm that your resolver answers the zone itself.",
+        )
+    if (more := len(found) - _SHOWN_ZONES) > 0:
+        yield "note", "Zone", f"{more:,} more are not shown."
+
+
+def _check_state(folder: Path, config: "Config", zones: "ZoneSuggestions") -> Iterator[_Finding]:
     """Check the state directory's permissions, free disk space and integrity."""
     from dnsguard.core.formatting import bytes_text
     from dnsguard.render.status import status_line
@@ -107,7 +151,9 @@ def _check_state(folder: Path, config: "Config") -> Iterator[_Finding]:
         with Store(folder, checks_integrity=True) as store:
             store.checkpoint(), store.has_pseudonyms(config)
             running = " The daemon is running." * store.has_writer()
-            yield "ok", "State", f"{folder} is whole. {status_line(store.model())}{running}"
+            status = status_line(store.model(), config)
+            zones.add_history(store)
+            yield "ok", "State", f"{folder} is whole. {status}{running}"
     except InputError as error:
         yield "FAIL", "State", str(error)
     if exposed := [p for p in folder.rglob("*") if p.is_file() and p.stat().st_mode & 0o077]:
@@ -116,7 +162,7 @@ def _check_state(folder: Path, config: "Config") -> Iterator[_Finding]:
 
 
 def _check_capture(
-    names: list[str], config: "Config", seconds: float, folder: Path
+    names: list[str], config: "Config", seconds: float, folder: Path, zones: "ZoneSuggestions"
 ) -> Iterator[_Finding]:
     """Check the traffic in the input files, or else the fleet's server or the live sources."""
     from dnsguard.ingest.files.inputs import Inputs
@@ -125,7 +171,7 @@ def _check_capture(
     from dnsguard.store.lock import is_held
     from dnsguard.triage.sensor_check import SensorCheck
 
-    sensor_check = SensorCheck(config)
+    sensor_check = SensorCheck(config, zones)
     try:
         if names:
             sensor_check.add(source := Inputs.from_config(names, config))

@@ -19,8 +19,9 @@ def forget(key: bytes, state: Path | None, config_file: Path | None) -> None:
     """Erase a client, or a name and all below it, from the state. It cannot be undone."""
     from dnsguard.cli.states import as_stored, opened
     from dnsguard.core.keys import CLIENT, DOMAIN, key_text
+    from dnsguard.core.suffix_rules import is_public_suffix
     from dnsguard.features.pseudonyms import is_pseudonym
-    from dnsguard.features.public_suffix import REVERSE_ZONES, is_public_suffix
+    from dnsguard.features.public_suffix import REVERSE_ZONES
     from dnsguard.triage import erase
     from dnsguard.triage.erase_target import EraseTarget
 

@@ -118,7 +118,7 @@ def rpz(state: Path | None, config_file: Path | None) -> None:
 
 
 @click.command()
-@click.argument("key", type=values.Key(), metavar="DOMAIN|CLIENT")
+@click.argument("key", type=values.Key(keeps_whole_name=True), metavar="DOMAIN|CLIENT")
 @click.option("--at", type=values.Time(), help="In ISO 8601. By default, the latest on record.")
 @options.state
 @options.as_json

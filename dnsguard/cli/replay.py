@@ -85,7 +85,7 @@ def replay(
     if not as_json:
         print_findings(closings, run.pipeline.model.draw)
     sys.stdout.flush()
-    log.info("%s", status_line(run.pipeline.model))
+    log.info("%s", status_line(run.pipeline.model, config))
     log.info("%s", run.seed_note)
     windows = run.pipeline.stats().domain_windows
     log.info("%s", f"Windows: {windows:,}. Events: {count:,}. Incidents: {len(closings):,}.")

@@ -45,7 +45,7 @@ def load_config(path: Path | None) -> Config:
         content |= _read_allowances(path.parent / Path(name).expanduser(), content.get("roles"))
     if isinstance(content, dict) and isinstance(name := content.get("popular_domains"), str):
         file = str((path.parent / Path(name).expanduser()).absolute())
-        content["popular_domains"] = name if name == PACKAGED_RANKING else file
+        content["popular_domains"] = name if name in (PACKAGED_RANKING, "") else file
     return _validate(content, path, document.lines)
 
 

@@ -15,7 +15,8 @@ from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
 from dnsguard.core.addresses import Network, address_text
 from dnsguard.core.keys import KEY_KINDS
-from dnsguard.core.names import name_from_text
+from dnsguard.core.names import name_from_text, name_text
+from dnsguard.core.suffix_rules import has_many_owners
 from dnsguard.core.times import DAY_SECONDS
 from dnsguard.model.model import Draw
 from dnsguard.model.views import DEFAULT_VIEWS, View
@@ -97,6 +98,8 @@ class Config:
         self._check_views()
         self._check_allowances()
         self._check_local_zones()
+        if self.popular_domains == "":
+            raise ValueError(f"popular_domains must be {PACKAGED_RANKING}, a file or null")
         try:
             self.resolver_networks()
         except ValueError as error:
@@ -123,6 +126,11 @@ class Config:
             raise ValueError(f"local_zones must list domain names: {error}") from None
         if not all(zones):
             raise ValueError("local_zones must not list the root, which holds every name")
+        if public := next(filter(has_many_owners, zones), None):
+            raise ValueError(
+                f"local_zones must not list {name_text(public)}: it is a public suffix, so "
+                "anyone's domain under it would be exempt. List the site's own zone below it"
+            )
 
     def _check_allowances(self) -> None:
         if len(self.allowances) > MAX_ALLOWANCES:

@@ -21,10 +21,8 @@ from dnsguard.ingest.live.feed import Feed
 from dnsguard.ingest.live.opening import open_sources
 from dnsguard.ingest.order.time_outliers import TIME_JUMP
 from dnsguard.ingest.stats import ParseStats
-from dnsguard.model.bounds import bounds_of
-from dnsguard.model.model import Model
 from dnsguard.pipeline import Pipeline
-from dnsguard.render.status import allowance_text, status_line
+from dnsguard.render.status import allowance_text, site_bounds, status_line
 from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.recovery import newest_readable_model, readable_checkpoint
 from dnsguard.store.store import Store
@@ -54,7 +52,8 @@ class Daemon:
         (model, fault), checkpoint = newest_readable_model(store), readable_checkpoint(store)
         if fault or not store.is_persistent:
             persistence.faults["load" if store.is_persistent else "open"] = fault or ""
-        fleet = None
+        # The pipeline's copy is adapted to `popular_domains`, which a reload may change.
+        self._model, fleet = model, None
         if config.fleet.server:
             from dnsguard.fleet.source import FleetSource
 
@@ -78,7 +77,7 @@ class Daemon:
             self._scheduler,
             persistence,
             self._recorder,
-            bounds_of(model.for_ranking(config.popular_domains)),
+            site_bounds(model, config),
         )
         self._metrics.fleet, self._full_saved_at = fleet, time.monotonic()
         self._check_clock()
@@ -98,7 +97,8 @@ class Daemon:
         for stop in (signal.SIGTERM, signal.SIGINT):
             signal.signal(stop, lambda *_: self._feed.stop())
         signal.signal(signal.SIGHUP, self._on_hangup)
-        log.info("Watching %s. %s", self._feed.source_names(), status_line(self._pipeline.model))
+        status = status_line(self._pipeline.model, self._config)
+        log.info("Watching %s. %s", self._feed.source_names(), status)
         self._log_allowances()
         notify("READY=1")
         try:
@@ -179,14 +179,11 @@ class Daemon:
             self._scheduler.postpone()
         # The scheduler runs a second late, so that the retrain period's last window has closed.
         elif model := self._scheduler.poll(self._config, time.time() - 1):
-            self._reconfigure(self._config, model)
+            self._pipeline.activate(model)
+            self._model, self._metrics.bounds = model, site_bounds(model, self._config)
             self._persistence.faults.pop("load", None)
-            log.info("%s", status_line(model))
+            log.info("%s", status_line(model, self._config))
         self._persistence.emit_decisions()
-
-    def _reconfigure(self, config: Config, model: Model) -> None:
-        self._pipeline.reconfigure(config, model)
-        self._metrics.bounds = bounds_of(model.for_ranking(config.popular_domains))
 
     def _log_allowances(self) -> None:
         for allowance in self._config.allowances:
@@ -195,18 +192,20 @@ class Daemon:
     def _reload(self) -> None:
         """Reload the configuration, keeping the old values of the keys that need a restart."""
         notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        old = self._config
+        kept = {key: getattr(old, key) for key in NEED_RESTART}
         try:
             config = self._load_config()
+            self._pipeline.reconfigure(replace(config, **kept), self._model)
         except InputError as error:
             log.error("%s The old configuration stays active.", error)
             self._metrics.reloads["refused"] += 1
         else:
-            kept = {key: getattr(self._config, key) for key in NEED_RESTART}
             if changed := [key for key in kept if getattr(config, key) != kept[key]]:
                 log.warning("A change of %s takes a restart.", " or ".join(changed))
-            if config.training_settings() != self._config.training_settings():
+            if config.training_settings() != old.training_settings():
                 self._scheduler.request()
-            self._reconfigure(replace(config, **kept), self._pipeline.model)
+            self._metrics.bounds = site_bounds(self._model, config)
             self._persistence.attempt(
                 "add an output", lambda: self._persistence.delivery.reconfigure(config.outputs)
             )

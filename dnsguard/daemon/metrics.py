@@ -117,10 +117,15 @@ class Metrics(Collector):
                 scheduler.promoted_at or self._starter_since,
             ),
             ("retrain_duration_seconds", "How long the last retrain ran.", scheduler.last_seconds),
+            (
+                "provisional_baselines",
+                "Baselines earned by age, after the learning period.",
+                len(model.provisional),
+            ),
             ("learning", "1 while the model is still learning.", model.learning.is_learning),
             (
                 "leak_bound_bytes_per_day",
-                "Through one domain with no baseline.",
+                "Through one unlisted domain with no baseline.",
                 bounds.leak or math.inf,
             ),
             (
@@ -137,6 +142,19 @@ class Metrics(Collector):
             yield _family(name, help_text, "", {"": value})
         yield _family(
             "records_skipped_total", "Records that gave no query.", "reason", stats.skipped()
+        )
+        yield _family(
+            "listed_leak_bound_bytes_per_day",
+            "Through one domain of a tier, with no baseline.",
+            "tier",
+            bounds.tiers,
+        )
+        certain = {"domain": bounds.certain_new_names, "client": bounds.certain_rotation}
+        yield _family(
+            "certain_new_name_bytes",
+            "New names under unlisted domains at which an incident is certain.",
+            "key",
+            {kind: amount or math.inf for kind, amount in certain.items()},
         )
         yield _family("retrains_total", "Retrains ended.", "outcome", scheduler.outcomes)
         yield _family("reloads_total", "Reloads of the configuration.", "outcome", self.reloads)

@@ -29,7 +29,12 @@ MAX_RANKING_BYTES = 2**27
 _LAST_RANKS = {TOP_10K: 10**4, TOP_MILLION: 10**6}
 # These are listed because people test with them, and a test of dnsguard must be caught.
 _EXAMPLE_DOMAINS = ["example.com", "example.net", "example.org", "example.edu", "example.co.uk"]
-_RANKED_LINE = re.compile(r'\s*"?(\d{1,12})"?\s*[,;\t]\s*"?([^\s,;"]+?)\.?"?\s*(?:[,;\t].*)?')
+# A domain is never digits alone, so that the line `10,001,example.com` is not misread.
+_RANKED_LINE = re.compile(
+    r'"?(\d{1,12})(?:\.0)?"?\s*[,;\t]\s*"?(?!\d+(?:[\s,;"]|$))([^\s,;"]+?)\.?"?\s*(?:[,;\t].*)?'
+)
+# A line above the first rank is a title or a header, unless one of its cells is a domain.
+_DOMAIN_CELL = re.compile(r'(?:^|[,;\t])\s*"?[\w.-]+\.[^\W\d][\w.-]*"?\s*(?:[,;\t]|$)')
 _NEWLINE, _DOT = b"\n."
 # An entry has a tier in its two low bits, and 30 bits of the name's hash above them.
 _TIER_MASK, _TAG_MASK, _MIN_TAG = 3, 2**32 - 4, 4
@@ -80,44 +85,56 @@ def _packaged_list(name: str) -> Path:
     """Return the file of one of MISP's warning lists. The package itself is not imported."""
     spec = importlib.util.find_spec("pymispwarninglists")
     if not spec or not spec.origin:
-        raise InputError("popular_domains needs pymispwarninglists. Install it, or name a file.")
+        raise InputError("popular_domains needs pymispwarninglists. Install it, or set null.")
     return Path(spec.origin).parent / "data/misp-warninglists/lists" / name / "list.json"
 
 
+def _packaged_names(name: str) -> list[str]:
+    return list(json.loads(_packaged_list(name).read_bytes())["list"])
+
+
+def dynamic_dns_providers() -> list[str]:
+    """Return the domains under which anyone can get a name."""
+    return [name.strip(".").lower() for name in _packaged_names("dynamic-dns")]
+
+
 def _packaged_ranking() -> dict[int, list[str]]:
-    """Return Tranco's domains by tier. A dynamic-DNS provider is unlisted, as anyone can use it."""
-    million, top, providers = (
-        json.loads(_packaged_list(name).read_bytes())["list"]
-        for name in ("tranco", "tranco10k", "dynamic-dns")
-    )
-    return {TOP_MILLION: million, TOP_10K: top, UNLISTED: [name.strip(".") for name in providers]}
+    """Return Tranco's domains by tier."""
+    return {TOP_MILLION: _packaged_names("tranco"), TOP_10K: _packaged_names("tranco10k")}
 
 
 def _read_ranking(path: Path) -> dict[int, list[str]]:
     """Return the domains of a `rank,domain` file by tier."""
     with path.open(encoding="utf-8-sig") as lines:
-        ranking: dict[int, list[str]] = {TOP_MILLION: [], TOP_10K: [], UNLISTED: []}
-        for number, line in enumerate(lines, 1):
-            if found := _RANKED_LINE.fullmatch(line.strip()):
-                rank, name = int(found[1]), found[2].lower()
+        ranking: dict[int, list[str]] = {TOP_MILLION: [], TOP_10K: []}
+        has_begun = False
+        for number, line in enumerate(map(str.strip, lines), 1):
+            if found := _RANKED_LINE.fullmatch(line):
+                rank, name, has_begun = int(found[1]), found[2].lower(), True
                 name = name if name.isascii() else name.encode("idna").decode()
                 for tier, last_rank in _LAST_RANKS.items():
                     if rank <= last_rank:
                         ranking[tier].append(name)
                         break
-            elif line.strip(" \t\n,;") and not line.startswith("#") and number > 1:
-                raise ValueError(f"line {number} is not `rank,domain`")
+            elif line.strip(" \t,;")[:1] not in "#" and (
+                has_begun or _DOMAIN_CELL.search(line[:999])
+            ):
+                raise ValueError(f"line {number} is {line[:60]!a}, and not like 10001,example.com")
     if not any(ranking.values()):
         raise ValueError("it has no `rank,domain` line with a rank up to a million")
     return ranking
 
 
 def _build_table(ranking: dict[int, list[str]]) -> Popularity:
-    """Return the table for domains by tier. A domain that is given twice takes its later tier."""
+    """Return the table for domains by tier. A domain that is given twice takes its later tier.
+
+    A dynamic-DNS provider is unlisted whatever its rank, because anyone can use it.
+    """
+    ranking = ranking | {UNLISTED: [*dynamic_dns_providers(), *_EXAMPLE_DOMAINS]}
     size = 1 << (7 * sum(map(len, ranking.values())) // 4 + 64).bit_length()
     key = HashKey.from_secret(secrets.token_bytes(32))
     popularity = Popularity(key, np.zeros(size, np.uint32), UNLISTED)
-    for tier, names in (*ranking.items(), (UNLISTED, _EXAMPLE_DOMAINS)):
+    for tier, names in ranking.items():
         _set_tier(np.frombuffer("\n".join(["", *names]).encode(), np.uint8), tier, popularity)
     return popularity
 

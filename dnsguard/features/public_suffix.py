@@ -3,15 +3,11 @@
 The private part is left out, since anyone can get a suffix listed there.
 """
 
-import functools
-import re
-from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from publicsuffixlist import PSLFILE
 
-from dnsguard.core.names import labels_of
+from dnsguard.core.suffix_rules import icann_rules
 from dnsguard.jit import Bytes, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, avalanche, hash_bytes
 from dnsguard.jit.primitives import byte
@@ -63,39 +59,9 @@ def _add_rules(rules: Bytes, key: HashKey, plain_flag: int, suffixes: Suffixes) 
     return 0
 
 
-def _in_ascii(rule: str) -> str:
-    """Return a rule with its non-ASCII labels in Punycode."""
-    labels = re.split("([.!])", rule)
-    return "".join(x if x.isascii() else "xn--" + x.encode("punycode").decode() for x in labels)
-
-
-@functools.cache
-def _icann_rules() -> bytes:
-    """Return the ICANN rules in ASCII, each preceded by a newline."""
-    icann = Path(PSLFILE).read_text("utf-8").partition("===END ICANN DOMAINS===")[0]
-    rules = re.findall(r"\n([^/\s]\S*)", icann)
-    return "\n".join(["", *(x if x.isascii() else _in_ascii(x) for x in rules)]).encode()
-
-
-def is_public_suffix(name: bytes) -> bool:
-    """Return whether anyone can register a domain directly below a lower-cased name.
-
-    A bare host name is not a public suffix, and neither is a reverse zone.
-    """
-    labels, rules = labels_of(name), _icann_rules() + b"\n"
-    if any(b"." in label or b"\n" in label for label in labels):
-        return False
-    own, parent = b".".join(labels), b".".join(labels[1:])
-    is_listed, has_wildcard, is_under_wildcard, is_exception = (
-        b"\n%s\n" % rule in rules for rule in (own, b"*." + own, b"*." + parent, b"!" + own)
-    )
-    is_public = not name or is_listed or has_wildcard or (is_under_wildcard and not is_exception)
-    return is_public and own not in REVERSE_ZONES
-
-
 def suffix_table(key: HashKey) -> np.ndarray:
     """Return the hash table of the public suffixes and the reverse zones."""
-    rules = _icann_rules()
+    rules = icann_rules()
     suffixes = np.zeros(2 ** (2 * (rules.count(b"\n") + rules.count(b"."))).bit_length(), SUFFIX)
     reverse_zones = ((b"\n" + zone, flag) for zone, flag in REVERSE_ZONES.items())
     for text, flag in ((rules, IS_SUFFIX), *reverse_zones):

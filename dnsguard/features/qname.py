@@ -15,6 +15,7 @@ import numpy as np
 from dnsguard.core.batch import QUERY, Batch, Queries
 from dnsguard.core.keys import CLIENT
 from dnsguard.core.names import name_from_text
+from dnsguard.core.suffix_rules import PRIVATE_SUFFIXES
 from dnsguard.core.tiers import REVERSE, TOP_MILLION, UNLISTED
 from dnsguard.features.popularity import Popularity, listed_tier, load_popularity
 from dnsguard.features.public_suffix import (
@@ -29,7 +30,7 @@ from dnsguard.features.public_suffix import (
     suffix_slot,
     suffix_table,
 )
-from dnsguard.features.zones import PRIVATE_SUFFIXES, local_zone_names
+from dnsguard.features.zones import local_zone_names
 from dnsguard.jit import Bytes, Ints, inline, kernel
 from dnsguard.jit.hashing import NAME_SEED, HashKey, hash_bytes, hash_client, quick_hash
 from dnsguard.jit.hashmap import HashMap, map_get

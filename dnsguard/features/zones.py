@@ -1,8 +1,8 @@
 """The zones whose names are meant to stay inside the site."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
-from dnsguard.core.names import name_from_text
+from dnsguard.core.names import labels_of, name_from_text, wire_name
 
 # A resolver answers for these itself (RFC 6303 and RFC 7793), and nobody outside can hold them.
 _PRIVATE_REVERSE_ZONES = (
@@ -14,10 +14,15 @@ _PRIVATE_REVERSE_ZONES = (
     *(f"{zone}.ip6.arpa" for zone in ("d.f", "8.e.f", "9.e.f", "a.e.f", "b.e.f")),
     "8.b.d.0.1.0.0.2.ip6.arpa",
 )
-# Nobody can register a domain under these, but a resolver may pass their names on to the root.
-PRIVATE_SUFFIXES = ("local", "localdomain", "lan", "home", "corp", "internal", "home.arpa")
 
 
 def local_zone_names(configured: Sequence[str]) -> list[bytes]:
     """Return the zones that cost nothing when they are asked of a resolver, as wire names."""
     return [name_from_text(zone) for zone in (*_PRIVATE_REVERSE_ZONES, *configured)]
+
+
+def zone_holding(name: bytes, zones: Container[bytes]) -> bytes | None:
+    """Return the widest of the zones that a lower-cased name is in, or None."""
+    labels = labels_of(name)
+    suffixes = (wire_name(labels[start:]) for start in reversed(range(len(labels))))
+    return next((suffix for suffix in suffixes if suffix in zones), None)

@@ -51,8 +51,12 @@ class OneClass:
     def norm(self) -> float:
         return float(np.linalg.norm(self.weights))
 
+    def margins(self, rows: np.ndarray) -> np.ndarray:
+        """Return how far inside the boundary each row lies. An anomaly's margin is negative."""
+        return self.sinks(rows) @ self.weights - self.offset
+
     def is_anomaly(self, rows: np.ndarray) -> np.ndarray:
-        return self.sinks(rows) @ self.weights < self.offset
+        return self.margins(rows) < 0
 
 
 def poison(rows: np.ndarray, target: np.ndarray, share: float, severity: float) -> np.ndarray:

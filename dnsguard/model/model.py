@@ -149,7 +149,7 @@ class Learning:
     # For each client whose weight was capped, its daily false incidents beyond its share. The keys
     # in this field and in `to_review` are in hex.
     capped_clients: dict[str, float] = field(default_factory=dict)
-    # The domains whose baselines rest on one or two clients, largest first, with those clients.
+    # The domains whose baselines rest on one or two clients, oddest first, with those clients.
     to_review: dict[str, list[str]] = field(default_factory=dict)
 
 

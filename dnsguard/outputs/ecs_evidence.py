@@ -7,10 +7,10 @@ from dnsguard.core.addresses import address_text
 from dnsguard.core.formatting import time_text
 from dnsguard.core.keys import CLIENT
 from dnsguard.core.names import labels_of, name_text
+from dnsguard.core.suffix_rules import is_public_suffix
 from dnsguard.core.times import SECOND
 from dnsguard.detect.evidence import SHOWN_CLIENTS, Evidence
 from dnsguard.features.pseudonyms import is_pseudonym
-from dnsguard.features.public_suffix import is_public_suffix
 
 _SHOWN_CODES = 8
 _TYPES = {

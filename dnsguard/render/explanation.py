@@ -48,3 +48,5 @@ def print_explanation(facts: dict[str, Any]) -> None:
             for view in facts["views"]
         ],
     )
+    if any(view["of_new_names"] for view in facts["views"]):
+        print("\nA view of new names counts only those, and forgets them in about an hour.")

@@ -11,12 +11,13 @@ from dnsguard.core.formatting import time_text
 from dnsguard.core.health import Health
 from dnsguard.core.keys import DOMAIN, key_text
 from dnsguard.core.times import SECOND
-from dnsguard.model.bounds import bounds_of, daily_bounds
+from dnsguard.model.bounds import daily_bounds
 from dnsguard.model.model import STARTER_PATH, Learning, Model
-from dnsguard.render.status import allowance_text
+from dnsguard.render.status import allowance_text, site_bounds
 from dnsguard.store.feedback import FOREVER, Exclusion, VerdictBaseline
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import Timeline, learning_state
+from dnsguard.train.withheld import withheld_traffic
 
 
 def _learning(model: Model, timeline: Timeline) -> Learning:
@@ -31,9 +32,10 @@ def _learning(model: Model, timeline: Timeline) -> Learning:
 def _baselines_to_review(
     model: Model, verdict_baselines: Sequence[VerdictBaseline]
 ) -> list[dict[str, Any]]:
-    """Return the domain baselines that an attacker could have created, largest daily bound first.
+    """Return the domain baselines that an attacker could have created.
 
-    Such a baseline comes from only one or two clients, or from an analyst's verdict.
+    Those from only one or two clients come first, most anomalous first. Those from an analyst's
+    verdict follow, largest daily bound first.
     """
     sources = {bytes.fromhex(key): clients for key, clients in model.learning.to_review.items()}
     by_verdict = {
@@ -43,6 +45,7 @@ def _baselines_to_review(
     }
     rows = model.rows_of(keys := list(dict.fromkeys([*sources, *sorted(by_verdict)])))
     sizes = daily_bounds(model, "domain", rows)
+    by_size = len(sources) + np.argsort(-sizes[len(sources) :], kind="stable")
     return [
         {
             "domain": key_text(keys[index]),
@@ -50,7 +53,7 @@ def _baselines_to_review(
             "clients": [key_text(bytes.fromhex(key)) for key in sources.get(keys[index], [])],
             "by_verdict": keys[index] in by_verdict,
         }
-        for index in np.argsort(-sizes, kind="stable")
+        for index in (*range(len(sources)), *by_size)
         if rows[index] >= 0 and np.isfinite(sizes[index])
     ]
 
@@ -75,7 +78,9 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
     model = model.for_ranking(config.popular_domains)
     timeline = Timeline.from_store(store, config) if store else Timeline([], config)
     learning = _learning(model, timeline)
-    bounds, health = bounds_of(model), health or (store.health.last_day() if store else Health())
+    bounds = site_bounds(model, config)
+    health = health or (store.health.last_day() if store else Health())
+    withheld = withheld_traffic(store) if store and config.baseline_multiple else []
     return {
         "generation": model.generation,
         "pinned": bool(store and store.models.is_pinned),
@@ -90,6 +95,9 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
         "expected_incidents_per_day": learning.expected_incidents_per_day,
         "draw": model.draw,
         "baselines": len(model.keys),
+        "provisional_baselines": len(model.provisional),
+        "withheld_keys": len({each.key for each in withheld}),
+        "popular_domains": config.popular_domains,
         "views": [
             asdict(rule.view)
             | {

@@ -6,7 +6,7 @@ from typing import Any
 
 from dnsguard.core.formatting import bytes_text, duration_text
 from dnsguard.core.times import HOUR_SECONDS
-from dnsguard.render.status import case_randomisation_note
+from dnsguard.render.status import NO_RANKING_NOTE, case_randomisation_note, tier_bounds_text
 
 _LISTED_FOR_REVIEW = 10
 
@@ -19,7 +19,11 @@ def sections(facts: dict[str, Any]) -> dict[str, list[str]]:
         "What can leak": _about_bounds(facts),
         "Allowances": facts["allowances"],
         "Baselines to review": _about_review(facts["baselines_to_review"]),
-        "Left out of learning": facts["exclusions"] + _about_caps(facts["capped_clients"]),
+        "Left out of learning": [
+            *_about_withheld(facts["withheld_keys"]),
+            *facts["exclusions"],
+            *_about_caps(facts["capped_clients"]),
+        ],
         "Health": _about_health(facts),
     }
     return {title: lines for title, lines in found.items() if lines}
@@ -48,6 +52,11 @@ def _about_model(facts: dict[str, Any]) -> list[str]:
             if facts["learning"]
             else f"The learning period of {period} is over, and its {count} grow only by a verdict."
         )
+    if provisional := facts["provisional_baselines"]:
+        lines.append(
+            f"Provisional baselines: {provisional:,}. Their domains came after the learning "
+            "period, and get only a little more room than a new one."
+        )
     budget = f"at most {facts['phi'] * 100:g}% of windows flagged"
     if facts["incidents_per_day"] is not None:
         budget = f"{facts['incidents_per_day']:g} false incidents a day, and {budget}"
@@ -75,17 +84,25 @@ def _about_bounds(facts: dict[str, Any]) -> list[str]:
     def listed(key: str, name: str) -> str:
         return ", ".join(f"{row[name]} ({bytes_text(row['bytes_per_day'])})" for row in facts[key])
 
-    burst = facts["certain_burst_bytes"]
+    burst, has_ranking = facts["certain_burst_bytes"], facts["popular_domains"] is not None
+    tiers = tier_bounds_text(facts["listed_bounds_bytes_per_day"])
     lines = [
         f"Leak bound: {size('leak_bound_bytes_per_day')} a day. An attacker who knows this model "
-        "can expect to move that much through one domain with no baseline, and no incident.",
+        f"can expect to move that much through one {'unlisted ' * has_ranking}domain with no "
+        "baseline, and no incident.",
+        *([] if has_ranking else [NO_RANKING_NOTE]),
         f"An incident is certain at {size('certain_bytes_per_window')} in one window of "
         f"{facts['leak_bound_view']}, so at {size('certain_bytes_per_day')} a day"
         + (f", or at a burst of {bytes_text(burst)}." if burst else "."),
+        *_about_new_names(facts),
         f"Ramping up until caught, the attacker moves {size('ramping_bytes_per_day')} in a day.",
+        f"Through another domain with no baseline, a day: {tiers}.",
     ]
     if facts["new_client_bytes_per_day"] is None:
-        lines.append("Over many domains: no bound until a client view is learned.")
+        lines.append(
+            "Over many domains: no bound until a client view of bytes is learned. "
+            "N domains carry N times the leak bound."
+        )
     else:
         lines.append(
             f"Over many domains, from a new client: {size('new_client_bytes_per_day')} a day."
@@ -103,6 +120,27 @@ def _about_bounds(facts: dict[str, Any]) -> list[str]:
     return [*lines, "Not covered: timing, ports, ids, answers and encrypted DNS."]
 
 
+def _about_new_names(facts: dict[str, Any]) -> list[str]:
+    """State the amounts at which a short theft is caught."""
+    return [
+        f"{subject} is certain to be caught at {bytes_text(facts[key])} of new names within about "
+        f"an hour, {where}."
+        for key, subject, where in (
+            ("certain_new_name_bytes", "A short theft", "under one such domain"),
+            ("certain_rotation_bytes", "Rotation", "from a new client over several such domains"),
+        )
+        if facts[key]
+    ]
+
+
+def _about_withheld(count: int) -> list[str]:
+    text = (
+        f"Domains and clients that await a verdict: {count:,}. Their flagged traffic is not "
+        "learned until it is judged benign: see `dnsguard incidents list`."
+    )
+    return [text] if count else []
+
+
 def _about_review(rows: Sequence[dict[str, Any]]) -> list[str]:
     """List the baselines that an analyst should review, up to _LISTED_FOR_REVIEW of them."""
     lines = [
@@ -112,7 +150,8 @@ def _about_review(rows: Sequence[dict[str, Any]]) -> list[str]:
     ]
     more = f" --json lists {len(rows)}." if len(rows) > len(lines) else ""
     return lines and [
-        "These rest on one or two clients, as a tunnel's would, or on a verdict. Remove one with "
+        "These rest on one or two clients, as a tunnel's would, or on a verdict. The most "
+        "anomalous come first. Remove one with "
         f"`dnsguard model exclude DOMAIN`.{more}",
         *lines,
     ]

@@ -14,7 +14,7 @@ from dnsguard.store.store import Store
 from dnsguard.train.contexts import MIN_ROOMS, Histories, min_room
 from dnsguard.train.dataset import Block, HistoryReader
 from dnsguard.train.decay import Absences
-from dnsguard.train.review import MAX_TO_REVIEW, from_few_clients
+from dnsguard.train.review import MAX_TO_REVIEW, from_few_clients, most_anomalous_first
 from dnsguard.train.screen import screened
 from dnsguard.train.verdict_baselines import finalized
 
@@ -152,9 +152,9 @@ class Baselines:
         return np.sort(known[np.argsort(-sizes[known], kind="stable")[:MAX_BASELINES]])
 
     def to_review(self, views: Sequence[View]) -> dict[str, list[str]]:
-        """Return the widest domain baselines whose bytes came almost all from one or two clients.
+        """Return the most anomalous domain baselines whose bytes came from one or two clients.
 
-        The result maps each domain's key to those clients' keys, all in hex.
+        The result maps each domain's key to those clients' keys, all in hex, most anomalous first.
         """
         longest = max(
             (v for v in views if v.key == "domain"), key=lambda v: v.seconds, default=None
@@ -162,9 +162,14 @@ class Baselines:
         if not longest or not self._training_blocks:
             return {}
         histories = self.histories(longest, np.arange(len(self._keys)), until=0)
-        sizes = histories.baselines[:, BYTES]
-        widest = np.argsort(-sizes, kind="stable")[: 50 * MAX_TO_REVIEW]
-        found = from_few_clients(widest[sizes[widest] > MIN_ROOMS["domain"]], self._training_blocks)
+        totals = np.zeros(len(self._keys))
+        for block in self._training_blocks:
+            totals[block.major_clients.keys] += block.major_clients.totals
+        large = np.flatnonzero(histories.has_history & (totals > MIN_ROOMS["domain"]))
+        if not len(large):
+            return {}
+        ranked = large[most_anomalous_first(histories[large], self._store.secret)]
+        found = from_few_clients(ranked[: 50 * MAX_TO_REVIEW], self._training_blocks)
         clients = list(self._reader.clients)
         return {
             self._keys[key].hex(): [clients[client].hex() for client in found[key]]

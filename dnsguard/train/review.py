@@ -4,11 +4,30 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dnsguard.core.tiers import UNLISTED
+from dnsguard.core.windows import BURST, BYTES, ENTROPY, LENGTH, NEW_BYTES, QUERIES, SPECIAL
 from dnsguard.store.history import UNKNOWN_CLIENT
+from dnsguard.train.anomaly import margins
+from dnsguard.train.contexts import Histories
 from dnsguard.train.dataset import Block
 
 MAX_TO_REVIEW = 100
 _TOP_TWO_SHARE = 0.9
+# With so large a share outside the boundary, the margins order all the rows and not just a few.
+_NU = 0.5
+# An attacker's own domain is almost always unlisted, so any other's rank is multiplied by this.
+_LISTED_RANK_FACTOR = 10
+
+
+def most_anomalous_first(histories: Histories, secret: bytes) -> np.ndarray:
+    """Return the indexes of some domains' histories, in the order in which to review them."""
+    largest = histories.baselines
+    per_query = largest[:, [BYTES, LENGTH, ENTROPY, SPECIAL]] / np.maximum(largest[:, [QUERIES]], 1)
+    sizes = largest[:, [BYTES, QUERIES, BURST, NEW_BYTES]]
+    features = np.column_stack([per_query, sizes, histories.smallest])
+    ranks = 1 + np.argsort(np.argsort(margins(features, secret, _NU), kind="stable"))
+    factors = np.where(histories.tiers == UNLISTED, 1, _LISTED_RANK_FACTOR)
+    return np.argsort(ranks * factors, kind="stable")
 
 
 def from_few_clients(keys: np.ndarray, blocks: Sequence[Block]) -> dict[int, list[int]]:

@@ -8,20 +8,24 @@ import numpy as np
 from dnsguard.config import Config
 from dnsguard.core.formatting import bytes_text, time_text
 from dnsguard.core.health import Health
-from dnsguard.core.keys import CLIENT, KEY_KINDS, key_text
-from dnsguard.core.names import labels_of
+from dnsguard.core.keys import CLIENT, KEY_KINDS, domain_key, key_text
+from dnsguard.core.names import labels_of, name_text
+from dnsguard.core.tiers import TIERS, UNLISTED
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
-from dnsguard.core.windows import BURST, BYTES, QUERIES
+from dnsguard.core.windows import BURST, BYTES, PEAKS, QUERIES
 from dnsguard.detect.draws import Draws, period_of
+from dnsguard.features.qname import registered_domain
+from dnsguard.features.zones import local_zone_names, zone_holding
 from dnsguard.model.model import Model
 from dnsguard.model.thresholds import thresholds_of_key
 from dnsguard.render.incidents import record_facts
 from dnsguard.render.status import allowance_text
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import Timeline
+from dnsguard.triage.domain_tiers import DomainTiers
 from dnsguard.triage.involvement import Involvement, bytes_as_top_client, involvements
 
-_NO_RECORD = "That traffic was given to `train`, or the incident is past its retention."
+_NO_RECORD = "The incident is past its retention, or another model judged that traffic."
 _SHOWN_DOMAINS, _SENDERS_SHARE = 5, 0.1
 
 
@@ -43,10 +47,11 @@ class _Scores:
 class _Day:
     """The time from the start of a UTC day up to `seconds`, with the models that scored it."""
 
-    def __init__(self, store: Store, seconds: int) -> None:
+    def __init__(self, store: Store, config: Config, seconds: int) -> None:
         self.store, self.start, self.end = store, seconds - seconds % DAY_SECONDS, seconds + 1
         self._draws = Draws(store.secret)
-        self.starter = store.feedback.applied_to(store.models.load(0), seconds)
+        self.tiers, ranking = DomainTiers(config), config.popular_domains
+        self.starter = store.feedback.applied_to(store.models.load(0), seconds).for_ranking(ranking)
         self._watched_hours = [
             hour // HOUR_SECONDS
             for hour in range(self.start, self.end, HOUR_SECONDS)
@@ -54,7 +59,11 @@ class _Day:
         ]
         self._first_model_at = min((d.seconds for d in store.models.decisions()), default=0)
         is_watched = seconds // HOUR_SECONDS in self._watched_hours
-        self._model, self._about_model = _model_at(store, seconds, is_watched=is_watched)
+        model, self._about_model = _model_at(store, seconds, is_watched=is_watched)
+        self._model = model.for_ranking(ranking)
+
+    def tier_of(self, key: bytes) -> int:
+        return UNLISTED if key[0] == CLIENT else self.tiers.tier(key[1:])
 
     def windows(self, key: bytes) -> np.ndarray:
         return self.store.history.windows_of(key, self.start, self.end)
@@ -71,19 +80,26 @@ class _Day:
         windows = windows[windows["seconds"] >= last_verdict]  # A verdict resets the totals.
         is_watched = np.isin(windows["seconds"] // HOUR_SECONDS, self._watched_hours)
         unwatched = windows[~is_watched | (windows["seconds"] < self._first_model_at)]
-        by_model = _score_windows(self._model, self._draws, key, windows)
-        by_starter = _score_windows(self.starter, self._draws, key, unwatched)
+        tier = self.tier_of(key)
+        by_model = _score_windows(self._model, self._draws, key, tier, windows)
+        by_starter = _score_windows(self.starter, self._draws, key, tier, unwatched)
         if (by_starter.would_alert, by_starter.chance) > (by_model.would_alert, by_model.chance):
-            return replace(by_starter, about_model="That is the starter, by which `train` judges.")
+            return replace(
+                by_starter, about_model="That is the starter, by which a first `train` judges."
+            )
         return replace(by_model, about_model=self._about_model)
 
 
 def explain(store: Store, config: Config, key: bytes, seconds: int) -> dict[str, Any]:
     """Return a report on the key's traffic from the start of the UTC day up to `seconds`.
 
-    The report never reveals the value of a secret random draw.
+    A name below a domain stands for that domain. The report never reveals the value of a secret
+    random draw.
     """
-    day, health = _Day(store, seconds), store.health.at(seconds)
+    day, health, name, zone = _Day(store, config, seconds), store.health.at(seconds), key[1:], None
+    if key[0] != CLIENT:
+        key = domain_key(registered_domain(name))
+        zone = zone_holding(name, set(local_zone_names(config.local_zones)))
     scores = day.score(key, windows := day.windows(key))
     bytes_by_domain = (
         bytes_as_top_client(store, key, day.start, day.end) if key[0] == CLIENT else {}
@@ -137,10 +153,21 @@ def explain(store: Store, config: Config, key: bytes, seconds: int) -> dict[str,
         why += " A client's own totals leave out its queries under domains with a baseline."
     if not current and not has_verdict_baseline:
         why += _baseline_warning(day, config, key)
+    if zone:
+        note = (
+            f"{name_text(name)} is in the local zone {name_text(zone)}, so it is not charged when "
+            "it is asked of one of the site's resolvers."
+        )
+        why = note + f" As for what was charged to {key_text(key)}: {why}" * (answer != "not seen")
+        answer = answer if answer in ("incident", "not watched") else "not charged"
+    elif key[0] != CLIENT:
+        why += f" {day.tiers.sentence(key[1:])}"
     return {
         KEY_KINDS[key[0]]: key_text(key),
         "at": time_text(seconds * SECOND, "seconds"),
         "answer": answer,
+        "tier": None if key[0] == CLIENT else TIERS[day.tier_of(key)],
+        "local_zone": zone and name_text(zone),
         "message": why,
         "incident": current[0].record.id if current else None,
         "incidents": list(map(_involvement_facts, all_involvements)),
@@ -204,16 +231,22 @@ def _is_unreported(day: _Day, domain: bytes, client_bytes: float) -> bool:
 
 def _baseline_warning(day: _Day, config: Config, key: bytes) -> str:
     """Return a warning if the key's baseline may have been learned from an attack, or else ""."""
-    model, timeline = day.store.model(), Timeline.from_store(day.store, config)
+    model = day.store.model().for_ranking(config.popular_domains)
     if key not in model.keys:
         return ""
-    baselines, no_baseline = model.baselines[model.keys.index(key)].astype(float), np.array([-1])
+    timeline, no_baseline = (
+        Timeline.from_store(day.store, config),
+        np.array([-1 - day.tier_of(key)]),
+    )
+    baselines = model.baselines[model.keys.index(key)].astype(float)
+    spans = np.array([rule.view.seconds for rule in model.rules])
     is_in_doubt = key.hex() in model.learning.to_review or (
         bool(timeline.spans) and day.start < timeline.learning_end
     )
     if any(
-        day.starter.probability(index, baselines.max(axis=0, keepdims=True), no_baseline)[0]
+        day.starter.probability(index, within.max(axis=0, keepdims=True, initial=0), no_baseline)[0]
         for index, rule in enumerate(day.starter.rules)
+        for within in [baselines[spans <= rule.view.seconds]]
         if rule.view.key == KEY_KINDS[key[0]]
     ):
         fault = "which is over the starter's line"
@@ -223,8 +256,9 @@ def _baseline_warning(day: _Day, config: Config, key: bytes) -> str:
         fault = "which would be over the threshold without it"
     else:
         return ""
+    period = "after" if key in model.provisional else "in"
     return (
-        f" Its baseline was learned from its own traffic in the learning period, {fault}. "
+        f" Its baseline was learned from its own traffic {period} the learning period, {fault}. "
         "If that was an attack, keep it out of the model with `dnsguard model exclude`."
     )
 
@@ -253,10 +287,12 @@ def _model_at(store: Store, seconds: int, *, is_watched: bool) -> tuple[Model, s
     return store.model(), f"{cause}, so this is the one that is active now."
 
 
-def _score_windows(model: Model, draws: Draws, key: bytes, windows: np.ndarray) -> _Scores:
+def _score_windows(
+    model: Model, draws: Draws, key: bytes, tier: int, windows: np.ndarray
+) -> _Scores:
     """Score a key's 20-second windows in each of the model's views, as the detector would."""
     seconds, features = windows["seconds"].astype(np.int64), windows["features"].astype(float)
-    rows, views, would_alert = np.repeat(model.rows_of([key]), len(windows)), [], False
+    rows, views, would_alert = np.repeat(model.rows_of([key], tier), len(windows)), [], False
     for index, rule in enumerate(model.rules):
         view = rule.view
         if view.key != KEY_KINDS[key[0]] or not len(windows):
@@ -265,7 +301,7 @@ def _score_windows(model: Model, draws: Draws, key: bytes, windows: np.ndarray) 
         totals = (
             sums - (sums - features)[np.searchsorted(seconds, seconds - seconds % view.seconds)]
         )
-        totals[:, BURST] = features[:, BURST]
+        totals[:, PEAKS], column = features[:, PEAKS], view.reward_column or BYTES
         chances = model.probability(index, totals, rows)
         for row in np.flatnonzero(chances).tolist():
             period = period_of(model, view.seconds, int(seconds[row]))
@@ -274,8 +310,9 @@ def _score_windows(model: Model, draws: Draws, key: bytes, windows: np.ndarray) 
         views.append(
             {
                 "name": view.name,
-                "bytes": round(totals[:, BYTES].max(), 1),
-                "baseline_bytes": round(model.baselines_at(index, rows[:1])[0, BYTES], 1),
+                "of_new_names": view.is_of_new_names,
+                "bytes": round(totals[:, column].max(), 1),
+                "baseline_bytes": round(model.baselines_at(index, rows[:1])[0, column], 1),
                 "line_bytes": bytes_threshold and round(bytes_threshold, 1),
                 "burst": view.certain_burst and round(totals[:, BURST].max(), 1),
                 "line_burst": burst_threshold and round(burst_threshold, 1),

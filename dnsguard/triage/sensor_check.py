@@ -3,6 +3,7 @@
 import ipaddress
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from dnsguard.ingest.stats import DUPLICATE, FORWARDED_COPY, ParseStats
 from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.pipeline import Pipeline
 from dnsguard.render.status import case_randomisation_note
+from dnsguard.store.recorder import HistoryRecorder
+from dnsguard.triage.zone_suggestions import ZoneSuggestions
 
 _MAX_ADDRESSES, _SHOWN_ADDRESSES = 2**16, 3
 _DOMINANT_CLIENT_SHARE = 0.9
@@ -28,19 +31,24 @@ class Finding(NamedTuple):
 
 
 class SensorCheck:
-    def __init__(self, config: Config) -> None:
-        self._config, self._responses = config, 0
+    def __init__(self, config: Config, zones: ZoneSuggestions) -> None:
+        self._config, self._responses, self._zones = config, 0, zones
+        self._recorder = HistoryRecorder(zones.add_chunk)
+        # Nothing is stored or judged, so real addresses are used, and no ranking is needed.
+        config = replace(config, pseudonyms=False, popular_domains=None)
         self._pipeline = Pipeline(
-            config, Model.load(STARTER_PATH), b"check", keeps_all_totals=False
+            config, Model.load(STARTER_PATH), b"check", self._recorder.add, keeps_all_totals=False
         )
         self._clients, self._servers, self._forwarders = (Counter[bytes]() for _ in range(3))
 
     def add(self, batches: Iterable[Batch]) -> None:
         for _ in self._pipeline.run(map(self._count, batches)):
             pass
+        self._recorder.flush()
 
     def _count(self, batch: Batch) -> Batch:
         """Count the batch's responses, and its queries by address. Return the batch unchanged."""
+        self._zones.add_batch(batch)
         self._responses += int(batch.has_response().sum())
         ends: tuple[tuple[Counter[bytes], int, Literal["client", "server"]], ...] = (
             (self._clients, QUESTION, "client"),

@@ -10,16 +10,18 @@ from publicsuffixlist import PSLFILE, PublicSuffixList
 
 from dnsguard.config import Config
 from dnsguard.core.keys import domain_key
-from dnsguard.core.names import labels_of
+from dnsguard.core.names import labels_of, name_text
 from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS
 from dnsguard.core.windows import BURST, BYTES
 from dnsguard.detect.incident import Incident
+from dnsguard.features.popularity import dynamic_dns_providers
 from dnsguard.features.qname import registered_domain
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.history import UNKNOWN_CLIENT
 from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.store import Store
 from dnsguard.store.timeline import Timeline
+from dnsguard.triage.domain_tiers import DomainTiers
 from dnsguard.triage.senders import NOTABLE_BYTES, senders
 
 _MIN_BYSTANDERS = 2  # A single bystander may be an analyst who looked the domain up.
@@ -33,11 +35,15 @@ class SharedNames:
         """Gather what `why` needs for the domains of these incidents, and for names below them."""
         text = Path(PSLFILE).read_text("utf-8")
         self._suffixes, self._above_suffixes = PublicSuffixList(text), _names_above_rules(text)
-        self._incidents, self._with_baseline = incidents, incidents.keys() & store.model().keys
-        # A verdict excludes a domain from learning for ever unless the domain had a baseline or
-        # other users, so a time-limited exclusion is taken as a sign of an earlier baseline.
+        self._incidents, self._tiers = incidents, DomainTiers(config)
+        self._providers = set(dynamic_dns_providers() if config.popular_domains else ())
+        # A baseline from a benign verdict does not count, as the verdict may be about to change.
+        learned = store.models.load(store.models.active_decision().generation)
+        self._with_baseline = incidents.keys() & learned.keys & set(store.model().keys)
+        # A verdict excludes a domain from learning for ever unless `why` gave some reason. A
+        # time-limited exclusion thus outlasts the evidence for that reason, but does not name it.
         limited = {e.id for e in store.feedback.exclusions() if e.last != FOREVER}
-        self._with_baseline |= {
+        self._shared_when_judged = {
             key
             for key, key_incidents in incidents.items()
             if any(r.exclusion in limited for r, _ in key_incidents)
@@ -51,16 +57,22 @@ class SharedNames:
             return "the Public Suffix List shows that names below it have many owners"
         if registered_domain(b"\x011" + name) != registered_domain(name):
             return "it spans many networks"  # Such as 10.in-addr.arpa.
+        if name_text(name) in self._providers:
+            return "it is a dynamic-DNS provider, so names below it have many owners"
+        if registered_domain(name) == name and (rank := self._tiers.rank_text(name)):
+            return f"it is {rank} of popular domains"
         if key not in self._incidents:  # The state has records of registered domains only.
             return None
         if any(record.verdict == "benign" for record, _ in self._incidents[key]):
             return "another of its incidents was judged benign"
         if key in self._with_baseline:
-            return "it has a baseline, or had one when it was judged"
+            return "it has a baseline"
         if key in self._asked_in_learning:
             return "the site asked for it in the learning period, before its first incident"
         if (count := len(self._bystanders[key])) >= _MIN_BYSTANDERS:
             return f"{count:,} clients with no part in its incidents ask for it"
+        if key in self._shared_when_judged:
+            return "it had other uses when it was judged"
         return None
 
 

@@ -62,5 +62,12 @@ def _has_no_other_use(store: Store, config: Config, record: IncidentRecord) -> b
     model = store.models.load(store.models.active_decision().generation)
     if key.hex() in model.learning.to_review:
         return True
-    key_incidents = [(other, load_incident(store, other)) for other in store.incidents.of_key(key)]
+    key_incidents = [
+        # The verdict that is being replaced no longer speaks for the domain.
+        (
+            replace(other, verdict=None) if other.id == record.id else other,
+            load_incident(store, other),
+        )
+        for other in store.incidents.of_key(key)
+    ]
     return not SharedNames(store, config, {key: key_incidents}).why(key[1:])

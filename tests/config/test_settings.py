@@ -21,6 +21,17 @@ def test_the_example_of_allowances_is_valid(tmp_path):
     assert list(map(str, config.networks_of(allowance.clients))) == ["192.0.2.0/28"]
 
 
+def test_a_site_may_list_zones_that_nobody_else_can_own(tmp_path):
+    zones = "corp", "lan", "home.arpa", "example.co.uk", "www.ck", "2.0.192.in-addr.arpa"
+    (tmp_path / "config").write_text(f"local_zones: [{', '.join(zones)}]")
+    assert load_config(tmp_path / "config").local_zones == zones
+
+
+def test_a_ranking_is_found_beside_the_configuration(tmp_path):
+    (tmp_path / "config").write_text("popular_domains: top.csv")
+    assert load_config(tmp_path / "config").popular_domains == str(tmp_path / "top.csv")
+
+
 def test_the_commented_file_shows_every_default():
     path = ROOT / "configs" / "dnsguard.yaml"
     assert load_config(path) == Config()
@@ -56,6 +67,13 @@ def test_files_as_people_save_them(tmp_path, content):
         ("learning_hours: .nan", "learning_hours"),
         ("ports: 53", "'ports'"),
         ("resolvers: [dns.example.com]", "resolvers must"),
+        *(
+            (f"local_zones: [ad.example.com, '{zone}']", "it is a public suffix")
+            for zone in ("com", "CO.UK.", "*.com", "in-addr.arpa", "ip6.arpa", "arpa", "za", "a.ck")
+        ),
+        ("local_zones: ['.']", "must not list the root"),
+        ("local_zones: [10.0.0.0/8]", "local_zones must list domain names"),
+        ("popular_domains: ''", "must be tranco, a file or null"),
         ("timezone: Mars/Olympus", "timezone must be a name"),
         ("dnstap: ['localhost:']", "dnstap must be a socket's path, or HOST:PORT"),
         ("interface: 5", "the key 'interface' is 5"),

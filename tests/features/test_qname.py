@@ -5,8 +5,8 @@ from publicsuffixlist import PSLFILE
 
 from dnsguard.core.keys import domain_key
 from dnsguard.core.names import labels_of, name_text, wire_name
+from dnsguard.core.suffix_rules import icann_rules, is_public_suffix
 from dnsguard.evaluate.pcap_writer import Question
-from dnsguard.features.public_suffix import _icann_rules, is_public_suffix
 from dnsguard.features.qname import NameParser, hash_keys, hash_names, registered_domain
 from dnsguard.jit.hashing import HashKey
 from tests.helpers import reference
@@ -98,7 +98,7 @@ def test_the_keys_of_a_large_model_keep_their_own_hashes():
 
 
 def test_a_name_is_a_public_suffix_if_each_name_below_it_has_a_key_of_its_own():
-    rules = [rule.lstrip(b"!*.") for rule in _icann_rules().split()]
+    rules = [rule.lstrip(b"!*.") for rule in icann_rules().split()]
     texts = [*rules, *(b"b." + rule for rule in rules), b"lan", b"10.in-addr.arpa"]
     names = [wire_name(text.split(b".")) for text in texts] + [wire_name([b"co.uk"])]
     unlisted = wire_name([b"lan"]), names[-1]

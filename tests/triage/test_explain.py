@@ -1,15 +1,21 @@
 """`explain`, where a client's own total or a learned baseline would mislead."""
 
+import math
 import re
-import shutil
-import time
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from dnsguard.core.keys import domain_key
+from dnsguard.core.tiers import TIERS
+from dnsguard.core.windows import BYTES, FEATURES
 from dnsguard.evaluate.pcap_writer import write_capture
+from dnsguard.model.model import STARTER_PATH, Model
+from dnsguard.store.store import Store
 from tests.helpers.stored import watch
 from tests.helpers.support import json_lines, run
-from tests.helpers.traffic import CLIENT, MIDNIGHT, query, site, tunnel
+from tests.helpers.traffic import CLIENT, name, query, site, tunnel
 
 DAY, OTHER, BYSTANDER = 86_400, "192.168.1.77", "192.168.1.88"
 
@@ -56,39 +62,90 @@ def test_a_client_that_the_evidence_has_no_room_for_is_still_part_of_the_inciden
     assert facts["domains"][0]["bytes_charged"] > 20 * 30
 
 
+def views_of(facts):
+    return {view["name"]: view for view in facts["views"]}
+
+
+def test_a_new_domain_meets_the_thresholds_of_its_tier(tmp_path):
+    packets = [*tunnel("wikipedia.org", 20), *tunnel("example.com", 2)]
+    assert watch(state := tmp_path / "state", packets) == []
+    (rule,) = (r for r in Model.load(STARTER_PATH).rules if r.view.name == "domain-24h")
+    for domain, tier, said in (
+        ("www.wikipedia.org", "top-10k", "is in the top 10,000"),
+        ("example.com", "unlisted", "is unlisted"),
+    ):
+        facts = explained(state, domain)
+        assert (facts["answer"], facts["tier"]) == ("below the line", tier)
+        assert said in facts["message"]
+        line = rule.tier_rooms[TIERS.index(tier)].sum()
+        assert views_of(facts)["domain-24h"]["line_bytes"] == pytest.approx(line, abs=0.1)
+
+
+def test_a_view_of_new_names_shows_their_peak_and_not_the_bytes_of_a_window(tmp_path):
+    packets = list(tunnel("wikipedia.org", 10, gap=60))
+    watch(state := tmp_path / "state", packets)
+    views = views_of(explained(state, "wikipedia.org"))
+    day, new_names = views["domain-24h"]["bytes"], views["domain-new-names"]["bytes"]
+    assert day > 300
+    assert new_names == pytest.approx(day * math.exp(-270 / 3600), rel=0.02)
+
+
+def test_a_name_in_a_local_zone_is_not_charged(tmp_path):
+    watch(state := tmp_path / "state", [query(0, "www.example.com"), *tunnel("example.org", 99)])
+    (tmp_path / "config").write_text("local_zones: [ad.example.com, example.org]")
+    config = "--config", tmp_path / "config"
+    for text, answer, zone in (
+        ("4.3.2.10.in-addr.arpa", "not charged", "10.in-addr.arpa"),
+        ("PC1.ad.example.com", "not charged", "ad.example.com"),
+        ("www.example.com", "below the line", None),
+        ("example.org", "incident", "example.org"),  # It came before the zone was listed.
+    ):
+        facts = explained(state, text, *config)
+        assert (facts["answer"], facts["local_zone"]) == (answer, zone)
+        assert ("so it is not charged" in facts["message"]) == bool(zone)
+
+
 @pytest.fixture(scope="module")
 def poisoned(tmp_path_factory):
-    """A state that was trained on a loud tunnel and on a slow one, and what `train` said."""
+    """A state that was trained on a loud tunnel and a quiet one."""
     folder = tmp_path_factory.mktemp("poisoned")
     packets = [
         *site(30),
-        *tunnel("t.loud.com", 700, 10 * 3600, client=OTHER),
-        *tunnel("t.slow.com", 700, 10 * 3600, gap=30),
+        *tunnel("t.example.com", 700, 10 * 3600, client=OTHER),
+        *tunnel("t.example.org", 25, gap=3400),
     ]
     write_capture(folder / "capture", sorted(packets))
-    return folder / "state", run("train", folder / "capture", "--state", folder / "state").stderr
+    (folder / "top.csv").write_text("1,antivirus.net")
+    (folder / "config").write_text("popular_domains: top.csv")
+    options = "--state", folder / "state", "--config", folder / "config"
+    run("train", folder / "capture", *options)
+    return lambda key, *at: json_lines("explain", key, *at, *options)[0]
 
 
-def test_a_baseline_does_not_excuse_the_tunnel_that_it_was_learned_from(poisoned):
-    (state, said), at = poisoned, ("--at", "2026-01-05T23:00")
-    assert "opened incidents on loud.com." in said
-    loud, client, slow = (explained(state, key, *at) for key in ("loud.com", OTHER, "slow.com"))
-    assert (loud["answer"], loud["views"][0]["baseline_bytes"]) == ("not watched", 0)
-    assert "model exclude" in loud["message"]
-    assert (client["answer"], client["domains"][0]["domain"]) == ("not watched", "loud.com")
-    assert client["domains"][0]["bytes_charged"] > 700 * 30
-    assert slow["answer"] == "below the line"
-    assert "learned from its own traffic" in slow["message"]
-    assert "model exclude" not in explained(state, "site300.com", *at)["message"]
+def test_a_tunnel_that_training_flagged_is_an_incident_with_no_baseline(poisoned):
+    (at,) = re.findall(r"--at (\S+Z)", poisoned("example.com", "--at", "2026-02-01")["message"])
+    loud, client = (poisoned(key, "--at", at) for key in ("example.com", OTHER))
+    assert (loud["answer"], loud["views"][0]["baseline_bytes"]) == ("incident", 0)
+    assert (client["answer"], client["domains"][0]["domain"]) == ("incident", "example.com")
 
 
-def test_a_later_day_still_points_to_the_tunnel_that_was_learned(poisoned, tmp_path):
-    state = shutil.copytree(poisoned[0], tmp_path / "state")
-    (at,) = re.findall(r"--at (\S+Z)", explained(state, "loud.com")["message"])
-    assert explained(state, "loud.com", "--at", at)["answer"] == "not watched"
+def test_a_baseline_is_doubted_only_if_it_is_large_for_the_domains_tier(tmp_path):
+    """Both have the same baseline, which is over the starter's line for an unlisted domain."""
+    starter, domains = Model.load(STARTER_PATH), ("example.org", "wikipedia.org")
+    baselines = np.zeros((2, len(starter.rules), len(FEATURES)), np.float32)
+    for index, rule in enumerate(starter.rules):
+        if rule.view.name == "domain-24h":
+            baselines[:, index, BYTES] = 1.1 * rule.value
+    keys, rooms = [domain_key(name(text)) for text in domains], np.ones((*baselines.shape[:2], 2))
+    with Store(state := tmp_path / "state", access="write") as store:
+        model = replace(starter, keys=keys, baselines=baselines, rooms=rooms)
+        store.models.add(model, "imported", "", 0)
+    unlisted, listed = (explained(state, domain)["message"] for domain in domains)
+    assert "which is over the starter's line" in unlisted
+    assert "model exclude" not in listed
 
-    after_training = time.time() - MIDNIGHT + 60
-    assert watch(state, tunnel("t.loud.com", 700, after_training, seed=1, client=OTHER)) == []
-    facts = explained(state, "loud.com")
-    assert facts["answer"] == "below the line"
-    assert "which is over the starter's line" in facts["message"]
+
+def test_a_quiet_tunnel_that_was_learned_is_pointed_out(poisoned):
+    at = "--at", "2026-01-05T23:00"
+    assert "learned from its own traffic" in poisoned("example.org", *at)["message"]
+    assert "model exclude" not in poisoned("site300.com", *at)["message"]
