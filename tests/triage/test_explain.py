@@ -68,7 +68,8 @@ def views_of(facts):
 
 def test_a_new_domain_meets_the_thresholds_of_its_tier(tmp_path):
     packets = [*tunnel("wikipedia.org", 20), *tunnel("example.com", 2)]
-    assert watch(state := tmp_path / "state", packets) == []
+    state = tmp_path / "state"
+    assert watch(state, packets) == []
     (rule,) = (r for r in Model.load(STARTER_PATH).rules if r.view.name == "domain-24h")
     for domain, tier, said in (
         ("www.wikipedia.org", "top-10k", "is in the top 10,000"),
