@@ -64,7 +64,7 @@ def test_withheld_keys_are_counted_until_their_verdicts(tmp_path):
 
 
 def test_provisional_baselines_are_counted_and_the_review_keeps_its_order(trained_state):
-    domains = ["site300.com", "antivirus.net", "site5.com"]
+    domains = ["site300.com", "site1.com", "site5.com"]
     keys = [domain_key(name(domain)) for domain in domains]
     with Store(trained_state, access="write") as store:
         learning = replace(store.model().learning, to_review={key.hex(): [] for key in keys})

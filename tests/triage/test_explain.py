@@ -18,6 +18,7 @@ from tests.helpers.support import json_lines, run
 from tests.helpers.traffic import CLIENT, name, query, site, tunnel
 
 DAY, OTHER, BYSTANDER = 86_400, "192.168.1.77", "192.168.1.88"
+SENDER, AT = "192.168.1.66", ("--at", "2026-01-05T23:00")
 
 
 def explained(state, key, *at):
@@ -28,14 +29,14 @@ def explained(state, key, *at):
 def test_a_client_is_told_with_all_its_incidents_and_what_it_sent_in_each(trained_state, verdict):
     """The domains have baselines, so the client's own total has almost none of it."""
     packets = [
-        *tunnel("t.site1.com", 500, 2 * DAY),
+        *tunnel("t.site1.com", 500, 2 * DAY, client=SENDER),
         *tunnel("t.site1.com", 900, 2 * DAY, seed=1, client=OTHER),
-        *tunnel("t.site2.com", 200, 2 * DAY + 100),
+        *tunnel("t.site2.com", 200, 2 * DAY + 100, client=SENDER),
         query(2 * DAY + 30, "www.site1.com", BYSTANDER),
     ]
     ids = watch(trained_state, packets, verdict)
     at = "--at", "2026-01-07T00:30"
-    facts = explained(trained_state, CLIENT, *at)
+    facts = explained(trained_state, SENDER, *at)
     assert (facts["answer"], facts["incident"]) == ("incident", ids[0])
     assert [(part["id"], part["domain"], part["queries"]) for part in facts["incidents"]] == [
         (ids[0], "site1.com", 500),
@@ -43,7 +44,7 @@ def test_a_client_is_told_with_all_its_incidents_and_what_it_sent_in_each(traine
     ]
     assert all(30 < part["bytes_charged"] / part["queries"] < 36 for part in facts["incidents"])
     text = " ".join(
-        (printed := run("explain", CLIENT, *at, "--state", trained_state).stdout).split()
+        (printed := run("explain", SENDER, *at, "--state", trained_state).stdout).split()
     )
     assert re.search(rf"{ids[0]}, with 1\d\.\d kB under site1.com; and of incident {ids[1]}", text)
     assert max(map(len, printed.splitlines())) < 80
@@ -51,7 +52,7 @@ def test_a_client_is_told_with_all_its_incidents_and_what_it_sent_in_each(traine
     bystander = explained(trained_state, BYSTANDER, *at)
     assert bystander["answer"] == "below the line"
     assert [(part["id"], part["queries"]) for part in bystander["incidents"]] == [(ids[0], 1)]
-    assert explained(trained_state, CLIENT, "--at", "2026-01-06T12:00")["incidents"] == []
+    assert explained(trained_state, SENDER, "--at", "2026-01-06T12:00")["incidents"] == []
 
 
 def test_a_client_that_the_evidence_has_no_room_for_is_still_part_of_the_incident(tmp_path):
@@ -91,6 +92,11 @@ def test_a_view_of_new_names_shows_their_peak_and_not_the_bytes_of_a_window(tmp_
     assert new_names == pytest.approx(day * math.exp(-270 / 3600), rel=0.02)
 
 
+def test_a_later_day_points_to_the_last_hour_in_which_a_key_was_seen(tmp_path):
+    watch(state := tmp_path / "state", [query(0, "www.example.com"), query(DAY, "example.org")])
+    assert "--at 2026-01-05T00:59:59Z" in explained(state, "example.com")["message"]
+
+
 def test_a_name_in_a_local_zone_is_not_charged(tmp_path):
     watch(state := tmp_path / "state", [query(0, "www.example.com"), *tunnel("example.org", 99)])
     (tmp_path / "config").write_text("local_zones: [ad.example.com, example.org]")
@@ -120,12 +126,11 @@ def poisoned(tmp_path_factory):
     (folder / "config").write_text("popular_domains: top.csv")
     options = "--state", folder / "state", "--config", folder / "config"
     run("train", folder / "capture", *options)
-    return lambda key, *at: json_lines("explain", key, *at, *options)[0]
+    return lambda *command: json_lines(*command, *options)[0]
 
 
 def test_a_tunnel_that_training_flagged_is_an_incident_with_no_baseline(poisoned):
-    (at,) = re.findall(r"--at (\S+Z)", poisoned("example.com", "--at", "2026-02-01")["message"])
-    loud, client = (poisoned(key, "--at", at) for key in ("example.com", OTHER))
+    loud, client = (poisoned("explain", key, *AT) for key in ("example.com", OTHER))
     assert (loud["answer"], loud["views"][0]["baseline_bytes"]) == ("incident", 0)
     assert (client["answer"], client["domains"][0]["domain"]) == ("incident", "example.com")
 
@@ -146,7 +151,8 @@ def test_a_baseline_is_doubted_only_if_it_is_large_for_the_domains_tier(tmp_path
     assert "model exclude" not in listed
 
 
-def test_a_quiet_tunnel_that_was_learned_is_pointed_out(poisoned):
-    at = "--at", "2026-01-05T23:00"
-    assert "learned from its own traffic" in poisoned("example.org", *at)["message"]
-    assert "model exclude" not in poisoned("site300.com", *at)["message"]
+def test_a_quiet_tunnel_that_was_learned_is_offered_for_review(poisoned):
+    assert poisoned("explain", "example.org", *AT)["answer"] == "below the line"
+    offered = poisoned("model", "show")["baselines_to_review"]
+    assert "example.org" in [row["domain"] for row in offered[:5]]
+    assert len(offered) > 20
