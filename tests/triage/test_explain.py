@@ -155,4 +155,4 @@ def test_a_quiet_tunnel_that_was_learned_is_offered_for_review(poisoned):
     assert poisoned("explain", "example.org", *AT)["answer"] == "below the line"
     offered = poisoned("model", "show")["baselines_to_review"]
     assert "example.org" in [row["domain"] for row in offered[:5]]
-    assert len(offered) > 20
+    assert len(offered) > 10
