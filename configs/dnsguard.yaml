@@ -90,7 +90,7 @@ resolvers:
 # zones.
 local_zones: []
 
-# A domain in the top 10,000 or the top million gets more room than an unlisted one. `tranco` is the
+# A domain in the top 10,000 or the top million gets the room of its tier. `tranco` is the
 # list that is installed with dnsguard. Or give a file of `rank,domain` lines, relative to this one.
 # With null, every domain gets the top 10,000's room, and rotation over domains is not counted.
 popular_domains: tranco

@@ -37,9 +37,9 @@ class DomainTiers:
         if not self._has_ranking:
             return NO_RANKING_NOTE
         if tier == UNLISTED:
-            return "The domain is unlisted, so it gets the least room."
+            return "The domain is unlisted."
         if rank := self.rank_text(domain):
-            return f"The domain is {rank}, so it gets more room than an unlisted one."
+            return f"The domain is {rank}."
         return (
             f"Nobody can register the name, so it gets the room of one {TIER_TEXTS[TIERS[tier]]}."
         )

@@ -53,14 +53,14 @@ def test_a_domain_that_is_the_attackers_alone_is_blocked_whole_for_good(trained_
     """Many hosts may be infected, and an analyst may look the domain up."""
     infected = [f"192.168.3.{host}" for host in range(5)]
     packets = [
-        *(p for ip in infected for p in tunnel("t.evil.com", 60, 2 * DAY, seed=ip, client=ip)),
+        *(p for ip in infected for p in tunnel("t.x9evil.com", 60, 2 * DAY, seed=ip, client=ip)),
         *tunnel("bare.co.uk", 100, 2 * DAY),
-        query(2 * DAY + 100, "www.evil.com", "192.168.9.9"),
+        query(2 * DAY + 100, "www.x9evil.com", "192.168.9.9"),
     ]
     watch(trained_state, packets, "malicious")
-    assert zone_of(trained_state)[0] == {"evil.com", "bare.co.uk"}
+    assert zone_of(trained_state)[0] == {"x9evil.com", "bare.co.uk"}
     expire_evidence(trained_state)
-    assert zone_of(trained_state)[0] == {"evil.com", "bare.co.uk"}
+    assert zone_of(trained_state)[0] == {"x9evil.com", "bare.co.uk"}
 
 
 def test_a_domain_that_the_site_uses_is_never_blocked_whole(trained_state):
