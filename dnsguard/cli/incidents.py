@@ -13,6 +13,7 @@ from dnsguard.cli import options, values
 log = logging.getLogger(__name__)
 
 _VERDICTS = ("benign", "malicious", "exercise")
+_DESCRIBED_MEMBERS = 12
 
 
 @click.group()
@@ -35,11 +36,15 @@ def list_(
 
     with opened(state, config_file) as (store, _):
         records = store.incidents.still_open() if only_open else store.incidents.all()
-    records = [record for record in records if record.opened >= (since or 0)]
+        facts = [
+            record_facts(record, store.incidents.children_of(record.id))
+            for record in records
+            if record.opened >= (since or 0) and not record.parent
+        ]
     if as_json:
-        sys.stdout.writelines(json.dumps(record_facts(record)) + "\n" for record in records)
+        sys.stdout.writelines(json.dumps(row) + "\n" for row in facts)
     else:
-        print_records(records)
+        print_records(facts)
 
 
 @incidents.command()
@@ -50,14 +55,18 @@ def list_(
 def show(incident_id: str, state: Path | None, as_json: bool, config_file: Path | None) -> None:
     """Show an incident's evidence. The start of its ID is enough."""
     from dnsguard.cli.states import open_flushed_state
-    from dnsguard.detect.stored_incidents import load_incident
+    from dnsguard.detect.stored_incidents import load_with_children
     from dnsguard.outputs.ecs import incident_facts, incident_message
-    from dnsguard.render.incidents import incident_text
+    from dnsguard.render.incidents import incident_text, record_facts
 
     with open_flushed_state(state, config_file) as (store, _):
-        incident = load_incident(store, record := store.incidents.by_id_prefix(incident_id))
-    facts = {"message": incident_message(incident, at_trigger=False)}
-    facts |= incident_facts(incident, record, record.closed is None)
+        incident = load_with_children(store, record := store.incidents.by_id_prefix(incident_id))
+        children = list(map(record_facts, store.incidents.children_of(record.id)))
+    facts = incident_facts(incident, record, record.closed is None)
+    facts = {"message": incident_message(incident, at_trigger=False), **facts}
+    if children:
+        fields = "id", "domain", "client", "bytes_charged"
+        facts["dnsguard"]["children"] = [{f: child[f] for f in fields} for child in children]
     print(json.dumps(facts) if as_json else incident_text(facts))
 
 
@@ -72,7 +81,8 @@ def close(
 ) -> None:
     """Close an incident with a verdict, or change its verdict.
 
-    Benign traffic gets a baseline. An attack or an exercise is left out of learning.
+    Benign traffic gets a baseline. An attack or an exercise is left out of learning. The verdict is
+    for all the incident's domains.
     """
     from dnsguard.cli.states import opened, retrain_after_exclusion
     from dnsguard.core.formatting import bytes_text
@@ -86,17 +96,25 @@ def close(
         flush_daemon(store)
         before = store.incidents.by_id_prefix(incident_id)
         record = give_verdict(store, config, before, verdict, note, int(time.time()))  # type: ignore[arg-type]
-        log.info("Incident %s is closed as %s.", record.id, verdict)
-        if record.verdict_baseline:
-            model = store.model()
-            (cover,) = daily_bounds(model, KEY_KINDS[record.key[0]], model.rows_of([record.key]))
-            log.info("%s now has a baseline, and alerts again well above it.", key_text(record.key))
-            if cover < float("inf"):
-                log.info("An attacker could use it as cover for %s a day.", bytes_text(cover))
-        elif record.exclusion:
-            log.info("%s", exclusion_text(store.feedback.exclusions()[-1]))
-        else:
-            log.warning("Its traffic is no longer in the history, so it gets no baseline.")
+        members, model = store.incidents.members(record), store.model()
+        exclusions = {exclusion.id: exclusion for exclusion in store.feedback.exclusions()}
+        log.info("Incident %s is closed as %s.", members[0].id, verdict)
+        for member in members[:_DESCRIBED_MEMBERS]:
+            key = member.key
+            if member.verdict_baseline:
+                (cover,) = daily_bounds(model, KEY_KINDS[key[0]], model.rows_of([key]))
+                log.info("%s now has a baseline, and alerts again well above it.", key_text(key))
+                if cover < float("inf"):
+                    log.info("An attacker could use it as cover for %s a day.", bytes_text(cover))
+            elif member.exclusion:
+                log.info("%s", exclusion_text(exclusions[member.exclusion]))
+            else:
+                log.warning(
+                    "The traffic of %s is no longer in the history, so it gets no baseline.",
+                    key_text(key),
+                )
+        if rest := members[_DESCRIBED_MEMBERS:]:
+            log.info("The verdict is also for %s more.", f"{len(rest):,}")
         if record.exclusion or before.exclusion:
             retrain_after_exclusion(store, config)
 

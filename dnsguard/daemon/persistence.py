@@ -13,7 +13,7 @@ from dnsguard.core.times import DAY_SECONDS, HOUR_SECONDS, SECOND
 from dnsguard.daemon.retention import enforce_retention
 from dnsguard.detect.draws import Draws
 from dnsguard.detect.incident import Alert, Incident
-from dnsguard.detect.stored_incidents import load_incident, load_open_incidents, save_incident
+from dnsguard.detect.stored_incidents import load_open_incidents, load_with_children, save_incident
 from dnsguard.errors import InputError
 from dnsguard.outputs.delivery import Delivery
 from dnsguard.outputs.ecs import decision_event, event_line, incident_event
@@ -164,16 +164,18 @@ class Persistence:
             return
         self.report(pipeline.close_windows())
         self.save(pipeline.take_changed_incidents())
-        closings = list(map(self._verdict_event, verdicts))
-        for record in verdicts:
+        closings = [self._verdict_event(record) for record in verdicts if not record.parent]
+        # Children go first, so that only a child that joined after the verdict outlives its parent.
+        for record in sorted(verdicts, key=lambda record: not record.parent):
             pipeline.apply_verdict(record.key, record.id)
         for packed in filter(None, commands.values()):
             pipeline.forget(target := EraseTarget(*unpack_keys(packed)))
             self.delivery.drop_queued(target.is_in_event)
         save_all()
         with store.transaction():
-            for record, line in zip(verdicts, closings, strict=True):
+            for line in closings:
                 store.outbox.add(int(time.time()), line)
+            for record in verdicts:
                 store.incidents.mark_applied(record)
             for command in commands:
                 store.commands.mark_applied(command)
@@ -181,7 +183,9 @@ class Persistence:
     def _verdict_event(self, record: IncidentRecord) -> str:
         """Return the JSON line of the event that closes an incident with its verdict."""
         event_id = self._draws.event_id(f"{record.id} {record.verdict} {record.judged}")
-        incident = load_incident(self.store, record)
+        incident = load_with_children(self.store, record)
+        judged = {r.id for r in self.store.incidents.children_of(record.id) if r.verdict}
+        incident.children = [child for child in incident.children if child.id in judged]
         alert = incident.alert(event_id, "closed", (record.judged or 0) * SECOND, "verdict")
         return event_line(incident_event(alert, record))
 

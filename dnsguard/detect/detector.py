@@ -12,6 +12,7 @@ from dnsguard.core.times import DAY_SECONDS, NEVER, SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import BYTES, FEATURES, Windows
 from dnsguard.detect.draws import Draws, period_of
 from dnsguard.detect.incident import Alert, ClosedWindow, Incident, Trigger
+from dnsguard.detect.rotation import RecentDomain
 from dnsguard.detect.tracker import IncidentTracker
 from dnsguard.features.windows import ChargedBatch
 from dnsguard.jit.hashing import HashKey
@@ -78,24 +79,30 @@ class Detector:
         windows are added to their keys' incidents, which may escalate.
         """
         found, alerts = candidates(all_scored, self._certain, self._day + DAY_SECONDS), []
-        windows = deque(self._incident_windows(all_scored, closed) if model.draw == "day" else ())
+        recent, windows = deque[RecentDomain](), deque[ClosedWindow]()
+        if model.draw == "day":
+            recent.extend(RecentDomain.from_windows(closed))
+            windows.extend(self._incident_windows(all_scored, closed, recent))
         for moment, order, row, key, probability in found:
-            alerts += self._add_windows(windows, moment)
+            alerts += self._add_windows(windows, recent, moment)
             alerts += self.advance(moment)
+            if all_scored[order].is_closed:  # A burst is judged before its window has closed.
+                self._add_recent(recent, moment)
             alerts += self._judge_window(model, all_scored[order], row, key, probability)
-        return alerts + self._add_windows(windows, NEVER)
+        return alerts + self._add_windows(windows, recent, NEVER)
 
     def _incident_windows(
-        self, all_scored: Sequence[ScoredWindows], closed: Windows
+        self, all_scored: Sequence[ScoredWindows], closed: Windows, recent: Iterable[RecentDomain]
     ) -> list[ClosedWindow]:
-        """Return the closed windows of keys that collect evidence or may be about to trigger.
+        """Return the closed windows of keys that have an incident or may be about to get one.
 
         The filter is by the low bits of a key's hash, so a few other windows pass too.
         """
         hashes = [
             scored.windows.rows["key_hash"][scored.probabilities > 0] for scored in all_scored
         ]
-        watched = np.concatenate([np.array([*self.tracker.collecting], np.int64), *hashes])
+        known = [*self.tracker.watched_hashes(), *(domain.key_hash for domain in recent)]
+        watched = np.concatenate([np.array(known, np.int64), *hashes])
         if not len(watched):
             return []
         is_watched = np.zeros(_FILTER_SIZE, bool)
@@ -104,17 +111,26 @@ class Detector:
             closed[np.flatnonzero(is_watched[closed.rows["key_hash"] & _FILTER_SIZE - 1])]
         )
 
-    def _add_windows(self, windows: deque[ClosedWindow], before: int) -> list[Alert]:
+    def _add_recent(self, recent: deque[RecentDomain], seconds: int) -> None:
+        """Pass on the queued domains, up to those of the window that starts at this time."""
+        while recent and recent[0].time < (seconds + WINDOW_SECONDS) * SECOND:
+            self.tracker.add_recent(recent.popleft())
+
+    def _add_windows(
+        self, windows: deque[ClosedWindow], recent: deque[RecentDomain], before: int
+    ) -> list[Alert]:
         """Add the queued windows that began before a time to their incidents. Return alerts."""
         alerts = []
         while windows and windows[0].seconds < before:
             if windows[0].seconds > self._seconds:
                 alerts += self.advance(windows[0].seconds)
+            self._add_recent(recent, windows[0].seconds)
+            self.tracker.follow_rotations()
             alerts += self.tracker.add_window(windows.popleft())
         return alerts
 
     def advance(self, seconds: int) -> list[Alert]:
-        """Move on to the window that holds `seconds`, and return the closings of quiet incidents.
+        """Move on to the window that holds `seconds`, and return the alerts that have come due.
 
         All earlier windows must have been judged.
         """
@@ -205,6 +221,7 @@ def _trigger(model: Model, rule: int, window: Windows, probability: float) -> Tr
         model.rules[rule].view,
         model.baselines_at(rule, window.rows["baseline_row"])[0],
     )
+    top, *others = window.rows["client_bytes"][0].tolist()
     return Trigger(
         time=int(window.rows["time"][0]),
         client=window.clients()[0].hex(),
@@ -217,6 +234,7 @@ def _trigger(model: Model, rule: int, window: Windows, probability: float) -> Tr
         generation=model.generation,
         is_learning=model.learning.is_learning,
         is_of_new_names=view.is_of_new_names,
+        is_client_dominant=top >= sum(others),
     )
 
 

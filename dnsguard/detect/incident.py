@@ -1,17 +1,23 @@
-"""An incident of one domain or client, its alerts, and the rules by which it escalates."""
+"""An incident of one domain or client, its alerts, and the rules by which it escalates.
+
+An incident that is related to an open one is that incident's child. A child has its own evidence
+and its own row in the store, but only its parent has events.
+"""
 
 import json
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from dnsguard.core.keys import DOMAIN
+from dnsguard.core.keys import CLIENT, DOMAIN
 from dnsguard.core.stored_names import fields_from, stored_form
 from dnsguard.core.times import DAY_SECONDS, SECOND
 from dnsguard.core.windows import BURST, BYTES, Windows
 from dnsguard.detect.evidence import Evidence
 
 Action = Literal["opened", "continued", "escalated", "closed"]
-Reason = Literal["volume", "client", "burst", "quiet", "verdict", "overflow", "end of input"]
+Reason = Literal[
+    "volume", "client", "burst", "domain", "quiet", "verdict", "overflow", "end of input"
+]
 
 _VOLUME_FACTOR = 10
 _BURST_FACTOR, _SETTLING_SECONDS = 3, 600
@@ -19,6 +25,8 @@ _BURST_FACTOR, _SETTLING_SECONDS = 3, 600
 # the day's bytes.
 _NOTABLE_BYTES, _NOTABLE_SHARE = 500, 0.1
 _MAX_CLIENTS = 1024
+# Past this many domains, news of children waits until their number doubles or some time has passed.
+_PROMPT_DOMAINS, _NEWS_SECONDS = 10, 600
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Trigger:
     generation: int
     is_learning: bool
     is_of_new_names: bool = False  # Whether the view looks at `new_bytes`.
+    is_client_dominant: bool = False  # Whether `client` outweighs the other top clients together.
 
 
 class ClosedWindow(NamedTuple):
@@ -82,9 +91,20 @@ class Incident:
     reported_bytes: float = 0.0
     reported_burst: float = 0.0
     reported_clients: list[str] = field(default_factory=list)
+    # The parent's id and the children are not in the JSON, because the store's rows hold them.
+    parent: str | None = None
+    children: list["Incident"] = field(default_factory=list)
+    unkept_domains: int = 0  # Related domains that were flagged when there was no room for a child.
+    # The children's news that is not reported yet: for each reason, the id of the latest child.
+    news: dict[Reason, str] = field(default_factory=dict)
+    news_due: int = 0  # In epoch seconds, as is `news_reported_at`.
+    news_reported_at: int = 0
+    reported_domains: int = 0
 
     def to_json(self) -> str:
-        return json.dumps(stored_form(self) | {"key": self.key.hex()}, default=stored_form)
+        saved = stored_form(self) | {"key": self.key.hex()}
+        del saved["parent"], saved["children"]
+        return json.dumps(saved, default=stored_form)
 
     @staticmethod
     def from_json(state: str) -> "Incident":
@@ -106,9 +126,52 @@ class Incident:
         return next(iter(self.evidence.clients), self.trigger and self.trigger.client) or None
 
     @property
+    def host(self) -> str | None:
+        """Return the address, in hex, of the one client that caused the trigger, if one did."""
+        if self.key[0] == CLIENT:
+            return self.key[1:].hex()
+        return (self.trigger and self.trigger.is_client_dominant and self.trigger.client) or None
+
+    @property
+    def is_of_new_names(self) -> bool:
+        return bool(self.trigger and self.trigger.is_of_new_names)
+
+    @property
+    def members(self) -> list["Incident"]:
+        return [self, *self.children]
+
+    @property
+    def domain_keys(self) -> list[bytes]:
+        return [member.key for member in self.members if member.key[0] == DOMAIN]
+
+    @property
+    def domain_count(self) -> int:
+        return len(self.domain_keys) + self.unkept_domains
+
+    @property
+    def bytes_charged(self) -> float:
+        """Return the bytes in this key's evidence, or those of its trigger if it has none."""
+        return self.evidence.total or (self.trigger.features["bytes"] if self.trigger else 0.0)
+
+    @property
     def ends_at(self) -> int:
         """Return the epoch second at which a whole UTC day will have passed with no trigger."""
-        return self.last_triggered - self.last_triggered % DAY_SECONDS + 2 * DAY_SECONDS
+        last = max(member.last_triggered for member in self.members)
+        return last - last % DAY_SECONDS + 2 * DAY_SECONDS
+
+    def add_news(self, reason: Reason, child_id: str, earliest: int) -> None:
+        """Note that a child has joined or escalated, to be reported at `earliest` or later."""
+        count = self.domain_count
+        is_prompt = count <= _PROMPT_DOMAINS or count >= 2 * self.reported_domains
+        due = earliest if is_prompt else max(earliest, self.news_reported_at + _NEWS_SECONDS)
+        self.news_due = min(due, self.news_due) if self.news else due
+        self.news[reason] = child_id
+
+    def take_news(self, seconds: int) -> dict[Reason, str]:
+        """Return the children's news, and mark it as reported at this time."""
+        news, self.news = self.news, {}
+        self.news_reported_at, self.reported_domains = seconds, self.domain_count
+        return news
 
     def add_window(self, window: ClosedWindow, burst_threshold: float) -> Reason | None:
         """Add a window to the day's totals, and return the reason to escalate, if there is one.
@@ -160,11 +223,23 @@ class Incident:
             name for name, c in self.evidence.clients.items() if c.bytes >= least
         ]
 
-    def alert(self, event_id: str, action: Action, time: int, reason: Reason | None) -> "Alert":
+    def snapshot(self) -> "Incident":
+        return replace(
+            self,
+            evidence=self.evidence.copy(),
+            day_clients=dict(self.day_clients),
+            children=[child.snapshot() for child in self.children],
+            news=dict(self.news),
+        )
+
+    def alert(
+        self, event_id: str, action: Action, time: int, reason: Reason | None, child_id: str = ""
+    ) -> "Alert":
         """Count a new event, and return it with a snapshot of the incident."""
         self.event_count += 1
-        snapshot = replace(self, evidence=self.evidence.copy(), day_clients=dict(self.day_clients))
-        return Alert(event_id, action, time, reason, snapshot)
+        snapshot = self.snapshot()
+        child = next((child for child in snapshot.children if child.id == child_id), None)
+        return Alert(event_id, action, time, reason, snapshot, child)
 
 
 @dataclass(frozen=True)
@@ -176,6 +251,7 @@ class Alert:
     time: int
     reason: Reason | None
     incident: Incident  # A snapshot from the time of the event.
+    child: Incident | None = None  # The child whose joining or escalation this event reports.
 
     @property
     def key(self) -> bytes:

@@ -1,12 +1,13 @@
 """Builds events in the Elastic Common Schema (ECS), and formats them as lines of JSON."""
 
+import itertools
 import json
 import uuid
 from typing import Any
 
 from dnsguard.core.addresses import address_text
 from dnsguard.core.formatting import bytes_text, duration_text, time_text
-from dnsguard.core.keys import CLIENT, KEY_KINDS, key_text
+from dnsguard.core.keys import CLIENT, DOMAIN, KEY_KINDS, key_text
 from dnsguard.core.names import name_text
 from dnsguard.core.times import SECOND
 from dnsguard.detect.incident import Alert, Incident, Trigger
@@ -15,6 +16,8 @@ from dnsguard.store.incidents import IncidentRecord
 from dnsguard.store.models import Decision
 
 ECS_VERSION = "8.11.0"
+# An event lists this many domains at most, in this many characters, and its message names a few.
+_LISTED_DOMAINS, _LISTED_CHARACTERS, _NAMED_DOMAINS = 100, 3000, 3
 
 Event = dict[str, Any]
 
@@ -55,7 +58,47 @@ def _subject(incident: Incident) -> str:
     )
 
 
-def incident_message(incident: Incident, *, at_trigger: bool, why: str = "") -> str:
+def _domain_members(incident: Incident) -> list[Incident]:
+    """Return the members that are domains: the parent first, and then the most charged."""
+    children = sorted(incident.children, key=lambda child: (-round(child.bytes_charged), child.key))
+    return [member for member in (incident, *children) if member.key[0] == DOMAIN]
+
+
+def _domain_facts(incident: Incident) -> Event:
+    """Return the fields under `dnsguard` that list an incident's domains, if it has any."""
+    if not (members := _domain_members(incident)):
+        return {}
+    names = [key_text(member.key) for member in members[:_LISTED_DOMAINS]]
+    ends = itertools.accumulate(map(len, names))
+    return {
+        "domains": [n for n, end in zip(names, ends, strict=True) if end <= _LISTED_CHARACTERS],
+        "domain_count": incident.domain_count,
+        "domains_bytes_charged": round(sum(member.bytes_charged for member in members), 1),
+    }
+
+
+def domains_text(names: list[str], count: int) -> str:
+    """Return some of `count` domains as text, such as "a.com, b.com and 5 more"."""
+    return ", ".join(names) + (f" and {count - len(names):,} more" if count > len(names) else "")
+
+
+def _domains_sentence(incident: Incident) -> str:
+    """Return a sentence, after a space, that names the domains of an incident with children."""
+    if not incident.children or not (facts := _domain_facts(incident)):
+        return ""
+    count, size = facts["domain_count"], bytes_text(facts["domains_bytes_charged"])
+    names = domains_text(facts["domains"][:_NAMED_DOMAINS], count)
+    if count > 1:
+        return f" The incident has {count:,} domains, charged {size} in all: {names}."
+    return f" The incident's domain is {names}."
+
+
+def incident_message(incident: Incident, *, at_trigger: bool) -> str:
+    """Return a sentence on an incident's own key, and one on its domains if it has children."""
+    return _key_sentence(incident, at_trigger=at_trigger) + _domains_sentence(incident)
+
+
+def _key_sentence(incident: Incident, *, at_trigger: bool, why: str = "") -> str:
     """Return a sentence with an incident's domain or client, its bytes charged and its baseline.
 
     The bytes are those of the flagged window if `at_trigger` is set or the evidence has no queries,
@@ -77,7 +120,13 @@ def incident_message(incident: Incident, *, at_trigger: bool, why: str = "") -> 
 def _reason_clause(alert: Alert, record: IncidentRecord | None) -> str:
     """Return the clause that says why an incident was updated or closed, or an empty string."""
     if alert.reason == "client":
-        return f"; {address_text(bytes.fromhex(alert.incident.reported_clients[-1]))} has joined in"
+        member = alert.child or alert.incident
+        if member.key[0] == CLIENT:
+            return "; this client has been flagged too"
+        clients = [address_text(bytes.fromhex(client)) for client in member.reported_clients[-1:]]
+        return f"; {clients[0] if clients else 'another client'} has joined in"
+    if alert.reason == "domain":
+        return "; this domain has joined the incident" if alert.child else "; more domains joined"
     return {
         None: "",
         "volume": "; that is ten times as much as when last reported, or more",
@@ -92,9 +141,15 @@ def _reason_clause(alert: Alert, record: IncidentRecord | None) -> str:
 def incident_facts(incident: Incident, record: IncidentRecord | None, is_open: bool) -> Event:
     """Return the ECS fields that an incident's events and `incidents show` share."""
     trigger, verdict = incident.trigger, record and record.verdict
-    question = {"name": name_text(bytes.fromhex(trigger.name))} if trigger and trigger.name else {}
-    if incident.key[0] != CLIENT:
-        question["registered_domain"] = key_text(incident.key)
+    # A client's incident is shown under its first domain, which stays the same as others join.
+    domains = [child for child in incident.children if child.key[0] == DOMAIN]
+    lead = incident
+    if incident.key[0] == CLIENT and domains:
+        lead = min(domains, key=lambda child: (child.opened // SECOND, child.id))
+    name = lead.trigger and lead.trigger.name
+    question = {"name": name_text(bytes.fromhex(name))} if name else {}
+    if lead.key[0] != CLIENT:
+        question["registered_domain"] = key_text(lead.key)
     client = incident.key[1:].hex() if incident.key[0] == CLIENT else incident.client
     custom: Event = {
         "incident": {
@@ -103,7 +158,9 @@ def incident_facts(incident: Incident, record: IncidentRecord | None, is_open: b
             "opened": time_text(incident.opened),
             "status": "open" if is_open else "closed",
             **({"verdict": verdict, "note": record.note} if record and verdict else {}),
-        }
+            **({"parent": incident.parent} if incident.parent else {}),
+        },
+        **_domain_facts(incident),
     }
     if trigger:
         start = trigger.time - trigger.time % (trigger.window_seconds * SECOND)
@@ -125,12 +182,15 @@ def incident_facts(incident: Incident, record: IncidentRecord | None, is_open: b
 
 def incident_event(alert: Alert, record: IncidentRecord | None = None) -> Event:
     """Return the ECS event for an alert. Pass `record` when a verdict closes the incident."""
-    text = incident_message(
-        alert.incident, at_trigger=not alert.reason, why=_reason_clause(alert, record)
-    )
+    subject, why = alert.child or alert.incident, _reason_clause(alert, record)
+    text = _key_sentence(subject, at_trigger=not alert.reason, why=why)
+    text += _domains_sentence(alert.incident)
     action, is_open = f"incident-{alert.action}", alert.action != "closed"
     common = _common_fields(alert.time, "alert", alert.id, action, text, reason=alert.reason)
-    return common | incident_facts(alert.incident, record, is_open)
+    event = common | incident_facts(alert.incident, record, is_open)
+    if alert.child:
+        event["dnsguard"]["incident"]["child"] = alert.child.id
+    return event
 
 
 def decision_event(decision: Decision, event_id: str) -> Event:

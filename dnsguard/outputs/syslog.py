@@ -41,7 +41,7 @@ def send(outputs: Outputs, line: str, timeout: float) -> None:
 
 
 def _shortened(line: str) -> str:
-    """Return the event's JSON, with parts of the evidence dropped while it exceeds _MAX_BYTES.
+    """Return the event's JSON, with evidence and domains dropped while it exceeds _MAX_BYTES.
 
     The attacker can make names long, and a message that the receiver truncates is not valid JSON.
     """
@@ -51,6 +51,9 @@ def _shortened(line: str) -> str:
         if len(line) > _MAX_BYTES and evidence.pop(part, None):
             event["dnsguard"]["shortened"] = True
             line = json.dumps(event, separators=(",", ":"))
+    while len(line) > _MAX_BYTES and len(domains := event["dnsguard"].get("domains", ())) > 1:
+        event["dnsguard"] |= {"domains": domains[: len(domains) // 2], "shortened": True}
+        line = json.dumps(event, separators=(",", ":"))
     return line.rstrip()
 
 

@@ -9,13 +9,14 @@ from dnsguard.core.formatting import bytes_text, duration_text, time_text
 from dnsguard.core.keys import CLIENT, key_text
 from dnsguard.core.times import SECOND
 from dnsguard.model.model import Draw
-from dnsguard.outputs.ecs import Event
+from dnsguard.outputs.ecs import Event, domains_text
 from dnsguard.render.tables import print_table
 from dnsguard.store.incidents import IncidentRecord
 
 PART_NAMES = {"new_names": "new names", "edns": "EDNS", "other": "unread bytes"}
 _BARS = " .:-=+*#"
 _LABEL_WIDTH = 12
+_DOMAINS_IN_TABLE = 10
 
 
 def short_time_text(time: str) -> str:
@@ -29,13 +30,14 @@ def printable(text: str) -> str:
 
 
 def total_charged(event: Event) -> float:
-    """Return an incident's bytes charged: the maximum over evidence, flagged window and burst.
+    """Return an incident's bytes charged: the most of its evidence, domains, window and burst.
 
     The evidence can hold less than the flagged window, because it may start after the window did.
     """
     custom = event["dnsguard"]
     in_evidence = custom["evidence"].get("bytes_charged", {}).get("total", 0)
-    return float(max(in_evidence, custom["features"]["bytes"], custom["features"]["burst"]))
+    flagged = custom["features"]["bytes"], custom["features"]["burst"]
+    return float(max(in_evidence, custom.get("domains_bytes_charged", 0), *flagged))
 
 
 def total_text(event: Event, draw: Draw) -> str:
@@ -47,12 +49,19 @@ def total_text(event: Event, draw: Draw) -> str:
     return bytes_text(total_charged(event)) + ("" if is_counted else " or more")
 
 
+def _domain_cell(event: Event) -> str:
+    """Return an incident's first domains and how many more it has, for a table."""
+    custom = event["dnsguard"]
+    names = custom.get("domains", [])[:_DOMAINS_IN_TABLE]
+    return domains_text(names, custom["domain_count"]) if names else "(any)"
+
+
 def print_findings(closings: Sequence[Event], draw: Draw) -> None:
     """Print a table with a row for each incident, given each incident's last event."""
     rows = [
         (
             short_time_text(event["dnsguard"]["incident"]["opened"]),
-            event.get("dns", {}).get("question", {}).get("registered_domain", "(any)"),
+            _domain_cell(event),
             event["source"]["ip"],
             total_text(event, draw),
             f"{event['dnsguard']['probability']:.0%}",
@@ -62,31 +71,36 @@ def print_findings(closings: Sequence[Event], draw: Draw) -> None:
     _print_incidents(("Opened (UTC)", "Domain", "Client", ">Total charged", ">Chance"), rows)
 
 
-def record_facts(record: IncidentRecord) -> dict[str, Any]:
+def record_facts(record: IncidentRecord, children: Sequence[IncidentRecord] = ()) -> dict[str, Any]:
     """Return a stored incident as the JSON object that `incidents list` prints."""
     client = record.key[1:] if record.key[0] == CLIENT else record.client
+    domains = [member for member in (record, *children) if member.key[0] != CLIENT]
+    size = max(record.bytes or 0, sum(member.bytes or 0 for member in domains))
     return {
         "id": record.id,
         "opened": time_text(record.opened * SECOND, "seconds"),
         "closed": record.closed and time_text(record.closed * SECOND, "seconds"),
         "status": "open" if record.closed is None else "closed",
-        "domain": None if record.key[0] == CLIENT else key_text(record.key),
+        "domain": key_text(domains[0].key) if domains else None,
+        "domains": [key_text(member.key) for member in domains],
         "client": client and address_text(client),
-        "bytes_charged": record.bytes and round(record.bytes, 1),
+        "bytes_charged": round(size, 1) if size else None,
         "verdict": record.verdict,
         "note": record.note,
     }
 
 
-def print_records(records: Sequence[IncidentRecord]) -> None:
+def print_records(facts: Sequence[dict[str, Any]]) -> None:
+    """Print a table of stored incidents, given the `record_facts` of each."""
     rows = [
         (
-            *(row["id"][:8], short_time_text(row["opened"])[:-3], row["domain"] or "(any)"),
+            *(row["id"][:8], short_time_text(row["opened"])[:-3]),
+            domains_text(row["domains"][:1], len(row["domains"])) or "(any)",
             row["client"] or "",
             bytes_text(row["bytes_charged"]) if row["bytes_charged"] else "",
             row["verdict"] or row["status"],
         )
-        for row in map(record_facts, records)
+        for row in facts
     ]
     _print_incidents(("Id", "Opened (UTC)", "Domain", "Client", ">Charged", "Status"), rows)
 
@@ -124,6 +138,10 @@ def descriptions(event: Event) -> dict[str, str]:
     )
     if incident.get("note"):
         texts["Note"] = printable(incident["note"])
+    if "parent" in incident:
+        texts["Part of"] = f"incident {incident['parent']}"
+    if (count := custom.get("domain_count", 0)) > (incident["key"] == "domain"):
+        texts["Domains"] = f"{count:,}: {domains_text(custom['domains'], count)}"
     if "view" in custom:
         chance = f"drawn, with a chance of {custom['probability']:.0%}"
         model = custom["model"]
@@ -181,6 +199,9 @@ def incident_text(event: Event) -> str:
     if "queries" in facts:
         rows += [("" if n else "Clients", client_text(c)) for n, c in enumerate(facts["clients"])]
         rows += _timeline(facts["timeline"]) + sample_names(facts)
+    for number, child in enumerate(event["dnsguard"].get("children", ())):
+        key, size = child["domain"] or child["client"], bytes_text(child["bytes_charged"] or 0)
+        rows.append(("" if number else "Children", f"{child['id'][:8]} {key}, {size}"))
     wrapper = textwrap.TextWrapper(
         79 - _LABEL_WIDTH, subsequent_indent="  ", break_on_hyphens=False
     )

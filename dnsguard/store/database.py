@@ -94,6 +94,8 @@ _MIGRATIONS = (
     CREATE TABLE losses (hour INTEGER PRIMARY KEY, first INTEGER NOT NULL, last INTEGER NOT NULL);
     ALTER TABLE incidents ADD COLUMN subtrees TEXT;
     ALTER TABLE incidents ADD COLUMN is_of_new_names INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE incidents ADD COLUMN parent TEXT;
+    CREATE INDEX incidents_by_parent ON incidents (parent);
     DELETE FROM requests;
     ALTER TABLE requests RENAME TO commands;
     ALTER TABLE commands RENAME COLUMN is_heard TO is_applied;

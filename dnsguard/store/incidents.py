@@ -32,6 +32,7 @@ class IncidentRecord:
     verdict_baseline: int | None = None  # The id of the baseline that a benign verdict made.
     exclusion: int | None = None  # The id of the exclusion that any other verdict made.
     is_of_new_names: bool = False  # Whether a view of `new_bytes` opened it.
+    parent: str | None = None  # The id of the incident that this one is a child of.
 
     @property
     def flagged_days(self) -> tuple[int, int]:
@@ -61,6 +62,14 @@ class Incidents:
     def of_key(self, key: bytes) -> list[IncidentRecord]:
         return self._where("key = ?", key)
 
+    def children_of(self, incident_id: str) -> list[IncidentRecord]:
+        return self._where("parent = ?", incident_id)
+
+    def members(self, record: IncidentRecord) -> list[IncidentRecord]:
+        """Return the parent and then all the children of the incident that a record is part of."""
+        parent = record.parent or record.id
+        return self._where("id = ?", parent) + self.children_of(parent)
+
     def last_opened(self, now: int) -> int:
         """Return the latest time up to `now` at which an incident opened, or 0."""
         query = "SELECT coalesce(max(opened), 0) FROM incidents WHERE opened <= ?"
@@ -82,10 +91,11 @@ class Incidents:
         with transaction(self._database):
             self._database.execute(
                 "INSERT INTO incidents (id, key, opened, last_alert, closed, client, bytes, "
-                "is_of_new_names) VALUES (:id, :key, :opened, :last_alert, :closed, :client, "
-                ":bytes, :is_of_new_names) ON CONFLICT (id) DO UPDATE SET "
+                "is_of_new_names, parent) VALUES (:id, :key, :opened, :last_alert, :closed, "
+                ":client, :bytes, :is_of_new_names, :parent) ON CONFLICT (id) DO UPDATE SET "
                 "last_alert = :last_alert, closed = coalesce(closed, :closed), client = :client, "
-                "bytes = :bytes",
+                "bytes = :bytes, "
+                "parent = CASE WHEN verdict IS NULL THEN :parent ELSE parent END",
                 vars(record),
             )
             self._database.execute("REPLACE INTO evidence VALUES (?, ?)", (record.id, state))
@@ -129,6 +139,10 @@ class Incidents:
         self._database.execute(query, (record.id, record.verdict))
 
     def delete(self, incident_id: str) -> None:
+        """Delete an incident. Its oldest child, if it has any, becomes the others' parent."""
+        for heir in self.children_of(incident_id)[:1]:
+            query = "UPDATE incidents SET parent = nullif(?, id) WHERE parent = ?"
+            self._database.execute(query, (heir.id, incident_id))
         self._database.execute("DELETE FROM incidents WHERE id = ?", (incident_id,))
         self._database.execute("DELETE FROM evidence WHERE incident = ?", (incident_id,))
 
@@ -148,3 +162,6 @@ class Incidents:
                 "UPDATE incidents SET client = NULL WHERE closed < ? AND client IS NOT NULL",
             ):
                 self._database.execute(statement, (seconds,))
+            self._database.execute(
+                "UPDATE incidents SET parent = NULL WHERE parent NOT IN (SELECT id FROM incidents)"
+            )

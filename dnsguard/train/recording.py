@@ -38,6 +38,8 @@ class Recording:
         self._recorder, self._model = HistoryRecorder(self._save), _active_model(store, config)
         self._hours_before = store.history.meter_starts()
         self._stored_hours, self._refused_hours = set[int](), set[int]()
+        # For each incident that is left out, the id of the stored parent that takes its children.
+        self._stand_ins: dict[str | None, str | None] = {}
         self.pipeline, self.incidents = self._new_pipeline(), list[bytes]()
 
     def _new_pipeline(self) -> Pipeline:
@@ -79,15 +81,25 @@ class Recording:
         self._recorder.flush()
 
     def _save_incident(self, incident: Incident, closed: int | None = None) -> None:
-        """Store an incident for triage, unless the state already has one for the same traffic."""
+        """Store an incident and its children, unless the state has one for the same traffic.
+
+        A child whose parent is left out joins the stored incident that stands for the parent, or
+        stands alone if that incident is closed.
+        """
         if not self._config.baseline_multiple:  # With no baselines, there is nothing to withhold.
             return
-        records, opened = self._store.incidents.of_key(incident.key), incident.opened // SECOND
-        if incident.id not in [record.id for record in records]:
-            if any(r.flagged_days[0] <= opened < (r.closed or FOREVER) for r in records):
-                return
-            self.incidents.append(incident.key)
-        save_incident(self._store, incident, closed)
+        for member in incident.members:
+            records, opened = self._store.incidents.of_key(member.key), member.opened // SECOND
+            if member.id not in [record.id for record in records]:
+                same = [r for r in records if r.flagged_days[0] <= opened < (r.closed or FOREVER)]
+                if same:
+                    self._stand_ins[member.id] = (
+                        None if same[0].closed else same[0].parent or same[0].id
+                    )
+                    continue
+                self.incidents.append(member.key)
+            parent = self._stand_ins.get(member.parent, member.parent)
+            save_incident(self._store, replace(member, parent=parent, children=[]), closed)
 
     def _save(self, chunk: Chunk) -> None:
         started = self.pipeline.stats().meter_started // SECOND

@@ -22,8 +22,11 @@ def blocked_names(store: Store, config: Config) -> dict[bytes, str]:
     are blocked.
     """
     malicious = [record for record in store.incidents.all() if record.verdict == "malicious"]
-    for record in (record for record in malicious if record.key[0] == CLIENT):
-        _log_left_out(record, f"Client {key_text(record.key)}", "its incident is of no one domain")
+    with_domains = {record.parent or record.id for record in malicious if record.key[0] != CLIENT}
+    for record in malicious:
+        if (record.parent or record.id) not in with_domains:
+            why = "its incident is of no one domain"
+            _log_left_out(record, f"Client {key_text(record.key)}", why)
     incidents = {
         key: [(record, load_incident(store, record)) for record in store.incidents.of_key(key)]
         for key in sorted({record.key for record in malicious if record.key[0] != CLIENT})
@@ -49,7 +52,7 @@ def blocked_names(store: Store, config: Config) -> dict[bytes, str]:
                 for name in [n for n in blocked if any(n == x or is_below(x, n) for x in shares)]:
                     why = f"the later incident {record.id[:8]} was closed as {record.verdict}"
                     _log_left_out(blocked.pop(name), name_text(name), why)
-        found |= {name: record.id for name, record in blocked.items()}
+        found |= {name: record.parent or record.id for name, record in blocked.items()}
     return found
 
 

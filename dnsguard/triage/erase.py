@@ -81,7 +81,7 @@ def _erase_from_store(store: Store, target: EraseTarget) -> None:
         for record in store.incidents.all():
             if target.covers(record.key):
                 store.incidents.delete(record.id)
-                continue
+        for record in store.incidents.all():
             if shares := store.incidents.subtrees(record.id):
                 kept = {n: share for n, share in shares.items() if not target.covers(domain_key(n))}
                 store.incidents.save_subtrees(record.id, kept)

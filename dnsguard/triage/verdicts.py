@@ -6,6 +6,7 @@ from dnsguard.config import Config
 from dnsguard.core.keys import DOMAIN
 from dnsguard.core.times import DAY_SECONDS, SECOND, WINDOW_SECONDS
 from dnsguard.detect.stored_incidents import load_incident
+from dnsguard.model.model import Model
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.incidents import IncidentRecord, Verdict
 from dnsguard.store.store import Store
@@ -19,48 +20,62 @@ def give_verdict(
 ) -> IncidentRecord:
     """Close an incident with a verdict, and return the updated record.
 
-    A benign verdict gives the key a baseline, and any other excludes the traffic from training. A
-    second verdict on an incident undoes the first.
+    The verdict is for the parent and all its children, whichever of them `record` is. A benign
+    verdict gives each key a baseline, and any other excludes the traffic from training. A second
+    verdict on an incident undoes the first.
     """
     # This check reads the whole history, so it runs before the transaction blocks the daemon.
-    is_attacker_owned = verdict != "benign" and _has_no_other_use(store, config, record)
+    keys = [member.key for member in store.incidents.members(record)]
+    attacker_owned = set() if verdict == "benign" else _without_other_use(store, config, keys)
+    model = store.model()
     with store.transaction():
         # Another verdict, or `forget`, may have come since the caller read the record.
-        record = store.incidents.by_id_prefix(record.id)
-        evidence = (incident := load_incident(store, record)).evidence
-        if evidence.queries and record.key[0] == DOMAIN:
-            store.incidents.save_subtrees(record.id, tunnel_subtrees(incident, store.model()))
-        closed = record.closed or max(now, evidence.last_time // SECOND + 1)
-        first = min(
-            record.opened - record.opened % DAY_SECONDS, evidence.first_time // SECOND or FOREVER
-        )
-        verdict_baseline = exclusion = None
-        store.feedback.delete_verdict_baseline(record.verdict_baseline or 0)
-        store.feedback.include(record.exclusion or 0)
-        if verdict == "benign":
-            verdict_baseline = learn_from_verdict(
-                store, record.key, first - first % WINDOW_SECONDS, closed
-            )
-        else:
-            span = (0, FOREVER) if is_attacker_owned else (first, closed)
-            exclusion = store.feedback.exclude(record.key, *span, f"{verdict}, {record.id[:8]}")
-        judged = replace(record, closed=closed, verdict=verdict, note=note, judged=now)
-        store.incidents.save_verdict(
-            judged := replace(judged, verdict_baseline=verdict_baseline, exclusion=exclusion)
-        )
-    return judged
+        for member in store.incidents.members(store.incidents.by_id_prefix(record.id)):
+            judged = replace(member, verdict=verdict, note=note, judged=now)
+            _apply(store, model, judged, now, is_attacker_owned=member.key in attacker_owned)
+        return store.incidents.by_id_prefix(record.id)
 
 
-def _has_no_other_use(store: Store, config: Config, record: IncidentRecord) -> bool:
-    """Return whether the incident's key is a domain that only the attacker seems to use.
+def _apply(
+    store: Store, model: Model, record: IncidentRecord, now: int, *, is_attacker_owned: bool
+) -> None:
+    """Store the verdict in one key's record, and replace the key's baseline or exclusion."""
+    evidence = (incident := load_incident(store, record)).evidence
+    if evidence.queries and record.key[0] == DOMAIN:
+        store.incidents.save_subtrees(record.id, tunnel_subtrees(incident, model))
+    closed = record.closed or max(now, evidence.last_time // SECOND + 1)
+    first = min(
+        record.opened - record.opened % DAY_SECONDS, evidence.first_time // SECOND or FOREVER
+    )
+    verdict_baseline = exclusion = None
+    store.feedback.delete_verdict_baseline(record.verdict_baseline or 0)
+    store.feedback.include(record.exclusion or 0)
+    if record.verdict == "benign":
+        verdict_baseline = learn_from_verdict(
+            store, record.key, first - first % WINDOW_SECONDS, closed
+        )
+    else:
+        span = (0, FOREVER) if is_attacker_owned else (first, closed)
+        reason = f"{record.verdict}, {(record.parent or record.id)[:8]}"
+        exclusion = store.feedback.exclude(record.key, *span, reason)
+    store.incidents.save_verdict(
+        replace(record, closed=closed, verdict_baseline=verdict_baseline, exclusion=exclusion)
+    )
+
+
+def _without_other_use(store: Store, config: Config, keys: list[bytes]) -> set[bytes]:
+    """Return the keys that are domains which only the attacker seems to use.
 
     Such a domain is excluded from training for ever. For a client or a shared domain, only the time
     of the incident is excluded.
     """
-    if (key := record.key)[0] != DOMAIN:
-        return False
-    model = store.models.load(store.models.active_decision().generation)
-    if key.hex() in model.learning.to_review:
-        return True
-    key_incidents = [(other, load_incident(store, other)) for other in store.incidents.of_key(key)]
-    return not SharedNames(store, config, {key: key_incidents}).why(key[1:])
+    incidents = {
+        key: [(record, load_incident(store, record)) for record in store.incidents.of_key(key)]
+        for key in keys
+        if key[0] == DOMAIN
+    }
+    if not incidents:
+        return set()
+    to_review = store.models.load(store.models.active_decision().generation).learning.to_review
+    shared = SharedNames(store, config, incidents)
+    return {key for key in incidents if key.hex() in to_review or not shared.why(key[1:])}

@@ -136,6 +136,16 @@ class EvidenceCollector:
         """
         return self._update(self._collections[key_hash], NEVER)
 
+    def catch_up(self, until: int) -> None:
+        """Count all keys' rows from before a time, but move only full pages into the evidence."""
+        for cursor in (self._batch, *(each.after_trigger for each in self._collections.values())):
+            self._count(cursor, min(until, self._judged_until))
+
+    def looks_shared(self, client: str, time: int) -> bool:
+        """Return whether many hosts seem to use an address, which is in hex, at a time."""
+        address = bytes.fromhex(client)
+        return bool(why_shared(address, self._role_of(address), self._lookback.recent(time)))
+
     def describe_clients(self, evidence: Evidence, time: int | None) -> None:
         """Give the main clients their roles, and mark the addresses that many hosts share.
 

@@ -1,7 +1,8 @@
 """Keep recent queries, so that a new incident's evidence can show what led up to it.
 
 All queries of the last few minutes are kept, in the batches that they came in. The queries of keys
-that are near their threshold are kept for a day.
+that are near their threshold are kept for a day, as are costly new names under new, unlisted
+domains, since a few dozen of those open an incident.
 """
 
 from bisect import bisect_left
@@ -16,6 +17,7 @@ import numpy as np
 from dnsguard.core.batch import ANSWER, FORWARDED, Batch, Queries
 from dnsguard.core.keys import CLIENT, DOMAIN, KEY_KINDS
 from dnsguard.core.rows import joined_rows, rows_at
+from dnsguard.core.tiers import UNLISTED
 from dnsguard.core.times import DAY_SECONDS, NEVER, SECOND, WINDOW_SECONDS
 from dnsguard.features.meter.charge import Charges
 from dnsguard.features.qname import NameRows
@@ -30,6 +32,7 @@ _FILTER_SIZE = 2**14
 # If a key's threshold is above this many bytes, only its queries for new names are kept for a day,
 # because its repeated queries are too many.
 _BUSY_THRESHOLD = 10_000
+_COSTLY_NAME_BYTES = 6  # An everyday host name, such as `www`, costs less.
 _NEAR_THRESHOLD, _COLLECTED = 1, 2
 
 
@@ -108,7 +111,8 @@ class _BoundedBuffer:
         batch's text.
         """
         while self.pieces and (
-            self.pieces[0].times[-1] < before - self._age or self._rows > self._most_rows
+            self.pieces[0].times[-1] < before - self._age
+            or self._rows - len(self.pieces[0]) >= self._most_rows
         ):
             dropped = self.pieces.popleft()
             self._rows, self.complete_from = self._rows - len(dropped), int(dropped.times[-1]) + 1
@@ -170,6 +174,9 @@ def _select_rows(
                 mark |= (charge["day_bytes"] > threshold) & (
                     (threshold < _BUSY_THRESHOLD) | (charge["burst"] > 0)
                 )
+        domain = charges[2 * index + DOMAIN]
+        if domain["slot"] and domain["baseline_row"] == -1 - UNLISTED:
+            mark |= (domain["burst"] > 0) & (domain["bytes"] >= _COSTLY_NAME_BYTES)
         selection.near_threshold[1 + near_threshold] = selection.collected[1 + collected] = index
         # A key whose evidence is being collected must not crowd out the other keys' rows.
         near_threshold, collected = (
@@ -244,6 +251,13 @@ class LookbackBuffer:
         )
 
     def recent(self, time: int) -> list[ChargedRows]:
-        """Return the kept rows of all keys from the `RECENT_SECONDS` before `time`."""
-        start = time - RECENT_SECONDS * SECOND
-        return [part for piece in self._recent.pieces if len(part := piece.between(start, time))]
+        """Return the latest rows of all keys from the `RECENT_SECONDS` before `time`.
+
+        The rows are fewer than the buffer keeps, so they do not depend on the batches' sizes.
+        """
+        start, room, parts = time - RECENT_SECONDS * SECOND, _RECENT_ROWS * 3 // 4, []
+        for piece in reversed(self._recent.pieces):
+            if room and len(part := piece.between(start, time)):
+                parts.append(part[max(len(part) - room, 0) :])
+                room -= len(parts[-1])
+        return parts
