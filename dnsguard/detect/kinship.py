@@ -11,7 +11,10 @@ _MIN_DATA_BYTES, _MIN_LABEL_BYTES = 14, 16
 _PREFIX_BYTES = 8
 _MIN_DISTINCT_BYTES = 5  # Padding and a counter's leading zeros are no mark.
 # Reverse zones are neighbours within an IPv4 /16 or an IPv6 /32, which take this many labels.
-_NEIGHBOURHOOD_LABELS = {(b"in-addr", b"arpa"): 4, (b"ip6", b"arpa"): 10}
+_NEIGHBOURHOOD_LABELS: dict[tuple[bytes, ...], int] = {
+    (b"in-addr", b"arpa"): 4,
+    (b"ip6", b"arpa"): 10,
+}
 
 
 def kinship_marks(domain: bytes, name: bytes) -> list[bytes]:

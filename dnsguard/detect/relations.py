@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 
 from dnsguard.core.keys import CLIENT, client_key
-from dnsguard.core.times import SECOND, WINDOW_SECONDS
+from dnsguard.core.times import HOUR_SECONDS, SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import CLIENT_NEW_BYTES_A_DOMAIN
 from dnsguard.detect.incident import Incident
 from dnsguard.detect.kinship import kinship_marks
@@ -59,7 +59,8 @@ class Relations:
         # A shared address that was flagged for new names takes the first domain that explains it.
         own = self._incidents.get(client_key(bytes.fromhex(host)))
         is_unexplained = own and own.is_of_new_names and not (own.parent or own.children)
-        return own if is_unexplained and self.recent.get(host, incident.key) else None
+        is_soon = own and incident.opened < own.opened + HOUR_SECONDS * SECOND
+        return own if is_unexplained and is_soon and self.recent.get(host, incident.key) else None
 
     def rotated_domains(self, client: Incident, parent: Incident, time: int) -> list[RecentDomain]:
         """Return the domains over which a flagged client rotates, which belong in `parent`."""
@@ -68,7 +69,8 @@ class Relations:
             return domains
         groups, members = kin_groups(domains), set(parent.domain_keys)
         if not members:
-            return next((group for group in groups if len(group) > 1), [])
+            least = 0 if time == client.opened else CLIENT_NEW_BYTES_A_DOMAIN
+            return next((g for g in groups if len(g) > 1 and weight_of(g) > least), [])
         return [d for group in groups if any(d.key in members for d in group) for d in group]
 
     def _rotation(self, client: Incident, time: int) -> list[RecentDomain]:

@@ -111,7 +111,9 @@ def _key_sentence(incident: Incident, *, at_trigger: bool, why: str = "") -> str
     usual = trigger.baseline[feature]
     against = f"its baseline is {bytes_text(usual)} {span}" if usual else "it has no baseline"
     amount = f"{bytes_text(trigger.features[feature])} {span}"
-    if evidence.queries and not at_trigger:
+    # A client's own total can be less than the new names that it was flagged for.
+    is_short = trigger.is_of_new_names and evidence.total < trigger.features[feature]
+    if evidence.queries and not at_trigger and not (is_short and incident.key[0] == CLIENT):
         seconds = max((evidence.last_time - evidence.first_time) / SECOND, 1)
         amount = f"{bytes_text(evidence.total)} in {duration_text(seconds)}"
     return f"{_subject(incident)} were charged {amount}, and {against}{why}."

@@ -14,6 +14,8 @@ from dnsguard.daemon.persistence import Persistence
 from dnsguard.detect import tracker
 from dnsguard.detect.kinship import kinship_marks
 from dnsguard.evaluate.pcap_writer import write_capture
+from dnsguard.model.model import Model, Rule
+from dnsguard.model.views import View
 from dnsguard.outputs.ecs import event_line, incident_event
 from dnsguard.pipeline import Pipeline
 from dnsguard.store.recorder import HistoryRecorder
@@ -163,8 +165,11 @@ def test_kinship(first, second, are_kin):
 
 @pytest.mark.parametrize("background", [[], browsing(300)], ids=["host", "gateway"])
 def test_a_reverse_sweep_is_one_incident(background):
-    found = events([*background, *sweep(256)])
-    assert len(domains_by_incident(found)) == 1
+    strict = Model((Rule(View("domain-24h", "domain", DAY), 10, 10),))  # It flags every zone.
+    found = events([*background, *sweep(256)], model=strict)
+    (closed,) = (e for e in found if e["event"]["action"] == "incident-closed")
+    assert closed["dnsguard"]["domain_count"] == 256
+    assert len(found) < 40
 
 
 def test_a_storm_is_one_incident_with_few_and_small_events():
