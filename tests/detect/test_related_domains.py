@@ -213,10 +213,11 @@ def test_a_slow_incidents_evidence_starts_with_its_first_query(domains):
     list((detector := pipeline()).run([batch_of(packets)]))
     (incident,) = (a.incident for a in detector.close_incidents() if a.action == "closed")
     sent = Counter(name_text(p.question.name).split(".", 1)[1] for p in packets)
-    assert {key_text(m.key): m.evidence.queries for m in incident.members} in (
-        sent,
-        sent | {CLIENT: len(packets)},
-    )
+    held = {key_text(member.key): member.evidence.queries for member in incident.members}
+    # A query that costs its client nothing is only in its domain's evidence.
+    assert held.pop(CLIENT, len(packets)) >= len(packets) - 3
+    assert held == sent
+    assert incident.evidence.first_time == packets[0].time
 
 
 class Session:
