@@ -41,7 +41,7 @@ def mixed():
 def test_other_batches_change_nothing(mixed, draw, size):
     model = replace(TIGHT, draw=draw)
     alerts = list(pipeline(model).run([mixed]))
-    assert len({alert.incident.trigger.view for alert in alerts}) > 1
+    assert len({m.trigger.view for alert in alerts for m in alert.incident.members}) > 1
     assert told(pipeline(model).run(mixed.slices(size))) == told(alerts)
     assert windows_of(mixed.slices(size)) == windows_of([mixed])
 
@@ -92,7 +92,8 @@ def test_only_the_excess_over_a_baseline_counts():
 
 def test_keys_are_flagged_at_their_probability_with_one_draw_for_all_looks():
     domains = [f"domain{number}.com" for number in range(1000)]
-    batch = batch_of(p for domain in domains for p in tunnel(domain, 10, gap=100)).sorted_by_time()
+    own = (tunnel(d, 10, gap=100, client=f"10.0.{n >> 8}.{n & 255}") for n, d in enumerate(domains))
+    batch = batch_of(packet for packets in own for packet in packets).sorted_by_time()
     model = Model((Rule(SIX_HOURS, 200, 200), Rule(DAY, 200, 200)))
     run = pipeline(model)
     flagged = [alert.key for alert in run.run([batch])]

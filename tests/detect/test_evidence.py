@@ -98,8 +98,8 @@ def test_many_incidents_that_come_and_go_each_keep_their_own_evidence(size):
         packet
         for n, (domain, count) in enumerate(counts.items())
         for packet in (
-            *tunnel(domain, 60, n * DAY // 2),
-            *tunnel(domain, count - 60, n * DAY // 2 + 9, 60, seed=1),
+            *tunnel(domain, 60, n * DAY // 2, client=f"10.0.0.{n}"),
+            *tunnel(domain, count - 60, n * DAY // 2 + 9, 60, seed=1, client=f"10.0.0.{n}"),
         )
     ]
     closed = [e for e in events(packets, size) if e["event"]["action"] == "incident-closed"]
@@ -230,7 +230,7 @@ def test_pseudonyms_replace_every_client_and_keep_roles():
         *(query(n, "a.com", server=RESOLVER, option=bytes([n]) * 200) for n in range(30)),
     ]
     found = events(packets, config=config)
-    assert {e["dnsguard"]["incident"]["key"] for e in found} == {"domain", "client"}
+    assert ("escalated", "client") in story(found)
     assert "192.168" not in "".join(map(event_line, found))
     assert len({e["source"]["ip"] for e in found}) == 1
     assert evidence(found[0])["clients"][0]["role"] == "office"
