@@ -131,7 +131,7 @@ def _reason_clause(alert: Alert, record: IncidentRecord | None) -> str:
         return "; this domain has joined the incident" if alert.child else "; more domains joined"
     return {
         None: "",
-        "volume": "; that is ten times as much as when last reported, or more",
+        "volume": "; that is ten times as much as when last told, or more",
         "burst": "; a burst far above its earlier ones has come",
         "quiet": "; it is closed after a whole day with no flag",
         "verdict": f"; it is closed as {record and record.verdict}",
