@@ -11,16 +11,15 @@ from dnsguard.core.times import SECOND
 from dnsguard.core.windows import BURST, BYTES, FEATURES
 from dnsguard.detect.draws import Draws
 from dnsguard.model.model import Model, Rule
-from dnsguard.model.views import DEFAULT_VIEWS
 from dnsguard.outputs.ecs import incident_event
 from dnsguard.pipeline import Pipeline
 from dnsguard.store.store import Store
-from tests.helpers.support import SECRET, batch_of, pipeline, windows_of
+from tests.helpers.support import SECRET, VIEWS, batch_of, pipeline, windows_of
 from tests.helpers.traffic import MIDNIGHT, name, query, site, tunnel
 
-SHORT, SIX_HOURS, DAY = DEFAULT_VIEWS[:3]
+SHORT, SIX_HOURS, DAY = (VIEWS[f"domain-{span}"] for span in ("20s", "6h", "24h"))
 TIGHT = Model(
-    (Rule(SHORT, 100, 1000), Rule(SIX_HOURS, 100, 1000), Rule(DEFAULT_VIEWS[4], 300, 300))
+    (Rule(SHORT, 100, 1000), Rule(SIX_HOURS, 100, 1000), Rule(VIEWS["client-6h"], 300, 300))
 )
 EXAMPLE = domain_key(name("example.com"))
 

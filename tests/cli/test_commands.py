@@ -11,7 +11,7 @@ import pytest
 from dnsguard.evaluate.pcap_writer import write_capture
 from tests.helpers.lab import DNSGUARD
 from tests.helpers.support import ROOT, json_lines, openings, real_files, refusal, run
-from tests.helpers.traffic import query, site, tunnel
+from tests.helpers.traffic import ANTIVIRUS, query, site, tunnel
 
 IODINE = ROOT / "pcaps" / "iodine.pcap"
 
@@ -51,11 +51,11 @@ def test_windows_of_a_long_view_add_up_the_short_ones(site_day):
             csv.DictReader(io.StringIO(run("windows", site_day, *options).stdout), delimiter="\t")
         )
 
-    short = [float(row["bytes"]) for row in table() if row["domain"] == "antivirus.net"]
+    short = [float(row["bytes"]) for row in table() if row["domain"] == ANTIVIRUS]
     long = [
         row
         for row in json_lines("windows", site_day, "--view", "domain-6h")
-        if row["domain"] == "antivirus.net"
+        if row["domain"] == ANTIVIRUS
     ]
     assert [row["queries"] for row in long] == [360] * 4
     assert sum(row["bytes"] for row in long) == pytest.approx(sum(short), rel=1e-4)
@@ -81,14 +81,14 @@ def test_a_trained_model_catches_a_slow_leak_that_the_starter_misses(trained_sta
 
     assert caught() == set()
     assert ("slow.com", "192.168.1.77") in caught("--state", trained_state)
-    assert "antivirus.net" not in dict(caught("--state", trained_state))
+    assert ANTIVIRUS not in dict(caught("--state", trained_state))
 
 
 def test_model_show(trained_state):
     (facts,) = json_lines("model", "show", "--state", trained_state)
     assert (facts["incidents_per_day"], facts["learning"], facts["degraded"]) == (5, True, False)
     assert [view["name"] for view in facts["waiting_views"]] == ["domain-24h", "client-24h"]
-    assert facts["widest_covers"][0]["domain"] == "antivirus.net"
+    assert facts["widest_covers"][0]["domain"] == ANTIVIRUS
     sizes = [facts[f"{kind}_bytes_per_day"] for kind in ("leak_bound", "ramping", "certain")]
     assert sizes == sorted(sizes)
     assert facts["new_client_bytes_per_day"] <= facts["ordinary_client_bytes_per_day"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.helpers.support import ROOT, json_lines, refusal, run
+from tests.helpers.traffic import ANTIVIRUS
 
 SAMPLE = ROOT / "pcaps" / "iodine.pcap"
 
@@ -60,11 +61,19 @@ def test_a_file_that_is_no_model_is_refused(trained_state, tmp_path):
 
 def test_a_baseline_under_review_can_be_excluded_by_any_name_below_it(trained_state):
     first = shown(trained_state)["baselines_to_review"][0]
-    assert (first["domain"], first["clients"]) == ("antivirus.net", ["192.168.1.10"])
-    run("model", "exclude", "AV.Antivirus.NET.", "--reason", "A tunnel.", "--state", trained_state)
+    assert (first["domain"], first["clients"]) == (ANTIVIRUS, ["192.168.1.10"])
+    run(
+        "model",
+        "exclude",
+        f"AV.{ANTIVIRUS.title()}.",
+        "--reason",
+        "A tunnel.",
+        "--state",
+        trained_state,
+    )
     facts = shown(trained_state)
-    assert facts["exclusions"] == ["Exclusion 1: antivirus.net (A tunnel.)."]
-    assert "antivirus.net" not in str([facts["baselines_to_review"], facts["widest_covers"]])
+    assert facts["exclusions"] == [f"Exclusion 1: {ANTIVIRUS} (A tunnel.)."]
+    assert ANTIVIRUS not in str([facts["baselines_to_review"], facts["widest_covers"]])
 
 
 @pytest.mark.parametrize(

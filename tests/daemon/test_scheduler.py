@@ -9,7 +9,7 @@ from dnsguard.daemon import scheduler
 from dnsguard.store.store import Store
 from tests.helpers.lab import wait_for
 from tests.helpers.support import run
-from tests.helpers.traffic import MIDNIGHT, name
+from tests.helpers.traffic import ANTIVIRUS, MIDNIGHT, name
 
 NOON, NEXT_DAY = MIDNIGHT + 43_200, MIDNIGHT + 86_400
 
@@ -40,8 +40,8 @@ def test_it_follows_commands_from_another_process(store):
     assert retrainer.poll(config, NOON).generation == 1
     assert retrainer.poll(config, NOON) is None
 
-    run("model", "exclude", "antivirus.net", "--state", store.folder)
-    assert domain_key(name("antivirus.net")) not in retrainer.poll(config, NOON).keys
+    run("model", "exclude", ANTIVIRUS, "--state", store.folder)
+    assert domain_key(name(ANTIVIRUS)) not in retrainer.poll(config, NOON).keys
     wait_for(lambda: retrainer.poll(config, NOON) or retrainer.outcomes.total(), 120)
     assert (retrainer.outcomes["refused"], store.model().generation) == (1, 1)
 

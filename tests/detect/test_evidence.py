@@ -11,6 +11,7 @@ from dnsguard.config import Config
 from dnsguard.config.allowances import Allowance
 from dnsguard.core.batch import HAS_RCODE
 from dnsguard.core.names import wire_name
+from dnsguard.core.windows import FEATURES
 from dnsguard.detect import tracker
 from dnsguard.evaluate.pcap_writer import Question, write_capture
 from dnsguard.model.model import Model, Rule
@@ -40,7 +41,8 @@ def certain_at(domain_bytes, client_bytes=1e9):
         Rule(View(f"{key}-24h", key, DAY), size / 8, size / 8)
         for key, size in (("domain", domain_bytes), ("client", client_bytes))
     )
-    return Model(tuple(rules), keys=[b"\0" + name("known.com")], baselines=np.ones((1, 2, 6), "f4"))
+    baselines = np.ones((1, 2, len(FEATURES)), "f4")
+    return Model(tuple(rules), keys=[b"\0" + name("known.com")], baselines=baselines)
 
 
 def test_the_evidence_is_that_of_the_queries():

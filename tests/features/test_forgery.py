@@ -7,8 +7,7 @@ import pytest
 from dnsguard.core.keys import client_key, domain_key
 from dnsguard.ingest.order.dedup import MAX_FORWARDS
 from dnsguard.model.model import Model, Rule
-from dnsguard.model.views import DEFAULT_VIEWS
-from tests.helpers.support import batch_of, pipeline, total
+from tests.helpers.support import VIEWS, batch_of, pipeline, total
 from tests.helpers.traffic import CLIENT, RESOLVER, address, name, query, tunnel
 
 EXAMPLE, THE_CLIENT = domain_key(name("example.com")), client_key(address(CLIENT))
@@ -70,9 +69,8 @@ def test_a_response_between_two_ports_53_is_charged_if_it_can_leave(server, is_c
 
 
 def test_an_open_incident_excuses_a_client_only_for_what_the_domain_is_charged():
-    views = {view.name: view for view in DEFAULT_VIEWS}
-    client_rule = Rule(views["client-6h"], 1000, 1000)
-    model = Model((Rule(views["domain-20s"]), client_rule), baseline_multiple=3)
+    client_rule = Rule(VIEWS["client-6h"], 1000, 1000)
+    model = Model((Rule(VIEWS["domain-20s"]), client_rule), baseline_multiple=3)
     names = list(tunnel("example.com", 2000, server=OUTSIDE))
     assert [alert.key for alert in opened(names, model)] == [EXAMPLE]
     source = random.Random(0)

@@ -21,6 +21,8 @@ from dnsguard.features.meter.cost import END_PROBABILITY
 from dnsguard.features.qname import NameParser
 from dnsguard.features.tables import FeatureTables
 from dnsguard.jit.hashmap import HashMap
+from dnsguard.model.model import Model
+from dnsguard.model.thresholds import constant_thresholds
 from tests.helpers import reference
 from tests.helpers.support import SECRET, batch_of
 from tests.helpers.traffic import CLIENT, MIDNIGHT, RESOLVER, address, name, query
@@ -36,7 +38,8 @@ class Bench:
         self.site = ChargeConfig(
             network_rows([]),
             HashMap(nothing, nothing),
-            np.full(2, np.inf),
+            constant_thresholds(Model(()), np.inf),
+            np.zeros(0, np.uint8),
             0,
             0,
             np.zeros(0, USAGE_ROW),

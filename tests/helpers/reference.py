@@ -198,3 +198,29 @@ def evictions(charges, size):
                 min((way for way in ways if way[0] != spared), key=lambda w: w[2])[::2] = key, 0
         next(way for way in ways if way[0] == key)[2] += amount
     return {way[0] for way in ways}
+
+
+def new_bytes(new_names):
+    """The `new_bytes` of the domain and of the client after each new name, or 0 if it adds none.
+
+    A new name is (seconds, domain, client, bytes, whether the domain counts for its client).
+    """
+    asked, runs, found = defaultdict(list), {}, []
+
+    def decayed(amounts, now):
+        return sum(amount * math.exp((then - now) / 3600) for then, amount in amounts)
+
+    for now, domain, client, amount, counts_for_client in new_names:
+        asked[domain, client].append((now, amount))
+        if decayed([(then, 1) for then, _ in asked[domain, client]], now) < 2.5:
+            found.append((0, 0))
+            continue
+        runs[domain, client] = now, decayed(asked[domain, client], now), counts_for_client
+        of_domain = [(then, size) for (d, _), (then, size, _) in runs.items() if d == domain]
+        of_client = [
+            (then, min(size, 250))
+            for (_, c), (then, size, counts) in runs.items()
+            if c == client and counts
+        ]
+        found.append((decayed(of_domain, now), decayed(of_client, now) * counts_for_client))
+    return found

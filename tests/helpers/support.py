@@ -10,16 +10,18 @@ import pytest
 
 from dnsguard.config import Config
 from dnsguard.core.batch import Batch
-from dnsguard.core.windows import FEATURES
+from dnsguard.core.windows import BYTES, FEATURES, PEAKS
 from dnsguard.evaluate.pcap_writer import write_capture
 from dnsguard.ingest.files.inputs import Inputs
 from dnsguard.model.model import STARTER_PATH, Model
+from dnsguard.model.views import DEFAULT_VIEWS
 from dnsguard.outputs.queries import query_lines
 from dnsguard.pipeline import Pipeline
 from tests.helpers.lab import DNSGUARD
 
 ROOT = Path(__file__).parents[2]
 SECRET = b"a secret for tests"
+VIEWS = {view.name: view for view in DEFAULT_VIEWS}
 REAL_DATA = Path(os.environ.get("DNSGUARD_TEST_DATA", ROOT.parent / "shared" / "data"))
 
 
@@ -116,8 +118,14 @@ def total(packets, key, feature="bytes", **options):
         for _, found, features, _ in windows_of([batch], **options)
         if found == key
     ]
-    return max(values) if feature == "burst" else sum(values)
+    return max(values) if feature in FEATURES[PEAKS] else sum(values)
 
 
 def in_random_case(text, source):
     return "".join(source.choice([letter, letter.upper()]) for letter in text)
+
+
+def baseline_of(model, key, view):
+    """Return a key's baseline of bytes in the view of this name, or 0 if it has none."""
+    rule = [rule.view.name for rule in model.rules].index(view)
+    return model.baselines_at(rule, model.rows_of([key]))[0, BYTES]

@@ -11,6 +11,8 @@ from dnsguard.evaluate.pcap_writer import Packet, Question
 
 MIDNIGHT = 1_767_571_200  # 2026-01-05, UTC.
 CLIENT, RESOLVER = "192.168.1.10", "192.168.1.53"
+# The packaged ranking has these among its top 10,000, so the starter lets them be chatty.
+LISTED, ANTIVIRUS = "wikipedia.org", "sophosxl.net"
 
 
 def address(text):
@@ -34,7 +36,7 @@ def tunnel(domain, count, start=0.0, gap=0.1, size=30, seed=0, **options):
         yield query(start + step * gap, f"{label}.{domain}", **options)
 
 
-def site(hours, start_hour=0, seed=0):
+def site(hours, start_hour=0, seed=0, antivirus=ANTIVIRUS):
     """Popular domains, a long tail, an antivirus, and new domains of heavy-tailed sizes."""
     source, packets = random.Random(seed), []
     clients = [f"192.168.1.{host}" for host in range(10, 30)]
@@ -45,7 +47,7 @@ def site(hours, start_hour=0, seed=0):
             host = source.choice(["www", "api", "cdn", "img"])
             when = start + source.uniform(0, 3600)
             packets.append(query(when, f"{host}.site{rank}.com", source.choice(clients)))
-        packets += tunnel("av.antivirus.net", 60, start, gap=60, size=20, seed=hour)
+        packets += tunnel(f"av.{antivirus}", 60, start, gap=60, size=20, seed=hour)
         for number in range(8):
             count = min(int(2 * source.paretovariate(1.1)), 300)
             domain, when = f"new-{seed}-{hour}-{number}.org", start + source.uniform(0, 1800)

@@ -30,7 +30,7 @@ from tests.helpers.support import (
     run,
     windows_of,
 )
-from tests.helpers.traffic import CLIENT, name, query, site, tunnel
+from tests.helpers.traffic import ANTIVIRUS, CLIENT, name, query, site, tunnel
 
 LINE = f"{NOON:.6f}\t192.0.2.7\tK3.example.com\t16\n"
 IN_UTC = os.environ | {"TZ": "UTC"}
@@ -149,7 +149,7 @@ def test_telemetry_gets_a_baseline_and_causes_no_look_up(trained_state, tmp_path
     )
     path = os.pathsep.join([str(tmp_path), *sys.path])
     arguments = "replay", tmp_path / "input", "--state", trained_state, "--seed", 1
-    assert "antivirus.net" not in run(*arguments, env=os.environ | {"PYTHONPATH": path}).stdout
+    assert ANTIVIRUS not in run(*arguments, env=os.environ | {"PYTHONPATH": path}).stdout
 
 
 def test_an_event_names_its_client_its_domain_and_a_query(tmp_path):

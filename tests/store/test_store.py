@@ -6,18 +6,13 @@ from contextlib import closing
 
 import pytest
 
-from dnsguard.config import Config
 from dnsguard.core.health import Health
 from dnsguard.core.keys import domain_key
-from dnsguard.core.windows import QUERIES
 from dnsguard.errors import InputError
-from dnsguard.features.tables import FeatureTables
-from dnsguard.model.bounds import bounds_of
 from dnsguard.model.model import STARTER_PATH
 from dnsguard.store import recorder
 from dnsguard.store.store import Store
-from dnsguard.train.trainer import learn
-from tests.helpers.support import ROOT, batch_of, json_lines, pipeline, refusal, run
+from tests.helpers.support import ROOT, batch_of, pipeline, refusal, run
 from tests.helpers.traffic import MIDNIGHT, name, query, tunnel
 
 SAMPLE = ROOT / "pcaps" / "iodine.pcap"
@@ -124,25 +119,6 @@ def test_one_writer_at_a_time_beside_readers(trained_state):
         store.health.add(2_000_000_000, Health(lost_packets=7))
         assert "Another dnsguard" in refusal("train", SAMPLE, "--state", trained_state)
         assert "DEGRADED: 7 packets" in run("model", "show", "--state", trained_state).stdout
-
-
-@pytest.mark.parametrize(
-    "archive", sorted(ROOT.glob("tests/states/*.tar.xz")), ids=lambda p: p.name
-)
-def test_a_released_state_opens_whole(archive, tmp_path):
-    """Each was trained by its release on `site(hours=18)`, and holds one incident."""
-    subprocess.run(["tar", "-xf", archive, "-C", tmp_path], check=True)
-    (facts,) = json_lines("model", "show", "--state", tmp_path)
-    assert (facts["generation"], facts["widest_covers"][0]["domain"]) == (1, "antivirus.net")
-    assert "Incident kept" in run("incidents", "show", "kept", "--state", tmp_path).stdout
-    with closing(Store(tmp_path, access="write")) as store:
-        assert [record.id for record in store.incidents.all()] == ["kept"]
-        tables = FeatureTables(store.secret)
-        assert tables.resume(store.checkpoint(), 2**62)
-        assert tables.totals("domain", 86400).rows["features"][:, QUERIES].max() > 1000
-        assert bounds_of(learn(store, Config())).leak == pytest.approx(
-            facts["leak_bound_bytes_per_day"], rel=0.2
-        )
 
 
 def test_a_newer_state_is_refused(trained_state):

@@ -9,27 +9,19 @@ from dnsguard.config import Config
 from dnsguard.config.defences import Defences
 from dnsguard.core.keys import client_key, domain_key
 from dnsguard.core.times import DAY_SECONDS
-from dnsguard.core.windows import BYTES
 from dnsguard.model.bounds import bounds_of
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.timeline import Timeline, delete_unused_history
-from dnsguard.train import calibration
 from dnsguard.train.promotion import PromotionTest, retrain
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
 from dnsguard.train.verdict_baselines import learn_from_verdict
-from tests.helpers.support import batch_of, pipeline
-from tests.helpers.traffic import CLIENT, MIDNIGHT, address, name, query, site, tunnel
+from tests.helpers.support import baseline_of, batch_of, pipeline
+from tests.helpers.traffic import ANTIVIRUS, CLIENT, MIDNIGHT, address, name, query, site, tunnel
 
 DAY = DAY_SECONDS
 SHORT = Config(learning_hours=72, history_days=4)
 HOSTILE = ["192.168.9.1", "192.168.9.2", "192.168.9.3"]
-
-
-@pytest.fixture(autouse=True)
-def _no_nets(monkeypatch):
-    """They take seconds each, and only add to what is tested here."""
-    monkeypatch.setattr(calibration, "_MIN_NET_FALSE_POSITIVES", float("inf"))
 
 
 @functools.cache
@@ -51,7 +43,7 @@ def leak(store, config=SHORT):
 
 def baseline(model, domain):
     """Of a day."""
-    return model.baselines_at(2, model.rows_of([domain_key(name(domain))]))[0, BYTES]
+    return baseline_of(model, domain_key(name(domain)), "domain-24h")
 
 
 def incidents(store, packets, config=SHORT):
@@ -78,12 +70,12 @@ def junk(day, count, queries, clients=HOSTILE, size=30):
 def test_baselines_stop_growing_with_the_periods_last_hour(store):
     record(store, days(0, 3))
     before = learn(store, SHORT)
-    grooming = [*tunnel("antivirus.net", 9000, 3 * DAY, 60), *tunnel("late.com", 9000, 3 * DAY, 60)]
+    grooming = [*tunnel(ANTIVIRUS, 9000, 3 * DAY, 60), *tunnel("late.com", 9000, 3 * DAY, 60)]
     record(store, days(3, 8), grooming)
     delete_unused_history(store, SHORT)
     after, undefended = learn(store, SHORT), learn(store, without(fixed_baselines=False))
     assert not before.learning.is_learning
-    assert baseline(after, "antivirus.net") == baseline(before, "antivirus.net") > 20_000
+    assert baseline(after, ANTIVIRUS) == baseline(before, ANTIVIRUS) > 20_000
     assert baseline(after, "late.com") == 0 < baseline(undefended, "late.com")
     assert Timeline.from_store(store, SHORT).seconds(MIDNIGHT + 3 * DAY, MIDNIGHT + 5 * DAY) == 0
 
@@ -252,9 +244,9 @@ def test_an_exercise_can_be_excluded_afterwards(store, what):
     store.feedback.exclude(key.get(what), *span, "")
     model = learn(store, SHORT)
     assert baseline(model, "red.com") == 0 < baseline(taught, "red.com")
-    his = [m.baselines_at(5, m.rows_of([key["client"]]))[0, BYTES] for m in (model, taught)]
+    his = [baseline_of(m, key["client"], "client-24h") for m in (model, taught)]
     assert his[0] < 1000 < 50_000 < his[1]
-    assert baseline(model, "antivirus.net") > 20_000
+    assert baseline(model, ANTIVIRUS) > 20_000
 
 
 def test_later_hours_make_up_for_excluded_ones(store):

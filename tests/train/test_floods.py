@@ -11,22 +11,20 @@ from dnsguard.daemon.persistence import Persistence
 from dnsguard.render.model_facts import summary
 from dnsguard.store import recorder
 from dnsguard.store.recorder import HistoryRecorder
-from dnsguard.train import calibration
 from dnsguard.train.dataset import HistoryReader
 from dnsguard.train.promotion import retrain
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
 from tests.helpers.support import batch_of, pipeline
-from tests.helpers.traffic import MIDNIGHT, name, query, site, tunnel
+from tests.helpers.traffic import ANTIVIRUS, MIDNIGHT, name, query, site, tunnel
 
-KNOWN = domain_key(name("antivirus.net"))
+KNOWN = domain_key(name(ANTIVIRUS))
 LIMIT = 4000  # An hour of `site` has about 1,300 windows.
 
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
     monkeypatch.setattr(recorder, "MAX_WINDOWS_AN_HOUR", LIMIT)
-    monkeypatch.setattr(calibration, "_MIN_NET_FALSE_POSITIVES", float("inf"))
 
 
 def record(store, *parts):

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import subprocess
 from contextlib import closing
 from dataclasses import replace
 
@@ -18,20 +17,14 @@ from dnsguard.model.bounds import bounds_of
 from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import SECRET_BYTES, Store
 from dnsguard.store.timeline import delete_unused_history
-from dnsguard.train import calibration
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
-from tests.helpers.support import ROOT, batch_of, json_lines, pipeline, refusal, run
+from tests.helpers import released
+from tests.helpers.support import batch_of, json_lines, pipeline, refusal, run
 from tests.helpers.traffic import MIDNIGHT, name, site, tunnel
 
 ONE_DAY = Config(learning_hours=24, history_days=3)
 TUNNEL = domain_key(name("tunnel.com"))
-
-
-@pytest.fixture(autouse=True)
-def _no_nets(monkeypatch):
-    """They take seconds each, and only add to what is tested here."""
-    monkeypatch.setattr(calibration, "_MIN_NET_FALSE_POSITIVES", float("inf"))
 
 
 @functools.cache
@@ -60,9 +53,7 @@ def baselines(model):
 
 @pytest.fixture(scope="module")
 def in_order(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calibration, "_MIN_NET_FALSE_POSITIVES", float("inf"))
-        return trained(tmp_path_factory.mktemp("in-order") / "state", (0, 4))
+    return trained(tmp_path_factory.mktemp("in-order") / "state", (0, 4))
 
 
 @pytest.mark.parametrize(
@@ -120,13 +111,10 @@ def test_older_logs_still_join_a_period_that_is_not_over(store):
     assert learn(store, Config()).learning.history_hours == pytest.approx(48, abs=0.1)
 
 
-@pytest.mark.parametrize(
-    "archive", sorted(ROOT.glob("tests/states/*.tar.xz")), ids=lambda path: path.name
-)
+@released.each_archive
 def test_a_released_states_history_is_kept_from_repeats_and_from_older_logs(archive, tmp_path):
-    """Each was trained by its release on `site(hours=18)`."""
-    subprocess.run(["tar", "-xf", archive, "-C", tmp_path], check=True)
-    again = [packet for packet in site(18) if packet.time > (MIDNIGHT + 9 * 3600) * 10**9]
+    released.unpack(archive, tmp_path)
+    again = [packet for packet in released.traffic() if packet.time > (MIDNIGHT + 9 * 3600) * 10**9]
     older = [*day(-3), *tunnel("tunnel.com", 1000, -3 * DAY_SECONDS, 60)]
     with closing(Store(tmp_path, access="write")) as store:
         before = learn(store, Config())

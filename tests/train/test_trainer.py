@@ -7,8 +7,8 @@ from dnsguard.model.model import Model
 from dnsguard.train import baselines
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
-from tests.helpers.support import ROOT, batch_of, pipeline
-from tests.helpers.traffic import name, site, tunnel
+from tests.helpers.support import ROOT, VIEWS, batch_of, pipeline
+from tests.helpers.traffic import ANTIVIRUS, name, site, tunnel
 
 
 def taught(store, packets, config):
@@ -25,7 +25,7 @@ def false_alerts(store, model, config, packets):
 @pytest.mark.parametrize(
     ("hours", "start_hour", "waiting"),
     [
-        (10, 0, ["domain-20s", "domain-6h", "domain-24h", "client-20s", "client-6h", "client-24h"]),
+        (10, 0, list(VIEWS)),
         (18, 0, ["domain-24h", "client-24h"]),
         (18, 16, ["domain-24h", "client-24h"]),
         (72, 5, []),
@@ -85,4 +85,4 @@ def test_a_site_with_one_name_an_hour(store):
 def test_only_the_widest_baselines_are_kept(store, monkeypatch):
     monkeypatch.setattr(baselines, "MAX_BASELINES", 50)
     model = taught(store, site(18), Config())
-    assert (len(model.keys), domain_key(name("antivirus.net")) in model.keys) == (50, True)
+    assert (len(model.keys), domain_key(name(ANTIVIRUS)) in model.keys) == (50, True)

@@ -21,7 +21,7 @@ from dnsguard.store.store import Store
 from dnsguard.train.recording import record_history
 from tests.helpers.lab import wait_for
 from tests.helpers.support import ROOT, batch_of, json_lines, refusal, run
-from tests.helpers.traffic import CLIENT, MIDNIGHT, address, name, site, tunnel
+from tests.helpers.traffic import ANTIVIRUS, CLIENT, MIDNIGHT, address, name, site, tunnel
 
 HOSTILE = [
     b"<script>alert(1)</script>",
@@ -128,11 +128,12 @@ def traces(state, *needles):
 def test_forget_leaves_no_trace_in_any_file(following, trained_state, is_running):
     trained_state.rename(following.state)
     following.command("model", "exclude", "x.com", "--reason", f"For {CLIENT}.")
-    following.start().send([*tunnel("secret-host.kept.com", 400), *tunnel("antivirus.net", 3000)])
+    following.start().send([*tunnel("secret-host.kept.com", 400), *tunnel(ANTIVIRUS, 3000)])
     following.send(tunnel("other.kept.com", 400, client="192.168.1.100"))
     following.command("explain", "kept.com")
     if not is_running:
         following.kill()
+    label = ANTIVIRUS.partition(".")[0].encode()
     spellings = {
         CLIENT: [
             address(CLIENT),
@@ -140,7 +141,7 @@ def test_forget_leaves_no_trace_in_any_file(following, trained_state, is_running
             f'{CLIENT}"'.encode(),
             f"{CLIENT}.".encode(),
         ],
-        "antivirus.net": [b"antivirus", b"antivirus".hex().encode()],
+        ANTIVIRUS: [label, label.hex().encode()],
         "Secret-Host.kept.com": [b"secret-host", b"secret-host".hex().encode()],
     }
     for subject, needles in spellings.items():

@@ -13,7 +13,7 @@ from dnsguard.store.store import Store
 from dnsguard.triage.verdicts import give_verdict
 from tests.helpers.lab import DNSGUARD, wait_for
 from tests.helpers.support import refusal
-from tests.helpers.traffic import name, query, tunnel
+from tests.helpers.traffic import ANTIVIRUS, name, query, tunnel
 
 SYMBOLS = bytes.maketrans(b"abcdefghijklmnopqrstuvwxyz0123456789-", bytes(range(1, 38)))
 
@@ -80,27 +80,27 @@ def finish(process):
     ],
 )
 def test_no_other_command_writes_back_what_is_forgotten(trained_state, file, other):
-    assert traces(trained_state, "antivirus.net")
+    assert traces(trained_state, ANTIVIRUS)
     with paused(file, *other, "--state", trained_state):
-        forgetting = started("forget", "antivirus.net", "--state", trained_state)
+        forgetting = started("forget", ANTIVIRUS, "--state", trained_state)
     finish(forgetting)
-    assert traces(trained_state, "antivirus.net") == set()
+    assert traces(trained_state, ANTIVIRUS) == set()
     assert bool(traces(trained_state, "site1.com")) == ("site1.com" not in other)
 
 
 def test_a_writer_that_starts_meanwhile_waits_for_forget(trained_state, site_day):
-    with paused("checkpoint.npz", "forget", "antivirus.net", "--state", trained_state):
+    with paused("checkpoint.npz", "forget", ANTIVIRUS, "--state", trained_state):
         training = started("train", site_day, "--state", trained_state)
         assert training.poll() is None
     finish(training)
 
 
 def test_a_verdict_that_forget_overtakes_stores_nothing(following):
-    following.start().send(tunnel("antivirus.net", 80))
+    following.start().send(tunnel(ANTIVIRUS, 80))
     following.stop()
     with Store(following.state, access="edit") as store:
         (record,) = store.incidents.all()
-        following.command("forget", "antivirus.net")
+        following.command("forget", ANTIVIRUS)
         with pytest.raises(InputError, match="No incident"):
             give_verdict(store, Config(), record, "malicious", "", 0)
         assert store.feedback.exclusions() == []
@@ -150,7 +150,7 @@ def test_a_public_suffix_is_refused(trained_state, suffix):
 
 def test_a_running_daemon_drops_a_forgotten_baseline(following, trained_state):
     trained_state.rename(following.state)
-    following.start().command("forget", "antivirus.net")
+    following.start().command("forget", ANTIVIRUS)
     wait_for(lambda: following.log().count("Model 1 is active") > 1)
-    following.send(tunnel("antivirus.net", 80))
+    following.send(tunnel(ANTIVIRUS, 80))
     assert following.events("incident-opened")[0]["dnsguard"]["baseline"]["bytes"] == 0

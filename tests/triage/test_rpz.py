@@ -10,7 +10,7 @@ from dnsguard.store.feedback import FOREVER
 from dnsguard.store.store import Store
 from tests.helpers.stored import watch
 from tests.helpers.support import run
-from tests.helpers.traffic import query, tunnel
+from tests.helpers.traffic import ANTIVIRUS, query, tunnel
 
 pytestmark = pytest.mark.skipif(not shutil.which("named-checkzone"), reason="needs named-checkzone")
 
@@ -65,15 +65,15 @@ def test_a_domain_that_is_the_attackers_alone_is_blocked_whole_for_good(trained_
 
 def test_a_domain_that_the_site_uses_is_never_blocked_whole(trained_state):
     """The antivirus has one client, so the verdict ends its baseline."""
-    subtrees = {"t.site1.com", "t.antivirus.net"}
+    subtrees = {"t.site1.com", f"t.{ANTIVIRUS}"}
     packets = [packet for subtree in subtrees for packet in tunnel(subtree, 2000, 2 * DAY)]
-    packets += tunnel("av.antivirus.net", 400, 2 * DAY - 300, gap=60, size=20)
+    packets += tunnel(f"av.{ANTIVIRUS}", 400, 2 * DAY - 300, gap=60, size=20)
     watch(trained_state, packets, "malicious")
     assert zone_of(trained_state)[0] == subtrees
     expire_evidence(trained_state)
     assert zone_of(trained_state)[0] == subtrees
     run("forget", "t.site1.com", "--state", trained_state)
-    assert zone_of(trained_state)[0] == {"t.antivirus.net"}
+    assert zone_of(trained_state)[0] == {f"t.{ANTIVIRUS}"}
 
 
 def test_other_clients_protect_a_domain_before_it_has_a_baseline(tmp_path):

@@ -12,15 +12,13 @@ from dnsguard.core.keys import domain_key
 from dnsguard.core.times import HOUR_SECONDS, SECOND
 from dnsguard.ingest.order.backlog import SourceClock
 from dnsguard.model.model import Model, Rule
-from dnsguard.model.views import DEFAULT_VIEWS
 from dnsguard.store.store import Store
 from tests.helpers import traffic
 from tests.helpers.following import HEADER, zeek_line
 from tests.helpers.lab import wait_for
-from tests.helpers.support import batch_of, pipeline, windows_of
-from tests.helpers.traffic import MIDNIGHT, name, query, tunnel
+from tests.helpers.support import VIEWS, batch_of, pipeline, windows_of
+from tests.helpers.traffic import ANTIVIRUS, MIDNIGHT, name, query, tunnel
 
-VIEWS = {view.name: view for view in DEFAULT_VIEWS}
 SLOW = Model((Rule(VIEWS["domain-6h"], 100, 100),))  # An incident is certain at 800 B in 6 hours.
 EXAMPLE = domain_key(name("example.com"))
 
@@ -42,11 +40,11 @@ def openings(batches, model=None):
 
 def test_a_backlog_gives_the_windows_and_the_incidents_of_a_replay():
     packets = sorted([*traffic.site(hours=7), *tunnel("example.com", 300, 5000)])
-    ahead = [query(8 * HOUR_SECONDS, "www.antivirus.net")]
+    ahead = [query(8 * HOUR_SECONDS, f"www.{ANTIVIRUS}")]
     replayed = [batch_of(packets + ahead)]
 
     def domain_windows(batches):
-        found = (w for w in windows_of(batches) if w[1][0] == 0 and b"antivirus" not in w[1])
+        found = (w for w in windows_of(batches) if w[1][0] == 0 and name(ANTIVIRUS) not in w[1])
         return sorted((start, key, sorted(features.items())) for start, key, features, _ in found)
 
     assert domain_windows(in_turn((1, ahead), (2, packets))) == domain_windows(replayed)
