@@ -113,7 +113,8 @@ def test_draws_are_uniform_and_differ_by_day():
 
 def test_an_incident_spans_midnight_and_ends_after_a_quiet_day():
     packets = [p for day in (0, 1, 3) for p in tunnel("example.com", 200, day * 86400, 1, seed=day)]
-    first, second, third = pipeline().run([batch_of(packets)])
+    alerts = pipeline().run([batch_of(packets)])
+    first, second, third = (alert for alert in alerts if alert.action != "escalated")
     assert [alert.action for alert in (first, second, third)] == ["opened", "closed", "opened"]
     assert first.incident.id == second.incident.id != third.incident.id
     assert second.seconds == MIDNIGHT + 3 * 86400

@@ -119,6 +119,8 @@ class Baselines:
         if view.key == "domain" and len(days) >= _MIN_PROVISIONAL_DAYS:
             later = self._summary(view, days, is_later=True)[keys]
             is_provisional = (rows[:, _BLOCKS] == 0) & (later[:, _BLOCKS] >= _MIN_PROVISIONAL_DAYS)
+            # Later traffic must not raise the baseline that a verdict gave.
+            is_provisional &= ~np.isin(keys, self._verdict_keys)
             later[:, _BLOCKS] /= len(days)
             rows[is_provisional] = later[is_provisional]
         return Histories(

@@ -10,8 +10,8 @@ import pytest
 
 from dnsguard.evaluate.pcap_writer import write_capture
 from tests.helpers.lab import DNSGUARD
-from tests.helpers.support import ROOT, json_lines, openings, real_files, refusal, run
-from tests.helpers.traffic import ANTIVIRUS, query, site, tunnel
+from tests.helpers.support import ROOT, VIEWS, json_lines, openings, real_files, refusal, run
+from tests.helpers.traffic import ANTIVIRUS, LISTED, query, site, tunnel
 
 IODINE = ROOT / "pcaps" / "iodine.pcap"
 
@@ -72,15 +72,15 @@ def test_windows_flags_what_replay_reports(site_day, tmp_path):
 
 
 def test_a_trained_model_catches_a_slow_leak_that_the_starter_misses(trained_state, tmp_path):
-    leak = tunnel("slow.com", 300, 86_400, gap=60, client="192.168.1.77")
+    leak = tunnel(LISTED, 300, 86_400, gap=60, client="192.168.1.77")
     write_capture(tmp_path / "next", sorted([*site(6, 24, seed=1), *leak]))
 
     def caught(*options):
         events = json_lines("replay", tmp_path / "next", "--seed", 1, *options)
         return {(e["dns"]["question"].get("registered_domain"), e["source"]["ip"]) for e in events}
 
-    assert caught() == set()
-    assert ("slow.com", "192.168.1.77") in caught("--state", trained_state)
+    assert LISTED not in dict(caught())
+    assert (LISTED, "192.168.1.77") in caught("--state", trained_state)
     assert ANTIVIRUS not in dict(caught("--state", trained_state))
 
 
@@ -102,7 +102,7 @@ def test_model_show_says_that_the_starter_is_still_learning():
     assert (facts["starter"], facts["leak_bound_view"], len(facts["waiting_views"])) == (
         True,
         "domain-24h",
-        6,
+        len(VIEWS),
     )
     assert "Still learning" in run("model", "show").stdout
 

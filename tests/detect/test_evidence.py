@@ -241,7 +241,9 @@ def test_pseudonyms_replace_every_client_and_keep_roles():
 def test_too_many_open_incidents_close_the_oldest_without_evidence(monkeypatch):
     monkeypatch.setattr(tracker, "MAX_COLLECTING", 2)
     monkeypatch.setattr(tracker, "MAX_OPEN", 4)
-    found = events([p for n in range(6) for p in tunnel(f"d{n}.com", 60, 10 * n)])
+    found = events(
+        p for n in range(6) for p in tunnel(f"d{n}.com", 60, 10 * n, client=f"10.0.0.{n}")
+    )
     overflow = [
         e["dns"]["question"]["registered_domain"]
         for e in found

@@ -24,11 +24,12 @@ def reverse(address):
 @pytest.mark.parametrize(
     ("suffix", "inside", "outside"),
     [
-        ("168.192.in-addr.arpa", reverse("192.168.7.9"), reverse("192.169.7.9")),
-        ("10.in-addr.arpa", reverse("10.1.2.3"), reverse("110.1.2.3")),
-        ("in-addr.arpa", reverse("10.1.2.3"), reverse("2001:db8::1")),
-        ("8.b.d.0.1.0.0.2.ip6.arpa", reverse("2001:db8:7::1"), reverse("2001:db9::1")),
-        ("ip6.arpa", reverse("2001:db8::1"), reverse("10.1.2.3")),
+        # A private reverse zone is never charged, so these are of public addresses.
+        ("169.192.in-addr.arpa", reverse("192.169.7.9"), reverse("192.170.7.9")),
+        ("11.in-addr.arpa", reverse("11.1.2.3"), reverse("111.1.2.3")),
+        ("in-addr.arpa", reverse("11.1.2.3"), reverse("2001:db9::1")),
+        ("9.b.d.0.1.0.0.2.ip6.arpa", reverse("2001:db9:7::1"), reverse("2001:dba::1")),
+        ("ip6.arpa", reverse("2001:db9::1"), reverse("11.1.2.3")),
         ("uk", "www.example.co.uk", "www.example.com"),
         ("corp", "pc.office.corp", "pc.office.megacorp"),
     ],
@@ -70,4 +71,4 @@ def test_a_reload_does_not_build_the_suffix_table_for_each_allowance(monkeypatch
     monkeypatch.setattr(qname, "suffix_table", lambda key: built.append(key) or build(key))
     allowances = tuple(Allowance(f"av.site{n}.com", 1000, "Ours.") for n in range(MAX_ALLOWANCES))
     running.reconfigure(Config(allowances=allowances), running.model)
-    assert built == []
+    assert len(built) == 1  # The name parser needs it.

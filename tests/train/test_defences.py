@@ -9,7 +9,7 @@ from dnsguard.config import Config
 from dnsguard.config.defences import Defences
 from dnsguard.core.keys import client_key, domain_key
 from dnsguard.core.times import DAY_SECONDS
-from dnsguard.model.bounds import bounds_of
+from dnsguard.model.bounds import bounds_of, daily_bounds
 from dnsguard.store.feedback import FOREVER
 from dnsguard.store.timeline import Timeline, delete_unused_history
 from dnsguard.train.promotion import PromotionTest, retrain
@@ -17,7 +17,17 @@ from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
 from dnsguard.train.verdict_baselines import learn_from_verdict
 from tests.helpers.support import baseline_of, batch_of, pipeline
-from tests.helpers.traffic import ANTIVIRUS, CLIENT, MIDNIGHT, address, name, query, site, tunnel
+from tests.helpers.traffic import (
+    ANTIVIRUS,
+    CLIENT,
+    LISTED,
+    MIDNIGHT,
+    address,
+    name,
+    query,
+    site,
+    tunnel,
+)
 
 DAY = DAY_SECONDS
 SHORT = Config(learning_hours=72, history_days=4)
@@ -70,13 +80,17 @@ def junk(day, count, queries, clients=HOSTILE, size=30):
 def test_baselines_stop_growing_with_the_periods_last_hour(store):
     record(store, days(0, 3))
     before = learn(store, SHORT)
-    grooming = [*tunnel(ANTIVIRUS, 9000, 3 * DAY, 60), *tunnel("late.com", 9000, 3 * DAY, 60)]
+    grooming = [*tunnel(ANTIVIRUS, 9000, 3 * DAY, 60), *tunnel(LISTED, 9000, 3 * DAY, 60)]
     record(store, days(3, 8), grooming)
     delete_unused_history(store, SHORT)
     after, undefended = learn(store, SHORT), learn(store, without(fixed_baselines=False))
     assert not before.learning.is_learning
     assert baseline(after, ANTIVIRUS) == baseline(before, ANTIVIRUS) > 20_000
-    assert baseline(after, "late.com") == 0 < baseline(undefended, "late.com")
+    late = domain_key(name(LISTED))
+    assert (late in after.provisional, late in undefended.provisional) == (True, False)
+    assert baseline(undefended, LISTED) > 40_000
+    (bound,) = daily_bounds(after, "domain", after.rows_of([late]))
+    assert bound <= 1.501 * bounds_of(after).tiers["top-10k"]
     assert Timeline.from_store(store, SHORT).seconds(MIDNIGHT + 3 * DAY, MIDNIGHT + 5 * DAY) == 0
 
 
@@ -96,7 +110,9 @@ def test_baselines_outlast_a_holiday_and_fade_for_good(store):
     assert live(210, 228) == pytest.approx(0.5, abs=0.01)
     assert live(228, 232, "gone.com") == pytest.approx(0.5, abs=0.01)
     assert live(232, 282) == 0
-    assert live(282, 290, "gone.com") == 0
+    assert live(282, 284, "gone.com") == 0
+    live(284, 290, "gone.com")  # It now earns only what any later domain would.
+    assert store.model().provisional == {domain_key(name("gone.com"))}
 
 
 def test_three_clients_cannot_burn_the_budget(store):
@@ -236,29 +252,30 @@ def test_a_verdicts_baseline_outlasts_a_long_time_with_no_promotion(store):
 
 @pytest.mark.parametrize("what", ["domain", "client", "time"])
 def test_an_exercise_can_be_excluded_afterwards(store, what):
-    record(store, days(0, 4), tunnel("red.com", 3000, DAY + 3600, 1, client="192.168.1.11"))
+    """It is slow and under a listed domain, so the starter lets it be learned."""
+    record(store, days(0, 4), tunnel(LISTED, 3000, DAY + 3600, 6, client="192.168.1.11"))
     taught = learn(store, SHORT)
-    assert next(iter(taught.learning.to_review)) == domain_key(name("red.com")).hex()
-    key = {"domain": domain_key(name("red.com")), "client": client_key(address("192.168.1.11"))}
-    span = (MIDNIGHT + DAY + 3600, MIDNIGHT + DAY + 7200) if what == "time" else (0, FOREVER)
+    assert next(iter(taught.learning.to_review)) == domain_key(name(LISTED)).hex()
+    key = {"domain": domain_key(name(LISTED)), "client": client_key(address("192.168.1.11"))}
+    span = (MIDNIGHT + DAY + 3600, MIDNIGHT + DAY + 6 * 3600) if what == "time" else (0, FOREVER)
     store.feedback.exclude(key.get(what), *span, "")
     model = learn(store, SHORT)
-    assert baseline(model, "red.com") == 0 < baseline(taught, "red.com")
+    assert baseline(model, LISTED) == 0 < baseline(taught, LISTED)
     his = [baseline_of(m, key["client"], "client-24h") for m in (model, taught)]
     assert his[0] < 1000 < 50_000 < his[1]
     assert baseline(model, ANTIVIRUS) > 20_000
 
 
 def test_later_hours_make_up_for_excluded_ones(store):
-    record(store, days(0, 5), tunnel("late.com", 100, 3 * DAY + 60, 60))
-    assert baseline(learn(store, SHORT), "late.com") == 0
+    record(store, days(0, 5), tunnel(LISTED, 100, 3 * DAY + 60, 60))
+    assert baseline(learn(store, SHORT), LISTED) == 0
     store.feedback.exclude(None, 0, MIDNIGHT + DAY, "")
-    assert baseline(learn(store, SHORT), "late.com") > 3000
+    assert baseline(learn(store, SHORT), LISTED) > 3000
 
 
 def test_the_screen_keeps_an_outlier_from_its_baseline(store):
     usual = [p for n in range(1500) for p in tunnel(f"usual{n}.com", 5 + n % 20, n * 100, 300)]
-    record(store, days(0, 3), usual, tunnel("odd.com", 20_000, DAY, 1, size=39, client=CLIENT))
+    record(store, days(0, 3), usual, tunnel(LISTED, 12_000, DAY, 7, size=39, client=CLIENT))
     plain, screened = learn(store, SHORT), learn(store, without(screen=True))
-    assert baseline(screened, "odd.com") == 0 < baseline(plain, "odd.com")
+    assert baseline(screened, LISTED) == 0 < baseline(plain, LISTED)
     assert baseline(screened, "site50.com") == baseline(plain, "site50.com") > 0

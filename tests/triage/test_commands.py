@@ -16,6 +16,8 @@ from dnsguard.core.times import DAY_SECONDS
 from dnsguard.daemon.retention import enforce_retention
 from dnsguard.detect.draws import Draws
 from dnsguard.evaluate.pcap_writer import Question, write_capture
+from dnsguard.model.bounds import bounds_of
+from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.outputs.rpz import zone
 from dnsguard.store.store import Store
 from dnsguard.train.recording import record_history
@@ -243,7 +245,7 @@ def test_hostile_names_stay_text_everywhere(following):
     assert "script" not in page.tags
     assert all(link.startswith("#") for link in page.links)
     assert all(row["domain"] in page.text for row in rows)
-    assert "Leak bound: 150 kB" in page.text
+    assert f"Leak bound: {bounds_of(Model.load(STARTER_PATH)).leak / 1000:.1f} kB" in page.text
 
 
 @pytest.mark.skipif(not shutil.which("named-checkzone"), reason="needs named-checkzone")
