@@ -13,6 +13,7 @@ from benchmarks.campus import Targets, megabytes
 from benchmarks.live import send
 from benchmarks.shapes import CLIENT, records
 from dnsguard.core.keys import domain_key
+from dnsguard.core.tiers import TIERS
 from dnsguard.core.windows import FEATURES
 from dnsguard.model.model import Learning, Model, Rule
 from dnsguard.model.views import DEFAULT_VIEWS
@@ -47,10 +48,12 @@ def write_flood(path, text, count, is_spoofed):
 
 
 def largest_model():
-    rules = tuple(Rule(view, 2000, 20_000) for view in DEFAULT_VIEWS)
+    tier_rooms = np.tile([0.0, 2000], (len(TIERS), 1))
+    rules = tuple(Rule(view, 2000, 20_000, tier_rooms=tier_rooms) for view in DEFAULT_VIEWS)
     keys = [domain_key(name(f"familiar-{number}.com")) for number in range(MAX_BASELINES)]
     baselines = np.ones((len(keys), len(rules), len(FEATURES)), np.float32)
-    return Model(rules, "day", 3, keys, baselines, Learning(is_starter=False))
+    rooms = np.tile(np.float32([3, 20_000]), (len(keys), len(rules), 1))
+    return Model(rules, "day", 3, keys, baselines, Learning(is_starter=False), rooms=rooms)
 
 
 def main():

@@ -29,14 +29,16 @@ def site_day(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _trained_once(site_day, tmp_path_factory):
-    state = tmp_path_factory.mktemp("trained") / "state"
-    run("train", site_day, "--state", state)
-    return state
+def _trained_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    write_capture(folder / "day.pcap", traffic.site(hours=24, most_names=20))
+    run("train", folder / "day.pcap", "--state", folder / "state")
+    return folder / "state"
 
 
 @pytest.fixture
 def trained_state(_trained_once, tmp_path):
+    """A state that has learned a quiet day, and so holds no incident."""
     return shutil.copytree(_trained_once, tmp_path / "trained")
 
 

@@ -17,9 +17,11 @@ from dnsguard.detect import seeding
 from dnsguard.detect.draws import secret_from_seed
 from dnsguard.evaluate.pcap_writer import write_capture
 from dnsguard.features.pseudonyms import pseudonym
+from dnsguard.model.bounds import bounds_of
+from dnsguard.model.model import STARTER_PATH, Model
 from tests.helpers.following import HEADER, zeek_line
 from tests.helpers.support import ROOT, batch_of, run
-from tests.helpers.traffic import address, query, tunnel
+from tests.helpers.traffic import LISTED, address, query, tunnel
 
 IODINE = ROOT / "pcaps" / "iodine.pcap"
 
@@ -34,7 +36,7 @@ def page_text(path):
 
 
 def test_the_table_shows_each_incidents_total(tmp_path):
-    packets = sorted([*tunnel("large.com", 6000), *tunnel("small.com", 60)])
+    packets = sorted([*tunnel("large.com", 6000), *tunnel("small.com", 60, client="10.0.0.1")])
     write_capture(capture := tmp_path / "capture", packets)
     rows = {row.split()[2]: row for row in run("replay", capture).stdout.splitlines()[2:]}
     for domain, carried in (("large.com", 180), ("small.com", 1.8)):
@@ -43,7 +45,11 @@ def test_the_table_shows_each_incidents_total(tmp_path):
 
 def test_a_total_that_is_not_counted_to_the_end_says_so(tmp_path):
     """Only the first 1,000 open incidents gather evidence."""
-    packets = [p for n in range(1002) for p in tunnel(f"d{n}.com", 50, n, 0.01, size=39)]
+    packets = [
+        packet
+        for n in range(1002)
+        for packet in tunnel(f"d{n}.com", 50, n, 0.01, 39, client=f"10.0.{n // 250}.{n % 250}")
+    ]
     write_capture(capture := tmp_path / "capture", packets)
     rows = run("replay", capture).stdout.splitlines()
     assert [row.split()[2] for row in rows if "or more" in row] == ["d1000.com", "d1001.com"]
@@ -51,8 +57,13 @@ def test_a_total_that_is_not_counted_to_the_end_says_so(tmp_path):
 
 @pytest.fixture(scope="module")
 def leaks():
-    """Ten slow leaks, each with about an even chance of an incident under the starter."""
-    return sorted(p for n in range(10) for p in tunnel(f"leak{n}.com", 8000, n / 10, gap=4))
+    """Ten slow leaks, each with about an even chance of an incident under the starter.
+
+    Other queries come between theirs, so that the input fills several batches.
+    """
+    count = int(2 * bounds_of(Model.load(STARTER_PATH)).leak / 32)
+    slow = (tunnel(f"leak{n}.com", count, n, 600, client=f"10.0.0.{n}") for n in range(10))
+    return sorted(itertools.chain(*slow, (query(n / 2, LISTED) for n in range(80_000))))
 
 
 def test_the_same_input_gives_the_same_findings_however_it_comes(leaks, tmp_path):

@@ -133,17 +133,17 @@ def test_the_filter_passes_queries_of_every_shape_and_nothing_else(lab, interfac
 
 
 def test_two_interfaces_and_a_log_feed_one_pipeline(lab):
-    log, packets = lab.folder / "dns.log", list(tunnel("example.com", 60))
+    log, packets = lab.folder / "dns.log", list(tunnel("example.com", 15))
     daemon = Daemon(lab, f"interface: [vb, lo]\nfollow: {log}", sources=())
-    send(lab, packets[:20])
-    write_capture(lab.folder / "own.pcap", packets[20:40])
+    send(lab, packets[:5])
+    write_capture(lab.folder / "own.pcap", packets[5:10])
     lab.outside.run("tcpreplay", "-i", "lo", "--topspeed", lab.folder / "own.pcap")
-    texts = (b".".join(labels_of(packet.question.name)).decode() for packet in packets[40:])
+    texts = (b".".join(labels_of(packet.question.name)).decode() for packet in packets[10:])
     log_writers.write(
         log, log_writers.unbound, (log_writers.Lookup(time.time(), CLIENT, t) for t in texts)
     )
-    daemon.reaches(QUERIES, 60)
-    (event,) = wait_for(daemon.events)  # No two of the three would reach the burst's line.
+    daemon.reaches(QUERIES, 15)
+    (event,) = wait_for(daemon.events, 60)  # No two of the three have enough new names.
     assert event["source"]["ip"] == CLIENT
 
 
@@ -196,7 +196,7 @@ def test_an_interface_with_no_link_layer(lab):
 
 def test_a_restart_neither_forgets_totals_nor_reopens_an_incident(lab):
     packets = list(tunnel("example.com", 180))
-    for part, count in ((packets[:30], 0), (packets[30:60], 1), (packets[60:], 0)):
+    for part, count in ((packets[:8], 0), (packets[8:16], 1), (packets[16:], 0)):
         daemon = Daemon(lab)
         send(lab, part)
         assert stop(daemon.process) == 0

@@ -14,7 +14,7 @@ from tests.helpers.fleet_site import NAMES, Site, incidents
 from tests.helpers.following import HEADER, zeek_line
 from tests.helpers.lab import stop, wait_for, what_is_missing
 from tests.helpers.support import json_lines
-from tests.helpers.traffic import tunnel
+from tests.helpers.traffic import LISTED, tunnel
 
 MISSING = what_is_missing("nats-server", "curl", "tcpreplay")
 FAKETIME = list(map(str, Path("/usr/lib").glob("*/faketime/libfaketime.so.1")))
@@ -50,16 +50,16 @@ def saved_queries(daemon):
 
 
 def test_a_day_split_three_ways_gives_the_incidents_of_one_replay(site):
-    slow = list(tunnel("slow.org", 12_000, gap=6))
-    day = sorted([*traffic.site(20), *slow, *tunnel("fast.org", 90, 500)], key=lambda p: p.time)
+    slow = tunnel("example.org", 18, gap=60, client="192.168.1.77")
+    day = sorted([*traffic.site(20), *slow, *tunnel(LISTED, 200, 500)], key=lambda p: p.time)
     write_capture(whole := site.folder / "whole.pcap", day)
     expected = json_lines("replay", whole, "--seed", 1)
-    assert {"slow.org", "fast.org"} <= domains(expected)
+    assert {"example.org", LISTED} <= domains(expected)
 
     daemon, forwarders = site.detector("", "--seed", "1"), []
     for first, name in enumerate(NAMES):
         write_capture(part := site.folder / f"{name}.pcap", day[first::3])
-        assert not {"slow.org", "fast.org"} & domains(json_lines("replay", part, "--seed", 1))
+        assert not {"example.org", LISTED} & domains(json_lines("replay", part, "--seed", 1))
     for name in NAMES:
         forwarders.append(site.forward(name, site.folder / f"{name}.pcap"))
     assert [forwarder.wait(60) for forwarder in forwarders] == [0, 0, 0]
@@ -70,7 +70,7 @@ def test_a_day_split_three_ways_gives_the_incidents_of_one_replay(site):
     stream = site.stream()
     assert stream["consumer_detail"][0]["ack_floor"]["stream_seq"] == stream["state"]["last_seq"]
     assert incidents(daemon.events()) == incidents(expected)
-    (leak,) = (event for event in daemon.events() if domains([event]) == {"slow.org"})
+    (leak,) = (event for event in daemon.events() if domains([event]) == {"example.org"})
     assert leak["dnsguard"]["evidence"]["sensors"] == list(NAMES)
 
 
@@ -154,22 +154,22 @@ def test_a_copy_counts_once_and_a_silent_or_wrong_sensor_stops_no_other(site):
         write_capture(site.folder / "sent.pcap", packets)
         site.lab.outside.run("tcpreplay", "-i", "mirror", "--pps", 500, site.folder / "sent.pcap")
 
-    mirror(tunnel("twice.org", 30))
-    daemon.reaches('dnsguard_records_skipped_total{reason="duplicate"}', 30)
+    mirror(tunnel("twice.org", 8, client="192.168.1.77"))
+    daemon.reaches('dnsguard_records_skipped_total{reason="duplicate"}', 8)
     south.kill()
     started = time.time()
-    mirror(tunnel("example.com", 35))
+    mirror(tunnel("example.com", 8))
     with log.open("a") as file:
         ahead = time.time() + 400 * 86400
-        file.writelines(zeek_line(packet, ahead) for packet in tunnel("example.com", 35, seed=1))
-    (event,) = wait_for(daemon.events)
+        file.writelines(zeek_line(packet, ahead) for packet in tunnel("example.com", 8, seed=1))
+    (event,) = wait_for(daemon.events, 60)
     assert event["dnsguard"]["evidence"]["sensors"] == ["north", "west"]
     assert event["@timestamp"][:10] in {
         time.strftime("%F", time.gmtime(t)) for t in (started, time.time())
     }
     wait_for(lambda: health(site) == {"north": 1, "south": 0, "west": 0})
     assert "south is silent" in daemon.log()
-    assert site.lab.outside.metrics()[QUERIES] == 100
+    assert site.lab.outside.metrics()[QUERIES] == 24
 
 
 def test_a_forwarder_of_files_that_is_killed_sends_only_the_rest(site):

@@ -21,7 +21,7 @@ from dnsguard.ingest.stream import zstd
 from tests.helpers.fleet_site import Detector
 from tests.helpers.lab import wait_for
 from tests.helpers.support import ROOT, batch_of, names, read, run
-from tests.helpers.traffic import MIDNIGHT, query, tunnel
+from tests.helpers.traffic import LISTED, MIDNIGHT, query, tunnel
 
 
 def message(packets, flags=Flags.ENDED):
@@ -160,9 +160,12 @@ def test_files_that_come_after_later_ones_keep_their_own_windows(server, followi
     following.configure(follow=None, fleet={"server": server.start().url, "wait_seconds": 5})
     following.start()
     for count, (sensor, start) in enumerate((("north", 86400), ("south", 0)), 1):
-        write_capture(path := following.folder / sensor, tunnel(f"{sensor}.com", 100, start, 60))
+        # In one window, these names would pass even a listed domain's burst threshold.
+        write_capture(
+            path := following.folder / sensor, tunnel(LISTED, 200, start, 60, seed=sensor)
+        )
         run("forward", path, "--to", server.url, "--sensor", sensor)
-        wait_for(lambda: following.metrics()["dnsguard_windows_total"] == 100 * count)  # noqa: B023
+        wait_for(lambda: following.metrics()["dnsguard_windows_total"] == 200 * count)  # noqa: B023
     assert following.opened() == []
 
 

@@ -36,8 +36,11 @@ def tunnel(domain, count, start=0.0, gap=0.1, size=30, seed=0, **options):
         yield query(start + step * gap, f"{label}.{domain}", **options)
 
 
-def site(hours, start_hour=0, seed=0, antivirus=ANTIVIRUS):
-    """Popular domains, a long tail, an antivirus, and new domains of heavy-tailed sizes."""
+def site(hours, start_hour=0, seed=0, antivirus=ANTIVIRUS, most_names=300):
+    """Popular domains, a long tail, an antivirus, and new domains of heavy-tailed sizes.
+
+    The starter flags the largest new domains, a few a day, unless `most_names` is 20 or fewer.
+    """
     source, packets = random.Random(seed), []
     clients = [f"192.168.1.{host}" for host in range(10, 30)]
     popularity = list(itertools.accumulate(1 / rank for rank in range(1, 401)))
@@ -49,7 +52,7 @@ def site(hours, start_hour=0, seed=0, antivirus=ANTIVIRUS):
             packets.append(query(when, f"{host}.site{rank}.com", source.choice(clients)))
         packets += tunnel(f"av.{antivirus}", 60, start, gap=60, size=20, seed=hour)
         for number in range(8):
-            count = min(int(2 * source.paretovariate(1.1)), 300)
+            count = min(int(2 * source.paretovariate(1.1)), most_names)
             domain, when = f"new-{seed}-{hour}-{number}.org", start + source.uniform(0, 1800)
             packets += tunnel(domain, count, when, gap=5, size=5, client=source.choice(clients))
     return sorted(packets, key=lambda packet: packet.time)

@@ -145,9 +145,13 @@ def test_with_no_ranking_the_stated_bound_is_that_of_the_top_tier(seed):
 
 
 def rooms_and_references(net, histories, config):
-    """Return each key's room, and the room of a key of its tier that has no history."""
+    """Return each key's room, and the room of the new domain that it is measured against.
+
+    That domain is unlisted, or is in the key's own tier if the key's history is provisional.
+    """
     rooms = net(histories.contexts(SIX_HOURS, config)).sum(axis=1)
-    return rooms, net(net.reference_contexts()).sum(axis=1)[histories.tiers]
+    tiers = np.where(histories.is_provisional, histories.tiers, UNLISTED)
+    return rooms, net(net.reference_contexts()).sum(axis=1)[tiers]
 
 
 def generous_net():

@@ -17,6 +17,8 @@ from tests.helpers.receivers import RSYSLOGD, rsyslog, webhook
 from tests.helpers.support import ROOT, run
 from tests.helpers.traffic import query, tunnel
 
+OTHER = "192.168.1.77"
+
 
 def test_a_dead_webhook_holds_up_nothing_and_gets_all_when_it_returns(following):
     port = free_port()
@@ -29,7 +31,7 @@ def test_a_dead_webhook_holds_up_nothing_and_gets_all_when_it_returns(following)
     assert following.opened() == ["a.com"]
     assert following.metrics()['dnsguard_output_waiting_events{output="webhook"}'] == 1
     following.kill()
-    following.start().send(tunnel("b.com", 80))
+    following.start().send(tunnel("b.com", 80, client=OTHER))
     with webhook(port, [503, 302]) as accepted:
         wait_for(lambda: len(accepted) == 2, 40)
     assert accepted == [("/in?token=t0ken", "k3y", event) for event in following.events()]
@@ -40,7 +42,7 @@ def test_a_dead_webhook_holds_up_nothing_and_gets_all_when_it_returns(following)
 def test_an_event_that_is_rejected_blocks_no_other(following):
     following.configure(outputs={"webhook": f"http://127.0.0.1:{(port := free_port())}"})
     with webhook(port, [400]) as accepted:
-        following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80)])
+        following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80, client=OTHER)])
         assert wait_for(lambda: accepted)[0][2] == following.events()[1]
     assert following.metrics()['dnsguard_output_dropped_total{output="webhook"}'] == 1
 
@@ -48,7 +50,8 @@ def test_an_event_that_is_rejected_blocks_no_other(following):
 def test_a_blocked_standard_output_stalls_no_capture(following):
     following.start(stdout=subprocess.PIPE)
     for part in range(2):
-        following.send(p for n in range(100) for p in tunnel(f"d{part}-{n}.com", 60))
+        tunnels = (tunnel(f"d{part}-{n}.com", 60, client=f"10.0.{part}.{n}") for n in range(100))
+        following.send(packet for packets in tunnels for packet in packets)
     assert following.metrics()["dnsguard_incidents_total"] == 200
     assert following.metrics()['dnsguard_output_waiting_events{output="stdout"}'] > 100
     events = [json.loads(following.process.stdout.readline()) for _ in range(200)]
@@ -77,7 +80,8 @@ def test_rsyslog_gets_whole_events_from_before_it_started(following, address):
     following.configure(outputs={"syslog": address.format(port=port, folder=following.folder)})
     longest = wire_name([b"\n" * 63] * 2 + [b"\xff" * 63, b"b", b"com"])
     odd = [
-        p._replace(question=Question(p.question.name[:-6] + longest)) for p in tunnel("a.com", 80)
+        p._replace(question=Question(p.question.name[:-6] + longest))
+        for p in tunnel("a.com", 80, client=OTHER)
     ]
     following.start().send([*tunnel("a.com", 80), *odd])
     with rsyslog(following.folder, port) as received:

@@ -94,8 +94,9 @@ def test_an_old_time_among_newer_ones_counts_as_new(size):
 def test_a_source_cannot_use_the_same_past_twice():
     ahead = [query(10 * HOUR_SECONDS, "www.example.org")]
     passes = [(2, list(tunnel("example.com", 100, gap=300, seed=seed))) for seed in range(2)]
-    assert not openings(in_turn((1, ahead), passes[0]))
-    assert [alert.key for alert in openings(in_turn((1, ahead), *passes))] == [EXAMPLE]
+    bursts_only = Model((Rule(VIEWS["domain-20s"]),))
+    assert not openings(in_turn((1, ahead), passes[0]), bursts_only)
+    assert [alert.key for alert in openings(in_turn((1, ahead), *passes), bursts_only)] == [EXAMPLE]
 
 
 def append(path, packets, start):
@@ -104,7 +105,7 @@ def append(path, packets, start):
 
 
 def test_a_writer_that_stalled_for_hours_opens_only_its_tunnel(following):
-    packets = sorted([*traffic.site(hours=6), *tunnel("example.com", 300, 5000)])
+    packets = sorted([*traffic.site(hours=6, most_names=20), *tunnel("example.com", 300, 5000)])
     following.start()
     time.sleep(1)  # Detection has reached the present.
     start = time.time() - 6.5 * HOUR_SECONDS
@@ -123,7 +124,7 @@ def test_a_restart_with_a_backlog_beside_a_quiet_log(following):
     append(quiet, [query(0, "www.example.org")], time.time())
     wait_for(lambda: following.metrics()["dnsguard_queries_total"] == 1)
     following.stop()
-    packets = sorted([*traffic.site(hours=6), *tunnel("example.com", 300, 5000)])
+    packets = sorted([*traffic.site(hours=6, most_names=20), *tunnel("example.com", 300, 5000)])
     append(following.folder / "dns.log", packets, time.time() - 6.5 * HOUR_SECONDS)
     following.start()
     wait_for(lambda: following.metrics()["dnsguard_queries_total"] == len(packets))
