@@ -11,7 +11,7 @@ import pytest
 from dnsguard.evaluate.pcap_writer import write_capture
 from tests.helpers.lab import DNSGUARD
 from tests.helpers.support import ROOT, VIEWS, json_lines, openings, real_files, refusal, run
-from tests.helpers.traffic import ANTIVIRUS, LISTED, query, site, tunnel
+from tests.helpers.traffic import ANTIVIRUS, query, site, tunnel
 
 IODINE = ROOT / "pcaps" / "iodine.pcap"
 
@@ -72,16 +72,18 @@ def test_windows_flags_what_replay_reports(site_day, tmp_path):
 
 
 def test_a_trained_model_catches_a_slow_leak_that_the_starter_misses(trained_state, tmp_path):
-    leak = tunnel(LISTED, 300, 86_400, gap=60, client="192.168.1.77")
-    write_capture(tmp_path / "next", sorted([*site(6, 24, seed=1), *leak]))
+    """It hides under a listed domain, to which the starter must give much room."""
+    leak = tunnel(f"t.{ANTIVIRUS}", 4000, 86_400, gap=5, client="192.168.1.77")
+    write_capture(tmp_path / "usual", usual := site(6, 24, seed=1, most_names=20))
+    write_capture(tmp_path / "leaking", sorted([*usual, *leak]))
 
-    def caught(*options):
-        events = json_lines("replay", tmp_path / "next", "--seed", 1, *options)
+    def caught(capture, *options):
+        events = json_lines("replay", tmp_path / capture, "--seed", 1, *options)
         return {(e["dns"]["question"].get("registered_domain"), e["source"]["ip"]) for e in events}
 
-    assert LISTED not in dict(caught())
-    assert (LISTED, "192.168.1.77") in caught("--state", trained_state)
-    assert ANTIVIRUS not in dict(caught("--state", trained_state))
+    assert caught("leaking") == set()
+    assert (ANTIVIRUS, "192.168.1.77") in caught("leaking", "--state", trained_state)
+    assert ANTIVIRUS not in dict(caught("usual", "--state", trained_state))
 
 
 def test_model_show(trained_state):

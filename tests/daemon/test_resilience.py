@@ -161,7 +161,7 @@ def test_clock_steps_both_ways_blind_nothing_and_lose_nothing(following, steps):
         time.sleep(1)
         following.send([query(0, "example.com")], ahead=step)
     assert "clock went back" in following.log()
-    following.send(tunnel("b.com", 80), ahead=steps[-1])
+    following.send(tunnel("b.com", 80, client="192.168.1.77"), ahead=steps[-1])
     opened = following.events("incident-opened")
     assert following.opened() == ["a.com", "b.com"]
     assert opened[1]["@timestamp"][:13] in {

@@ -30,7 +30,7 @@ def texts_in(value):
 def assert_holds_no_name(path):
     with np.load(path) as file:
         header = json.loads(file["header"].tobytes())
-        assert [part for part in file if file[part].size] == ["header"]
+        assert not any(file[part].any() for part in file if part != "header")
     words = {word for v in VIEWS.values() for word in (v.name, v.key, *v.features)}
     assert texts_in(header) <= words | {"day", ""}
     assert not any(part for part in header["learning"].values() if isinstance(part, dict))

@@ -36,7 +36,8 @@ def test_views_come_into_force_as_history_builds(store, hours, start_hour, waiti
     assert list(model.learning.waiting) == waiting
     assert model.learning.is_starter == (hours < 18)
     assert model.learning.history_hours == pytest.approx(hours, abs=0.1)
-    assert (bounds_of(model).leak < 10_000) == (hours >= 18)
+    assert bool(model.keys) == (hours >= 18)
+    assert bounds_of(model).leak < 10_000
 
 
 def test_a_gap_is_no_history(store):

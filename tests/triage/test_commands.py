@@ -25,6 +25,7 @@ from tests.helpers.lab import wait_for
 from tests.helpers.support import ROOT, batch_of, json_lines, refusal, run
 from tests.helpers.traffic import ANTIVIRUS, CLIENT, MIDNIGHT, address, name, site, tunnel
 
+OTHER = "192.168.1.77"
 HOSTILE = [
     b"<script>alert(1)</script>",
     b"\x1b]0;x\x07\x1b[2J",
@@ -35,7 +36,7 @@ HOSTILE = [
 
 
 def hostile_tunnel(owner):
-    for number, packet in enumerate(tunnel("", 100)):
+    for number, packet in enumerate(tunnel("", 100, client=f"10.0.0.{HOSTILE.index(owner)}")):
         labels = wire_name([HOSTILE[number % len(HOSTILE)], owner, b"com"])
         yield packet._replace(question=Question(packet.question.name + labels))
 
@@ -45,7 +46,7 @@ def is_plain(text):
 
 
 def test_verdicts_are_given_while_it_runs_and_outlast_a_restart(following):
-    following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80)])
+    following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80, client=OTHER)])
     first, second = sorted(following.json("incidents", "list"), key=lambda row: row["domain"])
     assert (first["status"], first["client"]) == ("open", CLIENT)
     (shown,) = following.json("incidents", "show", first["id"][:6])
@@ -60,7 +61,9 @@ def test_verdicts_are_given_while_it_runs_and_outlast_a_restart(following):
     assert following.json("incidents", "list", "--open") == []
 
     following.stop()
-    following.start().send([*tunnel("a.com", 80, seed=1), *tunnel("b.com", 80, seed=1)])
+    following.start().send(
+        [*tunnel("a.com", 80, seed=1), *tunnel("b.com", 80, seed=1, client=OTHER)]
+    )
     assert following.opened() == ["a.com", "b.com", "b.com"]
     assert len({e["dnsguard"]["incident"]["id"] for e in following.events("incident-opened")}) == 3
 
@@ -97,9 +100,15 @@ def test_an_allowance_applies_on_reload_with_no_retrain(following):
 def test_explain_tells_each_reason(tmp_path):
     """The state's own draws decide which of the domains that are over the line got through."""
     state, capture = tmp_path / "state", tmp_path / "day.pcap"
-    over = [p for n in range(40) for p in tunnel(f"over{n}.com", 100, 4 * DAY_SECONDS + n, 300)]
-    write_capture(capture, sorted([*site(5 * 24), *over], key=lambda packet: packet.time))
-    (tmp_path / "config").write_text("learning_hours: 72\ndefences: {client_share: null}")
+    over = [  # These are too small and slow for the starter, so `train` opens no incident.
+        packet
+        for n in range(40)
+        for packet in tunnel(f"over{n}.com", 30, 4 * DAY_SECONDS + n, 1000, client=f"10.0.0.{n}")
+    ]
+    usual = site(5 * 24, most_names=20)
+    write_capture(capture, sorted([*usual, *over], key=lambda packet: packet.time))
+    settings = "learning_hours: 72\nincidents_per_day: 9\ndefences: {client_share: null}"
+    (tmp_path / "config").write_text(settings)
     run("train", capture, "--state", state, "--config", tmp_path / "config")
 
     def explained(key, *at):
@@ -182,7 +191,7 @@ def test_a_state_with_pseudonyms_holds_no_address_and_still_answers_to_one(
 
 
 def test_evidence_expires_apart_from_verdicts_and_the_state_keeps_its_cap(following):
-    following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80)])
+    following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80, client=OTHER)])
     following.stop()
     with closing(Store(following.state, access="write")) as store:
         judged, unjudged = store.incidents.all()
@@ -193,9 +202,14 @@ def test_evidence_expires_apart_from_verdicts_and_the_state_keeps_its_cap(follow
         assert len(store.incidents.all()) == 2
 
         later = (now - MIDNIGHT) // 3600 + 31 * 24
-        record_history([batch_of(site(72, later))], store, config := Config(learning_hours=24))
+        quiet_days = batch_of(site(72, later, most_names=20))
+        record_history([quiet_days], store, config := Config(learning_hours=24))
+        opened = MIDNIGHT + (later + 30) * 3600
+        store.incidents.save(replace(unjudged, id="later", opened=opened, closed=now), "{}")
         assert enforce_retention(store, config, now + 34 * DAY_SECONDS)
-        assert [(r.id, r.client) for r in store.incidents.all()] == [(judged.id, None)]
+        # With no verdict, only an incident from the learning period keeps its record.
+        kept = [(record.id, record.client) for record in store.incidents.all()]
+        assert kept == [(judged.id, None), (unjudged.id, None)]
         assert (store.incidents.evidence_json(judged.id), store.outbox.count_after(0)) == (None, 0)
 
         cap = (store.size() - 2**19) / 2**20
@@ -245,7 +259,7 @@ def test_hostile_names_stay_text_everywhere(following):
     assert "script" not in page.tags
     assert all(link.startswith("#") for link in page.links)
     assert all(row["domain"] in page.text for row in rows)
-    assert f"Leak bound: {bounds_of(Model.load(STARTER_PATH)).leak / 1000:.1f} kB" in page.text
+    assert f"Leak bound: {bounds_of(Model.load(STARTER_PATH)).leak / 1000:.2f} kB" in page.text
 
 
 @pytest.mark.skipif(not shutil.which("named-checkzone"), reason="needs named-checkzone")

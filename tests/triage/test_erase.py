@@ -96,11 +96,11 @@ def test_a_writer_that_starts_meanwhile_waits_for_forget(trained_state, site_day
 
 
 def test_a_verdict_that_forget_overtakes_stores_nothing(following):
-    following.start().send(tunnel(ANTIVIRUS, 80))
+    following.start().send(tunnel("example.com", 80))
     following.stop()
     with Store(following.state, access="edit") as store:
         (record,) = store.incidents.all()
-        following.command("forget", ANTIVIRUS)
+        following.command("forget", "example.com")
         with pytest.raises(InputError, match="No incident"):
             give_verdict(store, Config(), record, "malicious", "", 0)
         assert store.feedback.exclusions() == []
@@ -108,7 +108,8 @@ def test_a_verdict_that_forget_overtakes_stores_nothing(following):
 
 @pytest.mark.parametrize(
     ("client", "is_running", "pseudonyms"),
-    [("192.168.7.23", True, False), ("2001:db8::23", False, False), ("192.168.7.23", True, True)],
+    # A private reverse zone is not charged, and so leaves nothing to forget.
+    [("11.168.7.23", True, False), ("2001:db9::23", False, False), ("11.168.7.23", True, True)],
 )
 def test_a_clients_reverse_name_goes_with_it(following, client, is_running, pseudonyms):
     reverse = ipaddress.ip_address(client).reverse_pointer

@@ -39,9 +39,13 @@ def test_a_tunnel_under_a_shared_parent_blocks_only_its_subtree(tmp_path):
         "d111.cloudfront.net",
         "t.evil.duckdns.org",
         "evil.s3.dualstack.us-east-1.amazonaws.com",
-        "t.10.in-addr.arpa",
+        "t.11.in-addr.arpa",
     }
-    packets = [packet for subtree in subtrees for packet in tunnel(subtree, 100)]
+    packets = [
+        packet
+        for host, subtree in enumerate(sorted(subtrees))
+        for packet in tunnel(subtree, 200, client=f"10.0.0.{host}")
+    ]
     watch(state := tmp_path / "state", packets, "malicious")
     names, said = zone_of(state)
     assert names == subtrees
@@ -98,7 +102,7 @@ def test_each_subtree_of_one_parent_follows_its_own_latest_verdict(tmp_path):
 
 
 def test_a_subtree_is_as_deep_as_the_tunnel_and_no_deeper(tmp_path):
-    tenants = [p for who in "ab" for p in tunnel(f"{who}.users.eu.org", 100)]
+    tenants = [p for who in "ab" for p in tunnel(f"{who}.users.eu.org", 100, client="10.0.0.1")]
     sessions = [p for n in range(30) for p in tunnel(f"s{n}.t.duckdns.org", 50, 5 * n)]
     watch(state := tmp_path / "state", [*tenants, *sessions], "malicious")
     assert zone_of(state)[0] == {"a.users.eu.org", "b.users.eu.org", "t.duckdns.org"}
@@ -106,9 +110,9 @@ def test_a_subtree_is_as_deep_as_the_tunnel_and_no_deeper(tmp_path):
 
 def test_what_cannot_be_blocked_safely_is_left_out_with_the_reason(tmp_path):
     packets = [
-        *tunnel("cloudfront.net", 100),
+        *tunnel("cloudfront.net", 200, client="10.0.0.1"),
         *(query(n / 100, "d1.cloudfront.net", "192.168.2.1") for n in range(5000)),
-        *tunnel("s3.amazonaws.com", 100),
+        *tunnel("s3.amazonaws.com", 200, client="10.0.0.2"),
         *(query(n / 10, "co.uk", type=300 + 7 * n) for n in range(1500)),
         *(query(n, "x.com", "10.0.0.9", option=bytes([n]) * 200) for n in range(30)),
     ]
