@@ -10,8 +10,8 @@ import pytest
 
 from dnsguard.evaluate.pcap_writer import write_capture
 from tests.helpers.lab import DNSGUARD
-from tests.helpers.support import ROOT, json_lines, openings, real_files, refusal, run
-from tests.helpers.traffic import query, site, tunnel
+from tests.helpers.support import ROOT, VIEWS, json_lines, openings, real_files, refusal, run
+from tests.helpers.traffic import ANTIVIRUS, query, site, tunnel
 
 IODINE = ROOT / "pcaps" / "iodine.pcap"
 
@@ -51,11 +51,11 @@ def test_windows_of_a_long_view_add_up_the_short_ones(site_day):
             csv.DictReader(io.StringIO(run("windows", site_day, *options).stdout), delimiter="\t")
         )
 
-    short = [float(row["bytes"]) for row in table() if row["domain"] == "antivirus.net"]
+    short = [float(row["bytes"]) for row in table() if row["domain"] == ANTIVIRUS]
     long = [
         row
         for row in json_lines("windows", site_day, "--view", "domain-6h")
-        if row["domain"] == "antivirus.net"
+        if row["domain"] == ANTIVIRUS
     ]
     assert [row["queries"] for row in long] == [360] * 4
     assert sum(row["bytes"] for row in long) == pytest.approx(sum(short), rel=1e-4)
@@ -72,23 +72,25 @@ def test_windows_flags_what_replay_reports(site_day, tmp_path):
 
 
 def test_a_trained_model_catches_a_slow_leak_that_the_starter_misses(trained_state, tmp_path):
-    leak = tunnel("slow.com", 300, 86_400, gap=60, client="192.168.1.77")
-    write_capture(tmp_path / "next", sorted([*site(6, 24, seed=1), *leak]))
+    """It hides under a listed domain, to which the starter must give much room."""
+    leak = tunnel(f"t.{ANTIVIRUS}", 4000, 86_400, gap=5, client="192.168.1.77")
+    write_capture(tmp_path / "usual", usual := site(6, 24, seed=1, most_names=20))
+    write_capture(tmp_path / "leaking", sorted([*usual, *leak]))
 
-    def caught(*options):
-        events = json_lines("replay", tmp_path / "next", "--seed", 1, *options)
+    def caught(capture, *options):
+        events = json_lines("replay", tmp_path / capture, "--seed", 1, *options)
         return {(e["dns"]["question"].get("registered_domain"), e["source"]["ip"]) for e in events}
 
-    assert caught() == set()
-    assert ("slow.com", "192.168.1.77") in caught("--state", trained_state)
-    assert "antivirus.net" not in dict(caught("--state", trained_state))
+    assert caught("leaking") == set()
+    assert (ANTIVIRUS, "192.168.1.77") in caught("leaking", "--state", trained_state)
+    assert ANTIVIRUS not in dict(caught("usual", "--state", trained_state))
 
 
 def test_model_show(trained_state):
     (facts,) = json_lines("model", "show", "--state", trained_state)
     assert (facts["incidents_per_day"], facts["learning"], facts["degraded"]) == (5, True, False)
     assert [view["name"] for view in facts["waiting_views"]] == ["domain-24h", "client-24h"]
-    assert facts["widest_covers"][0]["domain"] == "antivirus.net"
+    assert facts["widest_covers"][0]["domain"] == ANTIVIRUS
     sizes = [facts[f"{kind}_bytes_per_day"] for kind in ("leak_bound", "ramping", "certain")]
     assert sizes == sorted(sizes)
     assert facts["new_client_bytes_per_day"] <= facts["ordinary_client_bytes_per_day"]
@@ -102,7 +104,7 @@ def test_model_show_says_that_the_starter_is_still_learning():
     assert (facts["starter"], facts["leak_bound_view"], len(facts["waiting_views"])) == (
         True,
         "domain-24h",
-        6,
+        len(VIEWS),
     )
     assert "Still learning" in run("model", "show").stdout
 
