@@ -4,6 +4,11 @@ This is exploitability descent (Petrova et al., section 5) on the classifier of 
 that classifier the best response is known exactly: under a silent cover, the attacker's utility is
 the cover's room. So each step descends on the mean logarithm of the rooms, while a Lagrange
 multiplier holds the false positives at their budget. The nets are small enough for numpy.
+
+A cover is a domain or client that the attacker sends data through. It is silent if it has no benign
+traffic. A key's room is the most bytes that an attacker can expect to move through it undetected in
+one window of a view. A ceiling is an upper limit on a room, set relative to the room of a key with
+no history.
 """
 
 from collections.abc import Callable, Sequence

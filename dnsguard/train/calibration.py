@@ -2,6 +2,11 @@
 
 A key has one draw, so its views are solved as one game: a shorter view adds few false incidents to
 those of the longest. A final scaling of all the rules spends the budget exactly.
+
+A key's room is the most bytes that an attacker can expect to move through it undetected in one
+window of a view. A cover is a domain or client that the attacker sends data through. EDA is the
+exploitability descent algorithm, which trains a net against the attacker's best response. CFS is
+the closed-form based search, which is optimal when actions are observed exactly.
 """
 
 import importlib.util
@@ -53,7 +58,7 @@ def has_context(views: Sequence[View], config: Config) -> bool:
 
 
 class Calibration:
-    """Finds rules that every one of some estimators finds within its budget."""
+    """Finds rules whose false positives are within budget according to every given estimator."""
 
     def __init__(
         self, benign: CalibrationSet, estimators: Sequence[FalsePositiveEstimator], config: Config

@@ -1,4 +1,13 @@
-"""Turn a key's history and popularity into the context that a view's net reads."""
+"""Turn a key's history and popularity into the context that a view's net reads.
+
+A key's room is the most bytes that an attacker can expect to move through it undetected in one
+window of a view. A ceiling is an upper limit on a room, set relative to the room of a key with no
+history. A tier is a domain's class of popularity: unlisted, top million, top 10,000 or reverse
+zone. A block is a stretch of history that is read as one: a day, or six hours while the history is
+short. The reward is what the attacker gains from a window, usually its bytes. A provisional
+baseline is one that a domain earns after the learning period, by being seen unflagged on several
+days.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,9 @@
-"""The covers that the game's attacker chooses from, and how much each matters."""
+"""The covers that the game's attacker chooses from, and how much each matters.
+
+A cover is a domain or client that the attacker sends data through. A key's room is the most bytes
+that an attacker can expect to move through it undetected in one window of a view. A tier is a
+domain's class of popularity: unlisted, top million, top 10,000 or reverse zone.
+"""
 
 from collections.abc import Sequence
 

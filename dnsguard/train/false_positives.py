@@ -1,4 +1,7 @@
-"""Estimate the false incidents and flagged windows that rules would give on held-out traffic."""
+"""Estimate the false incidents and flagged windows that rules would give on held-out traffic.
+
+A block is a stretch of history that is read as one: a day, or six hours while the history is short.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,10 @@
-"""Held-out traffic: each key's windows in a block, beside what other blocks say of the key."""
+"""Held-out traffic: each key's windows in a block, beside what other blocks say of the key.
+
+A block is a stretch of history that is read as one: a day, or six hours while the history is short.
+Each block is scored as if it were new, against histories learned without it. The reward is what the
+attacker gains from a window, usually its bytes. A ceiling is an upper limit on what a key may send
+unflagged, whatever its history.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -29,7 +35,7 @@ class HoldoutRows:
     features: np.ndarray
     baselines: np.ndarray  # From history or from a verdict, whichever is larger.
     baseline_limits: np.ndarray
-    verdict_limits: np.ndarray  # The baseline limit of the reward by a verdict, or else -1.
+    verdict_limits: np.ndarray  # The reward that a benign verdict allows, or -1 with no verdict.
     weights: np.ndarray
     keys: np.ndarray
     blocks: np.ndarray
@@ -89,7 +95,11 @@ def hold_out(
     seconds: np.ndarray,
     caps: np.ndarray,
 ) -> CalibrationSet:
-    """Build the calibration set for the views of one kind of key."""
+    """Build the calibration set for the views of one kind of key.
+
+    `seconds` is how long each block was observed. `caps` is the share of the incident budget that
+    each client may use, by the client's number, with a last entry for UNKNOWN_CLIENT.
+    """
     multiple = config.baseline_multiple or 0
 
     def is_large(view: View, rows: FeatureRows) -> np.ndarray:
@@ -107,7 +117,7 @@ def hold_out(
         )
 
     def matters(view: View, rows: HoldoutRows) -> np.ndarray:
-        # A ceiling can hold a key below its baseline, unless a verdict vouches for the key.
+        # A ceiling can hold a key below its baseline, unless an analyst judged the key benign.
         is_capped = (rows.contexts.limit < rows.contexts.ratio) & (rows.verdict_limits < 0)
         return _may_be_flagged(view, config, rows.features, rows.baselines * ~is_capped[:, None])
 

@@ -1,4 +1,9 @@
-"""Train a model from the stored history: learn its baselines and calibrate its rules."""
+"""Train a model from the stored history: learn its baselines and calibrate its rules.
+
+A block is a stretch of history that is read as one: a day, or six hours while the history is short.
+Withheld traffic was flagged and has no verdict yet, so it gives no baseline. A key's room is the
+most bytes that an attacker can expect to move through it undetected in one window of a view.
+"""
 
 import functools
 import hashlib
@@ -70,7 +75,7 @@ class Trainer:
             store, config, self._reader, self._training_blocks, later_days, timeline.end
         )
         # Within a day, a flagged key that goes on as before is one incident, and no sign that more
-        # will come. So short blocks meet histories from which nothing was withheld.
+        # will come. So short blocks are scored against histories with nothing withheld.
         self._holdout_baselines = self._baselines
         if withheld and not self.has_days:
             spans = [(block.start, block.end) for block in self._training_blocks]
@@ -105,10 +110,10 @@ class Trainer:
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def _read_blocks(self, withheld: Sequence[Withheld]) -> list[Block]:
-        """Read the training blocks and the held-out ones. Return the days that give keys an age.
+        """Read the training and held-out blocks. Return the days that give provisional baselines.
 
-        Withheld traffic gives no baseline. It is still held out, for a model that never saw its
-        own false incidents would grow tighter with every retrain.
+        Withheld traffic stays in the held-out blocks, because a model that never saw its own false
+        incidents would grow tighter with every retrain.
         """
         timeline, config = self.timeline, self._config
         length = DAY_SECONDS if self.has_days else SHORT_BLOCK
