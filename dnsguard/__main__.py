@@ -7,6 +7,7 @@ import sys
 
 
 def main() -> None:
+    """Run the command line. Exit with 2 for bad input, and with 1 for a system error."""
     # The matrices here are small, and idle BLAS threads would spin on the pipeline's cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # Collect rarely: imports make many objects but little garbage.

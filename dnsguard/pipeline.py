@@ -223,6 +223,7 @@ class Pipeline:
         return self._detector.tracker.take_changed()
 
     def stats(self) -> PipelineStats:
+        """Return a snapshot of the pipeline's clocks and counters."""
         return PipelineStats(
             meter_started=self._tables.started,
             meter_time=self._tables.now,

@@ -95,6 +95,7 @@ def _check_training() -> Iterator[_Finding]:
 
 
 def _check_popularity(config: "Config") -> Iterator[_Finding]:
+    """Check that the ranking in `popular_domains` can be loaded, or note that there is none."""
     from dnsguard.config.settings import PACKAGED_RANKING
     from dnsguard.features.popularity import load_popularity
     from dnsguard.render.status import NO_RANKING_NOTE
@@ -112,6 +113,7 @@ def _check_popularity(config: "Config") -> Iterator[_Finding]:
 
 
 def _suggest_zones(zones: "ZoneSuggestions") -> Iterator[_Finding]:
+    """Yield a note for each of the first few zones that may belong in `local_zones`."""
     from dnsguard.core.names import name_text
 
     found = zones.found()

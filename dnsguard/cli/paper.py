@@ -1,4 +1,8 @@
-"""The `dnsguard paper` commands, which rerun the experiments of the two papers."""
+"""The `dnsguard paper` commands, which rerun the experiments of the two papers.
+
+EDA is the exploitability descent algorithm, CFS the closed-form based search, and LP the linear
+program.
+"""
 
 import json
 from collections.abc import Callable
@@ -93,7 +97,10 @@ def _experiment(*own_options: _Decorator) -> Callable[[Callable[..., "Result"]],
     """
 
     def make(run: Callable[..., "Result"]) -> click.Command:
+        """Register `run` as a `paper` subcommand, with its own options and the shared ones."""
+
         def command(plot: Path, as_json: bool, config_file: Path | None, **given: Any) -> None:
+            """Run the experiment, print its result and save its plot."""
             from dnsguard.config import load_config
 
             options.check_plotting(plot, "pyod")

@@ -95,6 +95,7 @@ def replay(
 
 
 def _write_report(path: Path, events: list[Any], run: "Replay", state: Path | None) -> None:
+    """Write a finished replay's HTML report: its incidents, its model and its inputs."""
     from dnsguard.cli.reading import loss_notes
     from dnsguard.render.html import report_page
     from dnsguard.render.model_facts import summary

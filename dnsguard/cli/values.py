@@ -35,6 +35,10 @@ class Key(click.ParamType):
         self._keeps_whole_name = keeps_whole_name
 
     def convert(self, value: Any, param: Any, ctx: Any) -> bytes:
+        """Return a client's key for an IP address, and otherwise a domain's key.
+
+        A name is cut to its registered domain, unless `keeps_whole_name` was given.
+        """
         from dnsguard.core.addresses import address_from_words, address_words
         from dnsguard.core.keys import client_key, domain_key
         from dnsguard.core.names import name_from_text

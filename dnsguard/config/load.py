@@ -50,6 +50,7 @@ def load_config(path: Path | None) -> Config:
 
 
 def _read_yaml(path: Path) -> "Document":
+    """Parse a YAML file. Raise InputError for a fault such as a repeated or blank key."""
     from dnsguard.config.yaml_document import Document  # PyYAML is imported only if needed.
 
     return Document(path, _KEYS, _FREE_MAPPINGS)

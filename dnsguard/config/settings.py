@@ -118,6 +118,7 @@ class Config:
             raise ValueError("views with the same key must have the same reward")
 
     def _check_local_zones(self) -> None:
+        """Raise ValueError if the zones are too many, or one is malformed or has many owners."""
         if len(self.local_zones) > MAX_LOCAL_ZONES:
             raise ValueError(f"local_zones must list at most {MAX_LOCAL_ZONES:,}")
         try:

@@ -81,6 +81,11 @@ class Document:
             )
 
     def _check_mapping(self, node: yaml.MappingNode, place: Place, owner: str) -> None:
+        """Record each key's line and check its value. Refuse a key that is blank or repeated.
+
+        `place` is the path to the mapping, and `owner` is the setting that holds it. An error
+        quotes only a known key.
+        """
         names, is_free = set[str](), owner in self._free_keys
         for key, value in node.value:
             name, line = str(key.value) if key.id == "scalar" else "", key.start_mark.line + 1

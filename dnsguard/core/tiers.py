@@ -1,6 +1,8 @@
 """Tiers: what the world knows of a domain, apart from its history at the site.
 
 A key with no baseline has the baseline row `-1 - tier`. Every client is in the first tier.
+
+A tier is a class of popularity: unlisted, top million, top 10,000 or reverse zone.
 """
 
 from typing import Literal, get_args

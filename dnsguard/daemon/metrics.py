@@ -50,6 +50,7 @@ class Metrics(Collector):
             self._starter_since = time.time()
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the current value of each of the daemon's Prometheus metrics."""
         stats, pipeline = self.feed.stats, self.pipeline
         scheduler, bounds, persistence = self.scheduler, self.bounds, self.persistence
         snapshot, model = pipeline.stats(), pipeline.model

@@ -82,6 +82,7 @@ class RetrainScheduler:
         return self._changed_model()
 
     def _start(self, config: Config, now: float) -> None:
+        """Flush the history, and start a retrain in a process of its own."""
         self._started, self._is_requested = now, False
         self._retrain_before = self._store.models.last_retrain()
         self._flush_history()

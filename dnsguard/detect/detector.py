@@ -217,6 +217,7 @@ class Detector:
 
 
 def _trigger(model: Model, rule: int, window: Windows, probability: float) -> Trigger:
+    """Return the record of why the model's rule at index `rule` flagged a single window."""
     view, baseline = (
         model.rules[rule].view,
         model.baselines_at(rule, window.rows["baseline_row"])[0],

@@ -1,7 +1,8 @@
 """An incident of one domain or client, its alerts, and the rules by which it escalates.
 
 An incident that is related to an open one is that incident's child. A child has its own evidence
-and its own row in the store, but only its parent has events.
+and its own row in the store, but only its parent has events. A parent's news is the joinings and
+escalations of its children that it has not reported yet.
 """
 
 import json

@@ -30,7 +30,7 @@ class Relations:
         self.recent = RecentDomains()
         # For a client and a mark, the key of the latest incident that had both.
         self._keys = OrderedDict[tuple[str, bytes], bytes]()
-        self._shared: dict[str, bool] = {}  # The answers for one window, as a storm asks often.
+        self._shared: dict[str, bool] = {}  # Caches `looks_shared` for one window.
         self._shared_window = 0
         for incident in sorted(incidents.values(), key=lambda incident: incident.opened):
             self.add(incident)
@@ -56,7 +56,8 @@ class Relations:
             return other
         if incident.key[0] == CLIENT:
             return self._behind_rotation(incident, host)
-        # A shared address that was flagged for new names takes the first domain that explains it.
+        # If a shared address was flagged for new names in the last hour and has no related incident
+        # yet, the first of its recent domains to be flagged joins it.
         own = self._incidents.get(client_key(bytes.fromhex(host)))
         is_unexplained = own and own.is_of_new_names and not (own.parent or own.children)
         is_soon = own and incident.opened < own.opened + HOUR_SECONDS * SECOND

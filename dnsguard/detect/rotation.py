@@ -15,7 +15,8 @@ from dnsguard.core.times import HOUR_SECONDS, SECOND
 from dnsguard.core.windows import CLIENT_NEW_BYTES_A_DOMAIN, NEW_BYTES, Windows
 from dnsguard.detect.kinship import kinship_marks
 
-# A web site's few host names cost less than this, and must not be blocked with a tunnel.
+# A web site's few host names cost less than this, so the site is not made part of a tunnel's
+# incident and blocked with it.
 _MIN_NEW_BYTES = 32
 _MAX_DOMAINS, _MAX_DOMAINS_A_CLIENT, _MAX_MARKS = 2**13, 2**10, 32
 
@@ -79,6 +80,10 @@ class RecentDomains:
         self._by_client: dict[str, dict[bytes, RecentDomain]] = {}
 
     def add(self, domain: RecentDomain) -> None:
+        """Record a client's latest window under a domain, and keep the earlier kinship marks.
+
+        Entries that are over an hour old, or past the limits on size, are dropped.
+        """
         if earlier := self.get(domain.client, domain.key):
             self._remove(earlier)
             domain.marks = [*dict.fromkeys(domain.marks + earlier.marks)][:_MAX_MARKS]

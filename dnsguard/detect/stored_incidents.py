@@ -19,6 +19,7 @@ def save_incident(store: Store, incident: Incident, closed: int | None = None) -
 
 
 def _record_of(incident: Incident, closed: int | None) -> IncidentRecord:
+    """Return an incident's row for the store. `closed` is in epoch seconds, or None if open."""
     return IncidentRecord(
         incident.id,
         incident.key,

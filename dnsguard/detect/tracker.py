@@ -44,7 +44,7 @@ class IncidentTracker:
         self._collecting_ids: set[str] = set()
         self._changed: set[bytes] = set()
         self._with_news = {each.id for each in self._parents.values() if each.news}
-        self._rotating: dict[str, int] = {}  # Flagged clients with a domain to look at, and when.
+        self._rotating: dict[str, int] = {}  # When flagged clients last sent new names.
         self._seconds = 0
         self._link_children()
         self._forget_relations()
@@ -67,6 +67,7 @@ class IncidentTracker:
     def reconfigure(
         self, model: Model, hash_key: HashKey, role_of: Callable[[bytes], str | None]
     ) -> None:
+        """Adopt a model's thresholds, and resume or stop collecting each incident's evidence."""
         # The paper's detector draws for each window, keeps only the evidence of an opening, and
         # merges no incidents.
         self._keeps_collecting = model.draw == "day"

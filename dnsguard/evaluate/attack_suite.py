@@ -1,4 +1,7 @@
-"""Build attacks of each encoding, pace and cover, in many sizes, each with its leak bound."""
+"""Build attacks of each encoding, pace and cover, in many sizes, each with its leak bound.
+
+A cover is the client and the domains that an attack goes through.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -87,7 +90,7 @@ class AttackSuite:
     def thefts(self) -> list[Theft]:
         """Return a theft of each shape, under new domains, each from a typical client of the site.
 
-        The clients are those nearest to the median bound. A small site is made up with new ones.
+        The clients are those nearest to the median bound. If too few exist, new ones are added.
         """
         clients = [client for client, _ in self._ordinary_clients()]
         first = max(len(clients) - len(SHAPES), 0) // 2

@@ -1,4 +1,7 @@
-"""Train every detector on the earlier part of some traffic, and attack each in the later part."""
+"""Train every detector on the earlier part of some traffic, and attack each in the later part.
+
+A block is a stretch of history that is read as one: a day, or six hours while the history is short.
+"""
 
 import logging
 import math

@@ -41,6 +41,7 @@ class Traffic:
 
     @staticmethod
     def from_batch(batch: Batch) -> "Traffic":
+        """Return a batch's questions, with the facts that the detectors need about each name."""
         batch = batch[batch.rows["content"] == QUESTION]
         facts = NameParser(HashKey.from_secret(b"rivals")).parse_names(batch).rows
         _, firsts, numbers = np.unique(facts["case_sensitive_hash"], True, True)

@@ -36,6 +36,7 @@ def attacker_rows(comparison: Comparison) -> list[dict[str, Any]]:
 
 
 def as_json(comparison: Comparison) -> dict[str, Any]:
+    """Return the comparison as the object that `dnsguard evaluate --json` prints."""
     model = comparison.model
     return {
         "learning_hours": comparison.learning_hours,
@@ -55,6 +56,7 @@ def _leak_text(leak: Leak) -> str:
 
 
 def print_tables(comparison: Comparison) -> None:
+    """Print the tables of the detectors, of the attackers against dnsguard, and of the thefts."""
     facts = as_json(comparison)
     print(
         f"Learned on {comparison.learning_hours:.0f} h and tested on {comparison.test_hours:.0f} h,"
@@ -113,6 +115,7 @@ def _detection_cells(detection: Detection) -> tuple[str, str, str]:
 
 
 def _print_thefts(thefts: Sequence[TheftResult]) -> None:
+    """Print how surely and how soon each theft is caught, by the starter and the trained model."""
     titles = ("Family", "Activity", ">Payload", ">Charged", ">Incident", ">After", ">Lost")
     for title, detections in (
         ("the untrained starter", [theft.untrained for theft in thefts]),

@@ -2,6 +2,8 @@
 
 No random draws are made: the bytes that an attacker can expect to move follow exactly from the
 alert probabilities.
+
+A cover is the client and the domains that an attack goes through.
 """
 
 import math

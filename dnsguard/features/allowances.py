@@ -94,6 +94,10 @@ def _hash_suffixes(text: Bytes, lengths: Ints, key: HashKey, hashes: Ints) -> in
 
 
 def _matcher(allowances: Sequence[tuple[Allowance, list[Network]]], key: HashKey) -> _Matcher:
+    """Build the kernel's tables for allowances, each of which comes with its clients' networks.
+
+    Allowances for the same name are chained in the order given.
+    """
     conditions, first_rows = np.zeros(len(allowances), _CONDITIONS), dict[bytes, int]()
     for row, (allowance, _) in reversed(list(enumerate(allowances))):
         conditions["next"][row] = first_rows.get(name := allowance.name(), -1)

@@ -2,6 +2,8 @@
 
 Reading a million names takes a second or two, so the table is cached on disk. It holds hashes under
 a random key of its own, so that nobody can register a name that collides with a listed one.
+
+A tier is a domain's class of popularity: unlisted, top million, top 10,000 or reverse zone.
 """
 
 import functools
@@ -27,7 +29,7 @@ from dnsguard.jit.primitives import byte, to_i64
 
 MAX_RANKING_BYTES = 2**27
 _LAST_RANKS = {TOP_10K: 10**4, TOP_MILLION: 10**6}
-# These are listed because people test with them, and a test of dnsguard must be caught.
+# These count as unlisted whatever their rank, so that a test tunnel under one of them is caught.
 _EXAMPLE_DOMAINS = ["example.com", "example.net", "example.org", "example.edu", "example.co.uk"]
 # A domain is never digits alone, so that the line `10,001,example.com` is not misread.
 _RANKED_LINE = re.compile(

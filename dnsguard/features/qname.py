@@ -2,6 +2,8 @@
 
 The features are length, entropy and special characters. No charge depends on the order in which
 names are parsed, so parsing can run ahead in its own thread.
+
+A tier is a domain's class of popularity: unlisted, top million, top 10,000 or reverse zone.
 """
 
 import functools
@@ -235,8 +237,8 @@ def _tier_of(site: _Site, scratch: _Scratch, labels: int, key_labels: int, zone_
     tier = listed_tier(site.popularity, key_hash)
     if tier != UNLISTED:
         return tier
-    # Nobody can register a bare host name, an address or a private suffix, so a site's slips
-    # of that kind get the room of a listed domain.
+    # Nobody can register a bare host name, an address or a private suffix, so such names are
+    # treated as leniently as a domain in the top million.
     if labels < 2 or zone_kinds & _PRIVATE_SUFFIX:
         return TOP_MILLION
     last_label_start = byte(scratch.lowered, byte(scratch.starts, labels - 1) + 1)

@@ -91,6 +91,10 @@ class Consumer(Connection):
         super().stop()
 
     async def work(self, stream: StreamInfo, jetstream: JetStreamContext) -> None:
+        """Fetch messages into the queue, and acknowledge each once the saved position covers it.
+
+        This returns only to start over, when the stream no longer matches the saved position.
+        """
         start = await self._start_consumer(stream, jetstream)
         consumer = await jetstream.pull_subscribe_bind(self._name, STREAM)
         self.is_behind = stream.state.messages > 0 and stream.state.last_seq >= start

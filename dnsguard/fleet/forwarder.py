@@ -54,6 +54,10 @@ class _Publisher(Connection):
         self.sent_bytes = self.known_records = 0
 
     async def work(self, stream: StreamInfo, jetstream: JetStreamContext) -> None:
+        """Publish the spool's messages, oldest first, and remove each once the server has it.
+
+        A message that is too large for the server is split first.
+        """
         limit = self.client.max_payload
         if (streams_limit := stream.config.max_msg_size or 0) > 0:
             limit = min(limit, streams_limit)

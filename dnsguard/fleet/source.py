@@ -102,6 +102,7 @@ class FleetSource(LiveSource):
         self._is_closed = True
 
     def read(self) -> Iterator[Batch]:
+        """Yield the sensors' rows merged by time, or none while the consumer is catching up."""
         consumer, deadline = self._consumer, time.monotonic() + _MAX_READ_SECONDS
         is_behind, self.is_up = (
             consumer.is_behind and consumer.is_up and not consumer.is_full,

@@ -8,6 +8,9 @@ This solver departs from Algorithm 2 in four ways:
    feasible and no Lagrange multiplier has to converge.
 4. The tail of the benign rows is kept whole, the bulk is sampled with weights, and the net's
    input is asinh(x).
+
+The reward is what the attacker gains from an action that is not inspected. CFS is the closed-form
+based search.
 """
 
 import math

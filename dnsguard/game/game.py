@@ -1,4 +1,8 @@
-"""The generalized classification game (section 3), with validation of its inputs."""
+"""The generalized classification game (section 3), with validation of its inputs.
+
+The reward is what the attacker gains from an action that is not inspected. Cover is the benign
+traffic that the defender sees mixed with the attacker's action.
+"""
 
 import copy
 from collections.abc import Callable

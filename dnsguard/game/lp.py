@@ -1,6 +1,8 @@
 """Solve the game as a linear program on a grid (section 5.1, Eq. 8 to 11).
 
 HiGHS takes the place of the paper's Gurobi.
+
+The reward is what the attacker gains from an action that is not inspected.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""The neural net that both EDA solvers train: a torch version of the numpy `Net`."""
+"""The neural net that both EDA solvers train: a torch version of the numpy `Net`.
+
+EDA is the exploitability descent algorithm, which trains a net against the attacker's best
+response.
+"""
 
 import itertools
 import math

@@ -1,4 +1,8 @@
-"""The attacker's utility (Eq. 1), best response and regret (Eq. 16) against a classifier."""
+"""The attacker's utility (Eq. 1), best response and regret (Eq. 16) against a classifier.
+
+The reward is what the attacker gains from an action that is not inspected. Cover is the benign
+traffic that the defender sees mixed with the attacker's action.
+"""
 
 from dataclasses import dataclass
 

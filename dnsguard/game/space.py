@@ -1,4 +1,7 @@
-"""Coordinates in which a game is well scaled, used as net inputs and in the attacker's search."""
+"""Coordinates in which a game is well scaled, used as net inputs and in the attacker's search.
+
+The reward is what the attacker gains from an action that is not inspected.
+"""
 
 from dataclasses import dataclass
 
@@ -27,6 +30,10 @@ class Space:
 
     @staticmethod
     def from_game(game: Game) -> "Space":
+        """Return coordinates centred near the game's decision boundary.
+
+        A heavy-tailed feature gets a roughly logarithmic scale, and any other a roughly linear one.
+        """
         rows, value = game.benign.rows, cfs.solve(game).details["value"]
         # The decision boundary lies where the reward is close to the value of the game.
         near = rows[np.argsort(np.abs(game.observed_reward(rows) - value))[:200]]

@@ -41,6 +41,7 @@ def is_frame_stream(head: bytes) -> bool:
 
 
 def is_zeek_table(head: bytes) -> bool:
+    """Return whether a file's first bytes hold a header line of Zeek's tab-separated format."""
     lines = head.removeprefix(codecs.BOM_UTF8).splitlines()
     return any(line.startswith((b"#separator", b"#fields")) for line in lines)
 

@@ -83,6 +83,8 @@ def _lowers(primitive: Callable[..., Any]) -> Callable[[Callable[..., Any]], Cal
     returned = types.int64 if primitive.__annotations__["return"] else types.none
 
     def register(emit: Callable[..., Any]) -> Callable[..., Any]:
+        """Make compiled calls of `primitive` run the LLVM code that `emit` generates."""
+
         def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             pairs = zip(signature.args[0], cgutils.unpack_tuple(builder, values[0]), strict=True)
             arguments = [

@@ -2,6 +2,8 @@
 
 A public function with no decorator is the plain Python version of an operation. `intrinsics` holds
 the LLVM code that replaces it in compiled kernels.
+
+A block is BLOCK bytes, which are handled as one vector.
 """
 
 import struct

@@ -1,6 +1,11 @@
 """Computes how much an attacker who knows the model, but not the secret, can leak undetected.
 
 See docs/bound.md.
+
+A cover is a domain or client that the attacker sends data through. Here it is a domain with a
+baseline. A key's room is the most bytes that an attacker can expect to move through it undetected
+in one window of a view. A tier is a domain's class of popularity: unlisted, top million, top 10,000
+or reverse zone.
 """
 
 import math
@@ -105,7 +110,11 @@ def baselines_by_bound(model: Model, kind: KeyKind) -> tuple[np.ndarray, np.ndar
 def _known_key_bounds(
     model: Model, kind: KeyKind, quantile: float
 ) -> tuple[float | None, tuple[tuple[bytes, float], ...]]:
-    """Return a quantile of the bounds of keys with a baseline, and the keys with the largest."""
+    """Return a quantile of the leak bounds of keys with a baseline, and the five largest bounds.
+
+    Bounds are in bytes a day, and each of the five comes after its key. With no such key, or no
+    rule that bounds this kind of key, the result is None and an empty tuple.
+    """
     rows, daily = baselines_by_bound(model, kind)
     if not len(rows) or not _bounding_rules(model, kind):
         return None, ()
@@ -123,6 +132,7 @@ def _certain_new_bytes(model: Model, kind: KeyKind) -> float | None:
 
 
 def bounds_of(model: Model) -> Bounds:
+    """Return a model's leak bounds, which are all empty if no rule bounds a domain's bytes."""
     rules = _bounding_rules(model, "domain")
     if not rules:
         return Bounds()
@@ -148,7 +158,7 @@ def bounds_of(model: Model) -> Bounds:
         certain_rotation=_certain_new_bytes(model, "client"),
         certain_burst=min(filter(None, bursts), default=None),
         # The attacker keeps all that is sent before detection, which adds the integral of V / x
-        # from the rule's value V up to the amount at which an incident is certain.
+        # over the excess x beyond the offset, from the value V up to where an incident is certain.
         ramping=leak + value * math.log(CERTAIN_MULTIPLE),
         median_cover=median_cover,
         widest_covers=widest_covers,

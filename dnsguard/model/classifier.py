@@ -2,6 +2,8 @@
 
 This is the only forward pass used for scoring. Equation numbers are those of Petrova et al.,
 Discovering Imperfectly Observable Adversarial Actions using Anomaly Detection.
+
+The reward is what the attacker gains from a window, usually its bytes.
 """
 
 from dataclasses import dataclass

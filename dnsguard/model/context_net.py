@@ -3,6 +3,8 @@
 A small net gives each context an offset o and a value V. An amount x is flagged with probability
 1 - V / (x - o), and for certain from o + 8 V. Whatever the net has learned, an attacker can then
 expect to move at most o + V undetected. That sum is called the context's room.
+
+A ceiling is an upper limit on a room, set relative to the room of a key with no history.
 """
 
 from collections.abc import Sequence
@@ -88,6 +90,7 @@ class ContextNet:
         return Contexts.without_history(self.references, np.arange(len(self.references)))
 
     def forward(self, contexts: Contexts) -> Pass:
+        """Run the net on its references and then `contexts`, keeping what a gradient needs."""
         every = Contexts.join([self.reference_contexts(), contexts])
         hidden = np.tanh(every.inputs @ self.hidden_weights + self.hidden_biases)
         outputs = hidden @ self.output_weights + every.inputs @ self.skip_weights

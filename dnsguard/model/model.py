@@ -1,6 +1,11 @@
 """The model: a rule for each active view, the baselines, and the file that holds them.
 
 The file is a zip of numpy arrays with a JSON header. Nothing in it is pickled.
+
+A key's room is the most bytes that an attacker can expect to move through it undetected in one
+window of a view. It is stored as an offset and a value, which add up to it. A tier is a domain's
+class of popularity: unlisted, top million, top 10,000 or reverse zone. A provisional baseline is
+one that a domain earns after the learning period, by being seen unflagged on several days.
 """
 
 import functools
@@ -45,8 +50,9 @@ Draw = Literal["day", "window"]
 class Rule:
     """One view's classifier, which is of one of three kinds.
 
-    With `tier_rooms`, each key has an offset and a value of its own, from `context_net`. With only
-    a value, a formula gives them. With no value, `net` decides alone, as in the paper.
+    With `tier_rooms`, each key has an offset and a value of its own, from `context_net` or
+    scaled from a shorter view's. With only a value, a formula gives them. With no value, `net`
+    decides alone, as in the paper, or only bursts are flagged if there is no net.
     """
 
     view: View
@@ -123,7 +129,7 @@ class Rule:
 def with_verdict_rooms(rule: Rule, rooms: np.ndarray, verdict_limits: np.ndarray) -> np.ndarray:
     """Return rooms that are at least what benign verdicts give. A limit of -1 means no verdict.
 
-    An analyst has vouched for such a key, so it gets all the room that the configuration allows.
+    A key that an analyst judged benign gets all the room that the configuration allows.
     """
     vouched = np.column_stack([verdict_limits, np.full(len(rooms), rule.cover_value)])
     is_wider = (verdict_limits >= 0) & (vouched.sum(axis=1) > rooms.sum(axis=1))
@@ -165,7 +171,8 @@ class Model:
     generation: int = 0
     # Each key's offset and value under each rule that has context, in the shape (keys, rules, 2).
     rooms: np.ndarray = field(default_factory=lambda: np.zeros((0, 0, 2), np.float32))
-    # The keys whose baselines come from after the learning period. Clients still pay for them.
+    # The domains whose baselines come from after the learning period. Queries under these domains
+    # are still charged to their clients too.
     provisional: frozenset[bytes] = frozenset()
 
     @functools.cached_property
@@ -296,6 +303,7 @@ class Model:
         return replace(model, baselines=vouched, rooms=rooms, provisional=provisional)
 
     def save(self, file: IO[bytes]) -> None:
+        """Write the model as a zip of numpy arrays, with the rules in a JSON header."""
         header = {
             "format": FORMAT_VERSION,
             "meter": METER_VERSION,
@@ -317,6 +325,7 @@ class Model:
 
     @staticmethod
     def load(path: Path) -> "Model":
+        """Read a model. Raise InputError if it is unreadable, too new or from another meter."""
         try:
             with np.load(path) as file:
                 header = json.loads(file["header"].tobytes())
@@ -343,6 +352,7 @@ class Model:
 
 
 def _rule_from_json(saved: dict[str, Any]) -> Rule:
+    """Rebuild a rule from a model file's header. Fields that format 2 lacks get their defaults."""
     view = saved["view"] | {part: tuple(saved["view"][part]) for part in ("features", "reward")}
     if net := saved["net"]:
         weights, biases = (tuple(map(np.array, net[part])) for part in ("weights", "biases"))

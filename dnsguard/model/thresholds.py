@@ -2,6 +2,10 @@
 
 Kernels get the thresholds as tables. A table has an entry for a key with no baseline of each kind
 and tier, and then one for each row of the model's baselines. `threshold_of` finds a key's entry.
+
+A tier is a domain's class of popularity: unlisted, top million, top 10,000 or reverse zone. The
+reward is what the attacker gains from a window, usually its bytes. A key's room is the most bytes
+that an attacker can expect to move through it undetected in one window of a view.
 """
 
 import numpy as np

@@ -1,4 +1,8 @@
-"""Views: the kinds of key and the spans of time that traffic is added up over."""
+"""Views: the kinds of key and the spans of time that traffic is added up over.
+
+A key is a domain or a client. A view's reward is what the attacker gains from one window: the
+product of some of its features, usually just its bytes.
+"""
 
 from dataclasses import dataclass
 

@@ -62,6 +62,7 @@ class OutputWorker:
         self._wake.set()
 
     def _run(self) -> None:
+        """Deliver queued events in order until stopped, retrying with exponential backoff."""
         pause = _FIRST_PAUSE_SECONDS
         while not self.is_stopped:
             self._wake.clear()

@@ -100,6 +100,7 @@ class WindowPrinter:
         self._pending = [np.empty(0, _ROW)]
 
     def _print(self, rows: np.ndarray) -> None:
+        """Write a line for each finished total: its features, its probability and its flag."""
         is_flagged = np.zeros(len(rows), int)
         for index in np.flatnonzero(rows["probability"]).tolist():
             start, key_hash, _, probability = rows[index].item()

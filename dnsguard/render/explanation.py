@@ -22,6 +22,7 @@ def _print_section(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None
 
 
 def print_explanation(facts: dict[str, Any]) -> None:
+    """Print the report of `dnsguard explain`: the answer, then its incidents, domains and views."""
     print(f"{facts.get('domain') or facts['client']} at {facts['at']}: {facts['answer']}")
     model = f"The thresholds are model {facts['model']['generation']}'s. {facts['model']['note']}"
     for line in (facts["message"], *facts["allowances"], facts["health_message"], model):

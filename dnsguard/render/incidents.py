@@ -106,6 +106,7 @@ def print_records(facts: Sequence[dict[str, Any]]) -> None:
 
 
 def _print_incidents(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print the rows as a table, or "No incidents." if there are none."""
     if rows:
         print_table(titles, rows)
     else:

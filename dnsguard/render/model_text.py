@@ -41,6 +41,7 @@ def _hours(hours: float) -> str:
 
 
 def _about_model(facts: dict[str, Any]) -> list[str]:
+    """State how much history the model has, whether it is still learning, and its budget."""
     history = f"{_hours(facts['history_hours'])} of history"
     if facts["starter"]:
         return [f"Still learning: the starter's rules are active, with {history} so far."]
@@ -75,6 +76,7 @@ def _about_views(facts: dict[str, Any]) -> list[str]:
 
 
 def _about_bounds(facts: dict[str, Any]) -> list[str]:
+    """State the leak bounds for one domain, for many domains and for known domains."""
     if facts["leak_bound_bytes_per_day"] is None:
         return ["No bound: no active view holds the meter's bytes to a value."]
 
@@ -167,6 +169,7 @@ def _about_caps(rows: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _about_health(facts: dict[str, Any]) -> list[str]:
+    """State whether losses weakened the bound, and note lost history and case randomisation."""
     health = facts["health"]
     lines = [
         f"The bound is {'DEGRADED' if facts['degraded'] else 'not degraded'}: "

@@ -24,6 +24,7 @@ def back_up(store: Store, path: Path) -> None:
     """
 
     def write(file: IO[bytes]) -> None:
+        """Write a zip of the state's files, its models and a consistent copy of its database."""
         with (
             tempfile.TemporaryDirectory(dir=_folder_if_private(path.parent)) as folder,
             zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -72,6 +73,10 @@ def restore(path: Path, folder: Path) -> None:
 
 
 def _unpack(path: Path, folder: Path) -> None:
+    """Extract a backup into a state directory, with the database last.
+
+    Raise InputError if the backup is damaged, holds other files, or does not fit on the disk.
+    """
     make_folder_in_state(folder / "models")
     try:
         with zipfile.ZipFile(path) as archive:

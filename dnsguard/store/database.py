@@ -142,6 +142,11 @@ class _ImmutableConnection(sqlite3.Connection):
 
 
 def _open(path: Path, access: Access) -> sqlite3.Connection:
+    """Connect to an existing database, in autocommit mode.
+
+    A reader that can neither find nor create the WAL files gets an immutable connection.
+    """
+
     def in_mode(mode: str) -> sqlite3.Connection:
         wait = _DAEMONS_WAIT_SECONDS if access == "write" else _WAIT_SECONDS
         uri = f"{path.resolve().as_uri()}?mode={mode}"

@@ -11,7 +11,10 @@ from typing import IO
 
 
 def _create(path: Path, *, owned_by_state: bool) -> IO[bytes]:
-    """Create a file with mode 0600, replacing any old file, which another user might read."""
+    """Create a file with mode 0600, replacing any old file, which another user might read.
+
+    With `owned_by_state`, a file that root creates is given to the owner of its folder.
+    """
     path.unlink(missing_ok=True)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     if owned_by_state:

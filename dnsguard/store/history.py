@@ -97,6 +97,7 @@ class History:
         self._database = database
 
     def add(self, chunk: Chunk) -> None:
+        """Store a chunk's windows as one row, and record the span of any that were lost."""
         if chunk.lost:
             self.add_loss(chunk.lost)
         if len(chunk.windows):

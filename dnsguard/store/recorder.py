@@ -75,6 +75,7 @@ class _Hour:
         return len(windows)
 
     def _keep(self, windows: Windows) -> None:
+        """Buffer windows in their stored form, and number any new keys and top clients."""
         part, rows = np.empty(len(windows), STORED_WINDOW), windows.rows
 
         def register_new_keys(new: np.ndarray) -> list[bytes]:
@@ -115,6 +116,7 @@ class HistoryRecorder:
         self._unsaved = self.skipped = 0
 
     def add(self, windows: Windows) -> None:
+        """Buffer windows within each hour's limits, and save a chunk when the buffer is full."""
         numbers = windows.seconds() // HOUR_SECONDS
         for number in np.unique(numbers).tolist():
             if self._unsaved >= _CHUNK_ROWS:

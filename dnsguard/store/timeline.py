@@ -1,4 +1,7 @@
-"""Divides the history's hours into the learning period, the recent days and training blocks."""
+"""Divides the history's hours into the learning period, the recent days and training blocks.
+
+A block is a stretch of history that is read as one: a day, or six hours while the history is short.
+"""
 
 import functools
 import math
@@ -77,6 +80,7 @@ class Timeline:
         return self._seconds(spans, start, end)
 
     def _seconds(self, spans: Iterable[Span], start: int, end: int = FOREVER) -> int:
+        """Return the seconds monitored, less losses, in spans that begin in [start, end)."""
         # If an adjacent hour had traffic, monitoring is taken to have run up to that boundary.
         hours = {first // HOUR_SECONDS for first, _ in self.spans}
         total = 0

@@ -1,4 +1,10 @@
-"""Learn each key's history, and from it the baseline: its largest window in training."""
+"""Learn each key's history, and from it the baseline: its largest window in training.
+
+A block is a stretch of history that is read as one: a day, or six hours while the history is short.
+The reward is what the attacker gains from a window, usually its bytes. A provisional baseline is
+one that a domain earns after the learning period, by being seen unflagged on several days. Withheld
+traffic was flagged and has no verdict yet, so it gives no baseline.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""Cap each client's share of the incident budget, and its weight in the site's traffic level."""
+"""Cap each client's share of the incident budget, and its weight in the site's traffic level.
+
+A block is a stretch of history that is read as one: a day, or six hours while the history is short.
+"""
 
 from collections.abc import Sequence
 

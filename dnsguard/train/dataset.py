@@ -1,4 +1,8 @@
-"""Read the stored windows in blocks of time, and reduce each block to what training needs."""
+"""Read the stored windows in blocks of time, and reduce each block to what training needs.
+
+A block is a stretch of history that is read as one: a day, or six hours while the history is short.
+Withheld traffic was flagged and has no verdict yet, so it gives no baseline.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -102,7 +106,7 @@ class HistoryReader:
         """Return the block between two times, without the windows in the sorted spans of `lost`.
 
         Client windows from a meter's first hours are left out, if the meter started by
-        `warm_up_cutoff`. See `Timeline.warm_up_cutoff`. So is the `withheld` traffic.
+        `warm_up_cutoff`. See `Timeline.warm_up_cutoff`. The `withheld` traffic is left out too.
         """
         lost = tuple(span for span in lost if start <= span[0] < end)
         withheld = tuple(
@@ -135,6 +139,7 @@ class HistoryReader:
         lost: Sequence[Span],
         withheld: Sequence[Withheld],
     ) -> Block:
+        """Read a block, and reduce it to each view's peaks by key and a sample of its windows."""
         stored = self._windows(start, end, withheld)
         # Queries are counted before the lost spans are cut out, or the day after a flood would look
         # like a rise in traffic.
@@ -215,7 +220,8 @@ def _is_left_out(
 
     Excluding a client also leaves out the windows in which it was the top client. A domain's window
     that is left out takes along its top client's own window of the same time. If the domain is only
-    withheld, it must be a large part of that window, or one idle domain would hide a gateway.
+    withheld, it must be a large part of that window. Otherwise one flagged domain with little
+    traffic would keep all of a busy client's windows out of learning.
     """
     excluded = _is_covered(chunk, chunk.keys, chunk.windows["key"], exclusions)
     excluded |= _is_covered(chunk, chunk.clients, chunk.top_clients, exclusions)
@@ -249,6 +255,7 @@ def roll_up(
 
 
 def _major_clients(windows: np.ndarray, top_clients: np.ndarray) -> MajorClients:
+    """Return each key's total bytes and its major clients. `windows` must be sorted by key."""
     firsts, amounts = run_starts(windows["key"]), windows["features"][:, BYTES].astype(float)
     shape = len(firsts), top_clients.max(initial=0) + 2
     by_client = sparse.csr_array(

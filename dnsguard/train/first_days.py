@@ -1,8 +1,11 @@
 """A daily rule for domains, in the days before there is enough history to learn one.
 
-Shorter windows alone would let the attacker use a new domain's room afresh in each of them. But
-the held-out keys that set that room were seen in one block and in no other, so the same room serves
-for their whole day.
+Shorter windows alone would let the attacker use a new domain's room afresh in each of them. The
+benign keys that set that room were each seen in only one block, so one block's room is enough for
+their whole day. A new, unlisted domain therefore gets that room for a day.
+
+A key's room is the most bytes that an attacker can expect to move through it undetected in one
+window of a view. A block is six hours of history.
 """
 
 from collections.abc import Callable, Sequence

@@ -109,6 +109,7 @@ class Recording:
         hours.update((chunk.windows["seconds"][:1] // HOUR_SECONDS).tolist())
 
     def log_what_was_left_out(self) -> None:
+        """Log the hours and windows that were refused, repeated, skipped or given out of order."""
         if self._refused_hours:
             log.warning(
                 "The state's learning period is over, so the traffic from before its end is left "

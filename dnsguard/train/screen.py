@@ -1,4 +1,7 @@
-"""Screen out anomalous windows with a one-class SVM, so that they do not feed a baseline."""
+"""Screen out anomalous windows with a one-class SVM, so that they do not feed a baseline.
+
+A baseline gives the attacker cover: traffic of that size under its key is not flagged.
+"""
 
 from collections.abc import Sequence
 

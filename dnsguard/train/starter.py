@@ -2,6 +2,10 @@
 
 `python -m dnsguard.train.starter LOGS...` solves the game on any clean traffic, as if no key in it
 had a history, and writes the shipped file. That holds nets and numbers, and no name.
+
+A tier is a domain's class of popularity: unlisted, top million, top 10,000 or reverse zone. A key's
+room is the most bytes that an attacker can expect to move through it undetected in one window of a
+view.
 """
 
 import tempfile

@@ -80,4 +80,5 @@ def _replacement_text(incident: Incident, shares: dict[bytes, float]) -> str:
 
 
 def _log_left_out(record: IncidentRecord, subject: str, why: str) -> None:
+    """Warn that a name or a client from a malicious incident is not in the block list, and why."""
     log.warning("%s is left out (incident %s): %s.", subject, record.id[:8], why)

@@ -1,4 +1,7 @@
-"""Tells an analyst what the world knows of a domain: its tier, and the reason for it."""
+"""Tells an analyst what the world knows of a domain: its tier, and the reason for it.
+
+A tier is a domain's class of popularity: unlisted, top million, top 10,000 or reverse zone.
+"""
 
 from dnsguard.config import Config
 from dnsguard.core.names import name_from_text

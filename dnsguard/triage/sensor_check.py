@@ -63,6 +63,7 @@ class SensorCheck:
         return batch
 
     def findings(self, stats: ParseStats) -> Iterator[Finding]:
+        """Yield findings on the traffic seen, such as its losses, clients and servers."""
         if not stats.used:
             cause = hint(stats) if stats.read else "Check the interface, the mirror and `ports`."
             yield Finding("FAIL", "Traffic", f"No query was seen. {cause}")
@@ -101,6 +102,7 @@ class SensorCheck:
         return Finding("note", "Clients", f"{text} One address sends nearly all. {advice}")
 
     def _server_findings(self) -> Iterator[Finding]:
+        """Yield the busiest servers, as a note if most queries go to ones outside `resolvers`."""
         resolver_networks = self._config.resolver_networks()
         known = Counter(
             {s: n for s, n in self._servers.items() if any(s)}

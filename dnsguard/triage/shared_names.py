@@ -40,8 +40,8 @@ class SharedNames:
         # A baseline from a benign verdict does not count, as the verdict may be about to change.
         learned = store.models.load(store.models.active_decision().generation)
         self._with_baseline = incidents.keys() & learned.keys & set(store.model().keys)
-        # A verdict excludes a domain from learning for ever unless `why` gave some reason. A
-        # time-limited exclusion thus outlasts the evidence for that reason, but does not name it.
+        # A verdict excludes a domain from learning for ever unless `why` found it shared. So a
+        # time-limited exclusion shows that it was shared, even after the evidence has expired.
         limited = {e.id for e in store.feedback.exclusions() if e.last != FOREVER}
         self._shared_when_judged = {
             key

@@ -69,7 +69,7 @@ def _without_other_use(store: Store, config: Config, members: list[IncidentRecor
     Such a domain is excluded from training for ever. For a client or a shared domain, only the time
     of the incident is excluded.
     """
-    # The verdicts that are being replaced no longer speak for their domains.
+    # The verdicts that are being replaced must not count as signs that a domain is shared.
     replaced = {member.id for member in members}
     incidents = {
         key: [

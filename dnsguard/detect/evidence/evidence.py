@@ -131,6 +131,7 @@ class Evidence:
         self.timeline = np.column_stack([starts, *sums]).tolist()
 
     def _add_names(self, page: EvidenceBuffer) -> None:
+        """Merge in a page's sample names (first, costliest, latest) and its names' hashes."""
         header = page.headers[0]
         self.named_queries += int(header["named"])
         if self.first_name is None:

@@ -1,4 +1,8 @@
-"""Rerun the DNS case study of Petrova et al. (section 6.2), on three features of windows."""
+"""Rerun the DNS case study of Petrova et al. (section 6.2), on three features of windows.
+
+EDA is the exploitability descent algorithm, which trains a net against the attacker's best
+response.
+"""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -104,6 +108,7 @@ def table_3(game: Game, test: Game, solver: Solver, seed: int) -> Result:
     rows.sort(key=lambda row: row["utility"])
 
     def draw(figure: Any) -> None:
+        """Plot the attacker's utility as a multiple of that against EDA, beside the paper's."""
         axes, places = figure.subplots(), np.arange(len(rows))
         for shift, column, label in (
             (-0.2, "times_eda", "here"),

@@ -1,6 +1,9 @@
 """Rerun the synthetic experiments of Petrova et al. (section 6.1).
 
 The benign data is normally distributed, and the reward is the sum of the features.
+
+EDA is the exploitability descent algorithm, which trains a net against the attacker's best
+response. CFS is the closed-form based search, which is optimal when actions are observed exactly.
 """
 
 import functools

@@ -86,6 +86,7 @@ def _results(
     is_ablation: bool,
     attackers: Sequence[Attacker],
 ) -> Iterator[Result]:
+    """Yield, for each set of defences, the result with no attacker and then with each attacker."""
     simulation = PoisoningSimulation(source, count, config)
     if count < simulation.first_day + 3:
         raise InputError(
@@ -117,6 +118,7 @@ def _ratio_text(ratio: float | None) -> str:
 
 
 def print_results(results: Sequence[Result]) -> None:
+    """Print a table of the attackers' results for each set of defences, and then a legend."""
     titles = (
         ">False\na day",
         ">Bound",

@@ -8,6 +8,8 @@ On each synthetic day:
 - one in a thousand of the other domains is permanently replaced by a new one with equal traffic.
 
 A new domain is as popular as the one that it replaces, under the ranking of `keeping_tiers`.
+
+A tier is a domain's class of popularity: unlisted, top million, top 10,000 or reverse zone.
 """
 
 import itertools

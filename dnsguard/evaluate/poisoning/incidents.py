@@ -1,4 +1,7 @@
-"""Open and store incidents as the daemon does, so that a retrain withholds the flagged traffic."""
+"""Open and store incidents as the daemon does, so that a retrain withholds the flagged traffic.
+
+Withheld traffic was flagged and has no verdict yet, so it gives no baseline.
+"""
 
 from dnsguard.core.batch import Batch
 from dnsguard.detect.detector import Detector, ScoredWindows

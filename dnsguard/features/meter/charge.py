@@ -378,6 +378,10 @@ def _charge(
     clocks: Annotated[np.ndarray, CLOCK],
     charges: Charges,
 ) -> int:
+    """Meter each row, and fill two entries of `charges` for it: its domain's and its client's.
+
+    An entry whose slot is 0 adds nothing to any window. The result is always 0.
+    """
     clock, is_evicting = clocks[0], meter.keys.counters[EVICTIONS] > 0
     midnight = clock["now"] - clock["now"] % _DAY
     for index in range(len(rows)):

@@ -73,6 +73,7 @@ class DnstapServer(LiveSource):
         return [note for sender in senders for note in fallback_notes(sender.frames.best)]
 
     def read(self) -> Iterator[Batch]:
+        """Accept senders, yield their queries, and drop any that are slow to start their stream."""
         started, timeout = time.monotonic(), 0.0
         self.watermark = time.time_ns() - WRITING_DELAY
         while time.monotonic() < started + _MAX_READ_SECONDS:
@@ -97,6 +98,7 @@ class DnstapServer(LiveSource):
             self._address.unlink(missing_ok=True)
 
     def _accept(self) -> None:
+        """Accept one waiting connection, and drop it at once if that passes MAX_SENDERS."""
         with suppress(BlockingIOError, ConnectionError):
             connection, peer = self._server.accept()
             connection.setblocking(False)

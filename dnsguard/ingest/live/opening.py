@@ -39,6 +39,7 @@ def open_sources(config: Config, checkpoint: Checkpoint) -> list[LiveSource]:
 
 
 def _open(config: Config, checkpoint: Checkpoint) -> Iterator[LiveSource]:
+    """Open and yield each configured source: followed logs, dnstap sockets, then interfaces."""
     for path in config.followed_logs():
         from dnsguard.ingest.live.tail import TailedLog
 

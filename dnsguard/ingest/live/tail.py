@@ -79,6 +79,7 @@ class TailedLog(LiveSource):
         return self._notes + (self._file.reader.notes() if self._file and self._file.reader else [])
 
     def read(self) -> Iterator[Batch]:
+        """Yield the log's new queries, advance `watermark`, and note if its clock is wrong."""
         now, was_caught_up = time.time_ns(), self._is_caught_up
         for batch in filter(len, self._read(now)):
             newest = int(batch.rows["time"].max())

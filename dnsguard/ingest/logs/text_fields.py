@@ -125,6 +125,7 @@ def read_address(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tu
 
 @noinline
 def _read_ipv6(data: np.ndarray, at: int, end: int, scratch: np.ndarray) -> tuple[bool, int, int]:
+    """Parse an IPv6 address in `data[at:end]`. Return whether it is valid, and its two words."""
     # A zone id, such as `%eth0`, is ignored.
     filled, gap, end = 0, -1, find(data, at, end, _PERCENT)
     if end - at >= 2 and byte(data, at) == COLON and byte(data, at + 1) == COLON:

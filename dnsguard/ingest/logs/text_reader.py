@@ -27,6 +27,7 @@ class TextReader(FormatReader):
         raise NotImplementedError
 
     def scan(self, sink: Sink) -> int:
+        """Parse whole lines, and return the bytes used. A line past MAX_RECORD is skipped."""
         stream, data = self.stream, self.stream.data
         if self._is_skipping:
             line = first_line(data)

@@ -179,6 +179,7 @@ class Pcapng(_Capture):
         self.order, self.interfaces = "<", np.zeros(0, _INTERFACE_ROW)
 
     def scan(self, sink: Sink) -> int:
+        """Parse a run of packet blocks or one other block. Return the bytes used, or 0 for none."""
         data = self.stream.data
         if count := _list_pcapng(data, self.order == ">", self.interfaces, self.time, self.frames):
             return self.read_listed(count, sink)
