@@ -112,7 +112,9 @@ class Config:
         names = {v.name for v in self.views}
         spans = {v.measure for v in self.views}
         if not 0 < len(self.views) == len(names) == len(spans) <= 16:
-            raise ValueError("views must list 1 to 16 that differ in name, and in key or seconds")
+            raise ValueError(
+                "views must list 1 to 16 that differ in name, and in key, seconds or reward"
+            )
         of_totals = [v for v in self.views if not v.is_of_new_names]
         if any(len({v.reward for v in of_totals if v.key == key}) > 1 for key in KEY_KINDS):
             raise ValueError("views with the same key must have the same reward")

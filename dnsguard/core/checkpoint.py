@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from dnsguard.core.tiers import TOP_10K
+from dnsguard.core.keys import DOMAIN
+from dnsguard.core.tiers import TOP_10K, UNLISTED
 from dnsguard.core.windows import NEW_BYTES, WINDOW
 
 Checkpoint = dict[str, np.ndarray]
@@ -35,7 +36,8 @@ def _upgraded_windows(saved: np.ndarray) -> np.ndarray:
     # Released versions named some fields differently, but had them in the same order.
     for field, saved_field in zip((WINDOW.names or ())[1:], fields[1:], strict=False):
         windows[field] = saved[saved_field]
-    windows["tier"] = TOP_10K  # An open window of a busy domain must not pass for an unlisted one.
+    # An open window of a busy domain must not pass for that of an unlisted one.
+    windows["tier"] = np.where(windows["kind"] == DOMAIN, TOP_10K, UNLISTED)
     return windows
 
 

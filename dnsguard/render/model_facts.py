@@ -104,7 +104,7 @@ def summary(store: Store | None, config: Config, health: Health | None = None) -
                 "value": rule.value,
                 "cover_value": rule.cover_value,
                 "solver": "eda"
-                if rule.net or rule.context_net
+                if rule.net or rule.tier_rooms is not None
                 else "cfs"
                 if rule.value
                 else "none",

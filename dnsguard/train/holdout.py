@@ -18,7 +18,7 @@ from dnsguard.game.context_eda import jittered
 from dnsguard.model.context_net import Contexts
 from dnsguard.model.model import Rule, with_verdict_rooms
 from dnsguard.model.views import View
-from dnsguard.train.contexts import Histories, min_room
+from dnsguard.train.contexts import MAX_UNLISTED_GAIN, Histories, min_room
 from dnsguard.train.dataset import Block, FeatureRows
 
 MAX_DEVIATIONS = 2**0.5  # No estimate jitters an amount further than this.
@@ -118,7 +118,7 @@ def hold_out(
 
     def matters(view: View, rows: HoldoutRows) -> np.ndarray:
         # A ceiling can hold a key below its baseline, unless an analyst judged the key benign.
-        is_capped = (rows.contexts.limit < rows.contexts.ratio) & (rows.verdict_limits < 0)
+        is_capped = (rows.contexts.limit <= MAX_UNLISTED_GAIN) & (rows.verdict_limits < 0)
         return _may_be_flagged(view, config, rows.features, rows.baselines * ~is_capped[:, None])
 
     large = [np.any([is_large(v, block.peaks[v.name]) for v in views], axis=0) for block in blocks]

@@ -13,6 +13,7 @@ A tier is a domain's class of popularity: unlisted, top million, top 10,000 or r
 """
 
 import itertools
+import re
 import string
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -141,7 +142,9 @@ def keeping_tiers(config: Config, count: int, *sources: SyntheticDays) -> Iterat
         yield config
         return
     ranks = {pair for days in sources for pair in days.ranks(config.popular_domains, count)}
-    lines = [f"{rank},{name_text(name)}\n" for rank, name in sorted(ranks)]
+    # A bare host name or an address gets its tier with no ranking, and is refused in one.
+    texts = [(rank, name_text(name)) for rank, name in sorted(ranks)]
+    lines = [f"{rank},{text}\n" for rank, text in texts if re.search(r"\.[a-z][^.]*$", text)]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "ranking.csv")
         path.write_text("".join(lines) or "1,ranking.invalid\n")  # An empty ranking is refused.
