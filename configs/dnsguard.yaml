@@ -21,11 +21,11 @@ learning_hours: 168
 
 # A net decides each key's room from its history and its popularity. The next two keys are
 # ceilings: a key with a baseline gets at most baseline_multiple times its largest earlier window,
-# plus cover_ratio times the room of a new key of its tier. A benign verdict gives about that much.
+# plus cover_ratio times the room of a new, unlisted key. A benign verdict gives about that much.
 # With null there are no baselines, and no leak bound: the paper's net alone decides.
 baseline_multiple: 3
 
-# Lower ceilings narrow the cover that familiar domains give, and loosen the leak bound. In a
+# Lower ceilings narrow the cover that known domains give, and loosen the leak bound. In a
 # client's views of bytes, this ratio is 1.
 cover_ratio: 10
 

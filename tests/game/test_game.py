@@ -131,6 +131,6 @@ def test_the_one_class_svm_and_its_poisoning():
 
 
 def test_the_example_in_the_manual():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "game.md").read_text(), re.DOTALL)
+    code, _ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "game.md").read_text(), re.DOTALL)
     exec(code, names := {})
     assert names["by_eda"].utility < 0.9 * names["by_cfs"].utility
