@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from dnsguard.config.fleet import Fleet
 from dnsguard.config.outputs import Outputs
 from dnsguard.config.settings import PACKAGED_RANKING, Config
 from dnsguard.errors import InputError
-from dnsguard.model.views import View
+from dnsguard.model.views import DEFAULT_VIEWS, View
 
 if TYPE_CHECKING:
     from dnsguard.config.yaml_document import Document, Place
@@ -46,7 +46,10 @@ def load_config(path: Path | None) -> Config:
     if isinstance(content, dict) and isinstance(name := content.get("popular_domains"), str):
         file = str((path.parent / Path(name).expanduser()).absolute())
         content["popular_domains"] = name if name in (PACKAGED_RANKING, "") else file
-    return _validate(content, path, document.lines)
+    config = _validate(content, path, document.lines)
+    # Installing 0.2 copied a file that lists its default views, which was no choice of the site's.
+    has_earlier_defaults = config.views == tuple(v for v in DEFAULT_VIEWS if not v.is_of_new_names)
+    return replace(config, views=DEFAULT_VIEWS) if has_earlier_defaults else config
 
 
 def _read_yaml(path: Path) -> "Document":

@@ -35,7 +35,7 @@ KEPT_UNUSED_SECONDS = 30 * 86400
 
 @functools.cache
 def root() -> Path:
-    """Return the user's cache folder, or a temporary one if that cannot be mtime."""
+    """Return the user's cache folder, or a temporary one if that cannot be written."""
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dnsguard")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

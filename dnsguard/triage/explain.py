@@ -249,7 +249,7 @@ def _baseline_warning(day: _Day, config: Config, key: bytes) -> str:
         for within in [baselines[spans <= rule.view.seconds]]
         if rule.view.key == KEY_KINDS[key[0]]
     ):
-        fault = "which is over the starter's line"
+        fault = "which is over the starter's threshold"
     elif is_in_doubt and any(
         model.probability(index, own[None], no_baseline)[0] for index, own in enumerate(baselines)
     ):

@@ -1,5 +1,6 @@
 import codecs
-from dataclasses import fields
+import json
+from dataclasses import asdict, fields
 
 import pytest
 import yaml
@@ -25,6 +26,13 @@ def test_a_site_may_list_zones_that_nobody_else_can_own(tmp_path):
     zones = "corp", "lan", "home.arpa", "example.co.uk", "www.ck", "2.0.192.in-addr.arpa"
     (tmp_path / "config").write_text(f"local_zones: [{', '.join(zones)}]")
     assert load_config(tmp_path / "config").local_zones == zones
+
+
+def test_only_a_list_of_the_earlier_default_views_gains_those_of_new_names(tmp_path):
+    earlier = [asdict(view) for view in Config.views if not view.is_of_new_names]
+    for listed, expected in ((earlier, 8), (earlier[:5], 5)):
+        (tmp_path / "config").write_text(json.dumps({"views": listed}))
+        assert len(load_config(tmp_path / "config").views) == expected
 
 
 def test_a_ranking_is_found_beside_the_configuration(tmp_path):

@@ -136,7 +136,7 @@ def test_a_tunnel_that_training_flagged_is_an_incident_with_no_baseline(poisoned
 
 
 def test_a_baseline_is_doubted_only_if_it_is_large_for_the_domains_tier(tmp_path):
-    """Both have the same baseline, which is over the starter's line for an unlisted domain."""
+    """Both have the same baseline, which is over the starter's threshold for an unlisted domain."""
     starter, domains = Model.load(STARTER_PATH), ("example.org", "wikipedia.org")
     baselines = np.zeros((2, len(starter.rules), len(FEATURES)), np.float32)
     for index, rule in enumerate(starter.rules):
@@ -147,7 +147,7 @@ def test_a_baseline_is_doubted_only_if_it_is_large_for_the_domains_tier(tmp_path
         model = replace(starter, keys=keys, baselines=baselines, rooms=rooms)
         store.models.add(model, "imported", "", 0)
     unlisted, listed = (explained(state, domain)["message"] for domain in domains)
-    assert "which is over the starter's line" in unlisted
+    assert "which is over the starter's threshold" in unlisted
     assert "model exclude" not in listed
 
 
