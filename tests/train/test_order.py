@@ -17,6 +17,7 @@ from dnsguard.model.bounds import bounds_of
 from dnsguard.store.recorder import HistoryRecorder
 from dnsguard.store.store import SECRET_BYTES, Store
 from dnsguard.store.timeline import delete_unused_history
+from dnsguard.train import trainer
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
 from tests.helpers import released
@@ -37,10 +38,15 @@ def batches(packets):
 
 
 def trained(folder, *runs):
-    """Each run is the first of its days, and the one after its last."""
+    """Each run is the first of its days, and the one after its last.
+
+    The formula solves the game, because it gives equal values for equal histories. A net's values
+    also depend a little on the order in which keys were first read.
+    """
     folder.mkdir()
     (folder / "secret").write_bytes(bytes(SECRET_BYTES))
-    with Store(folder, access="write") as store:
+    with Store(folder, access="write") as store, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(trainer, "has_context", lambda *_: False)
         for first, end in runs:
             packets = [packet for number in range(first, end) for packet in day(number)]
             record_history(batches(packets), store, Config())

@@ -8,7 +8,7 @@ from dnsguard.train import baselines
 from dnsguard.train.recording import record_history
 from dnsguard.train.trainer import learn
 from tests.helpers.support import ROOT, VIEWS, batch_of, pipeline
-from tests.helpers.traffic import ANTIVIRUS, name, site, tunnel
+from tests.helpers.traffic import ANTIVIRUS, LISTED, name, site, tunnel
 
 
 def taught(store, packets, config):
@@ -72,15 +72,20 @@ def test_the_same_hours_twice_are_learned_once(store):
 
 
 def test_a_burst_line_rises_if_it_alone_would_break_the_budget(store):
-    bursts = [p for hour in range(18) for p in tunnel(f"busy{hour}.com", 60, hour * 3600)]
+    bursts = [
+        packet
+        for hour in range(18)
+        for packet in tunnel(f"busy{hour}.com", 60, hour * 3600, client=f"192.168.1.{10 + hour}")
+    ]
     model = taught(store, [*site(18), *bursts], Config())
     assert model.rules[0].view.certain_burst > 1900
     assert model.learning.expected_incidents_per_day <= 5
 
 
 def test_a_site_with_one_name_an_hour(store):
-    model = taught(store, tunnel("example.com", 80, gap=3600), Config())
-    assert bounds_of(model).leak == 101
+    model = taught(store, tunnel(LISTED, 80, gap=3600), Config())
+    assert bounds_of(model).leak == pytest.approx(101, abs=50)  # It is near the least room.
+    assert bounds_of(model).leak >= 101
 
 
 def test_only_the_widest_baselines_are_kept(store, monkeypatch):

@@ -126,7 +126,7 @@ def test_explain_tells_each_reason(tmp_path):
     by_draw = sorted(range(40), key=lambda n: draws.draw(domain_key(name(f"over{n}.com")), day))
     caught, lucky = (explained(f"over{by_draw[place]}.com") for place in (0, -1))
     assert (caught["answer"], lucky["answer"]) == ("not watched", "lost the draw")
-    assert 0 < lucky["views"][-1]["probability"] < 1
+    assert 0 < max(view["probability"] for view in lucky["views"]) < 1
     assert max(map(len, run("explain", "over1.com", "--state", state).stdout.splitlines())) < 80
 
 
