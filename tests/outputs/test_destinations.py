@@ -52,7 +52,7 @@ def test_a_blocked_standard_output_stalls_no_capture(following):
     for part in range(2):
         tunnels = (tunnel(f"d{part}-{n}.com", 60, client=f"10.0.{part}.{n}") for n in range(100))
         following.send(packet for packets in tunnels for packet in packets)
-    assert following.metrics()["dnsguard_incidents_total"] == 200
+    wait_for(lambda: following.metrics()["dnsguard_incidents_total"] == 200)
     assert following.metrics()['dnsguard_output_waiting_events{output="stdout"}'] > 100
     events = [json.loads(following.process.stdout.readline()) for _ in range(200)]
     assert len({event["event"]["id"] for event in events}) == 200

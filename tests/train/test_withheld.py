@@ -78,9 +78,12 @@ def test_only_a_benign_verdict_lets_it_be_learned(state, verdict):
 def test_it_stays_withheld_after_its_evidence_has_expired(state):
     later = int(ONE_DAY.evidence_days) + 5
     with Store(state, access="write") as store:
-        record_history([batch_of(site(6, 2 * 24, seed=1))], store, ONE_DAY)
+        after_learning = [*tunnel("example.org", 100, 2 * DAY_SECONDS), *site(6, 49, seed=1)]
+        record_history([batch_of(after_learning)], store, ONE_DAY)
+        assert store.incidents.of_key(other := domain_key(name("example.org")))
         record_history([batch_of(site(48, later * 24, seed=2))], store, ONE_DAY)
         assert enforce_retention(store, ONE_DAY, MIDNIGHT + (later + 2) * DAY_SECONDS)
+        assert store.incidents.of_key(other) == []  # Only the learning period's are kept.
         (record,) = store.incidents.of_key(TUNNEL)
         assert (store.incidents.evidence_json(record.id), record.client) == (None, None)
         assert len(store.history.windows_of(TUNNEL, 0, 2**32)) > 3000

@@ -204,10 +204,8 @@ def test_evidence_expires_apart_from_verdicts_and_the_state_keeps_its_cap(follow
         later = (now - MIDNIGHT) // 3600 + 31 * 24
         quiet_days = batch_of(site(72, later, most_names=20))
         record_history([quiet_days], store, config := Config(learning_hours=24))
-        opened = MIDNIGHT + (later + 30) * 3600
-        store.incidents.save(replace(unjudged, id="later", opened=opened, closed=now), "{}")
         assert enforce_retention(store, config, now + 34 * DAY_SECONDS)
-        # With no verdict, only an incident from the learning period keeps its record.
+        # An incident from the learning period keeps its record even with no verdict.
         kept = [(record.id, record.client) for record in store.incidents.all()]
         assert kept == [(judged.id, None), (unjudged.id, None)]
         assert (store.incidents.evidence_json(judged.id), store.outbox.count_after(0)) == (None, 0)
