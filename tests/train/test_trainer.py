@@ -84,8 +84,7 @@ def test_a_burst_line_rises_if_it_alone_would_break_the_budget(store):
 
 def test_a_site_with_one_name_an_hour(store):
     model = taught(store, tunnel(LISTED, 80, gap=3600), Config())
-    assert bounds_of(model).leak == pytest.approx(101, abs=50)  # It is near the least room.
-    assert bounds_of(model).leak >= 101
+    assert bounds_of(model).leak == pytest.approx(101)
 
 
 def test_only_the_widest_baselines_are_kept(store, monkeypatch):
