@@ -1,5 +1,6 @@
 """What `replay` tells: its totals, its seed, and what it did and did not read."""
 
+import csv
 import gzip
 import html
 import itertools
@@ -89,7 +90,8 @@ def test_the_same_input_gives_the_same_findings_however_it_comes(leaks, tmp_path
         assert (again.stdout, seed_in(again.stderr)) == (first.stdout, seed)
 
     windows = run("windows", whole, "--view", "domain-24h")
-    flagged = {row.split()[1] for row in windows.stdout.splitlines() if row.endswith("\t1")}
+    rows = csv.DictReader(windows.stdout.splitlines(), delimiter="\t")
+    flagged = {row["domain"] for row in rows if row["flagged"] == "1"}
     assert seed_in(windows.stderr) == seed
     assert flagged == set(re.findall(r"leak\d\.com", first.stdout))
 
