@@ -62,7 +62,7 @@ def live_through(sources, days, ranking):
                 *(f"{key_text(key)} {new[key]:.2f}" for key in likeliest),
                 flush=True,
             )
-        return np.array(expected), len(store.incidents.all())
+        return np.array(expected), sum(not record.parent for record in store.incidents.all())
 
 
 def check_campus(real, ranking, targets):
