@@ -14,7 +14,7 @@ from dnsguard.core.keys import KEY_KINDS
 from dnsguard.core.tiers import NO_BASELINE_ROWS, TIERS
 from dnsguard.core.windows import BURST
 from dnsguard.jit import inline
-from dnsguard.jit.primitives import pick
+from dnsguard.jit.primitives import pick, to_i64
 from dnsguard.model.model import Model
 
 _TIER_COUNT = len(TIERS)
@@ -25,7 +25,7 @@ _NEAR_SHARE = 0.25  # A key is near its threshold past its baseline plus this sh
 @inline
 def threshold_of(table: np.ndarray, kind: int, baseline_row: int) -> float:
     """Return a key's entry in a threshold table. A key with no baseline has the row -1 - tier."""
-    by_tier = kind * _TIER_COUNT - 1 - baseline_row
+    by_tier = to_i64(kind) * _TIER_COUNT - 1 - baseline_row
     return table[pick(baseline_row >= 0, _FIRST_BASELINE + baseline_row, by_tier)]
 
 

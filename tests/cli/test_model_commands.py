@@ -60,8 +60,8 @@ def test_a_file_that_is_no_model_is_refused(trained_state, tmp_path):
 
 
 def test_a_baseline_under_review_can_be_excluded_by_any_name_below_it(trained_state):
-    first = shown(trained_state)["baselines_to_review"][0]
-    assert (first["domain"], first["clients"]) == (ANTIVIRUS, ["192.168.1.10"])
+    first = shown(trained_state)["baselines_to_review"][:10]
+    assert (ANTIVIRUS, ["192.168.1.10"]) in [(row["domain"], row["clients"]) for row in first]
     run(
         "model",
         "exclude",

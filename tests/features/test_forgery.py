@@ -78,4 +78,6 @@ def test_an_open_incident_excuses_a_client_only_for_what_the_domain_is_charged()
         query(300 + step, "www.example.com", server=OUTSIDE, option=source.randbytes(20))
         for step in range(1000)
     ]
-    assert [alert.key for alert in opened(names + options, model)] == [EXAMPLE, THE_CLIENT]
+    alerts = list(pipeline(model).run([batch_of(names + options)]))
+    assert [alert.key for alert in alerts if alert.opens] == [EXAMPLE]
+    assert [alert.child.key for alert in alerts if alert.reason == "client"] == [THE_CLIENT]

@@ -1,6 +1,8 @@
 """A real server, a detector, and three forwarders in namespaces of their own."""
 
 import os
+import re
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -74,6 +76,12 @@ def test_a_day_split_three_ways_gives_the_incidents_of_one_replay(site):
     assert leak["dnsguard"]["evidence"]["sensors"] == list(NAMES)
 
 
+def handles_sigterm(process):
+    """A process that has only just started would be killed by the signal."""
+    caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(caught[1], 16) >> signal.SIGTERM - 1 & 1
+
+
 def test_kills_and_a_cut_link_lose_nothing_and_count_nothing_twice(site):
     logs = {name: site.folder / f"{name}.txt" for name in NAMES}
     forwarders, written = {}, 0
@@ -123,6 +131,7 @@ def test_kills_and_a_cut_link_lose_nothing_and_count_nothing_twice(site):
 
     wait_for(lambda: all("reached again" in site.log(name) for name in NAMES[:2]), 60)
     wait_for(lambda: all(health(site).values()))
+    wait_for(lambda: all(map(handles_sigterm, forwarders.values())))
     assert [stop(forwarder) for forwarder in forwarders.values()] == [0, 0, 0]
     wait_for(is_all_saved)
     assert site.lab.outside.metrics()["dnsguard_packets_dropped_total"] == 0

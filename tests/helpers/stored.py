@@ -10,7 +10,7 @@ from tests.helpers.support import batch_of, pipeline
 
 
 def watch(state, packets, verdict=None):
-    """Store what the daemon would have. Give each incident the verdict, and return their ids."""
+    """Store what the daemon would have. Give each incident the verdict, and return all ids."""
     batch = batch_of(packets).sorted_by_time()
     seconds = (batch.rows["time"] // 10**9).tolist()
     with Store(state, access="write") as store:
@@ -23,7 +23,7 @@ def watch(state, packets, verdict=None):
         ids = []
         for alert in run.close_incidents():
             save_incident(store, alert.incident)
-            ids.append(alert.incident.id)
+            ids += [member.id for member in alert.incident.members]
             if verdict:
                 give_verdict(
                     store,

@@ -17,6 +17,7 @@ from dnsguard.model.model import STARTER_PATH, Model
 from dnsguard.model.views import DEFAULT_VIEWS
 from dnsguard.outputs.queries import query_lines
 from dnsguard.pipeline import Pipeline
+from tests.helpers.forked import can_fork, run_forked
 from tests.helpers.lab import DNSGUARD
 
 ROOT = Path(__file__).parents[2]
@@ -35,9 +36,12 @@ def real_files(*patterns):
 
 
 def run(*arguments, status=0, stdin=None, **options):
-    done = subprocess.run(
-        [*DNSGUARD, *map(str, arguments)], input=stdin, capture_output=True, timeout=600, **options
-    )
+    arguments = list(map(str, arguments))
+    if stdin is None and not options and can_fork():
+        done = run_forked(arguments, timeout=600)
+    else:
+        command = [*DNSGUARD, *arguments]
+        done = subprocess.run(command, input=stdin, capture_output=True, timeout=600, **options)
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert done.returncode == status, done.stderr
     return done

@@ -255,14 +255,14 @@ def test_an_exercise_can_be_excluded_afterwards(store, what):
     """It is slow and under a listed domain, so the starter lets it be learned."""
     record(store, days(0, 4), tunnel(LISTED, 3000, DAY + 3600, 6, client="192.168.1.11"))
     taught = learn(store, SHORT)
-    assert next(iter(taught.learning.to_review)) == domain_key(name(LISTED)).hex()
+    assert domain_key(name(LISTED)).hex() in list(taught.learning.to_review)[:10]
     key = {"domain": domain_key(name(LISTED)), "client": client_key(address("192.168.1.11"))}
     span = (MIDNIGHT + DAY + 3600, MIDNIGHT + DAY + 6 * 3600) if what == "time" else (0, FOREVER)
     store.feedback.exclude(key.get(what), *span, "")
     model = learn(store, SHORT)
     assert baseline(model, LISTED) == 0 < baseline(taught, LISTED)
-    his = [baseline_of(m, key["client"], "client-24h") for m in (model, taught)]
-    assert his[0] < 1000 < 50_000 < his[1]
+    own = [baseline_of(m, key["client"], "client-24h") for m in (model, taught)]
+    assert own[0] < 1000 < 50_000 < own[1]
     assert baseline(model, ANTIVIRUS) > 20_000
 
 

@@ -46,7 +46,7 @@ def is_plain(text):
 
 
 def test_verdicts_are_given_while_it_runs_and_outlast_a_restart(following):
-    following.start().send([*tunnel("a.com", 80), *tunnel("b.com", 80, client=OTHER)])
+    following.start().send([*tunnel("a.com", 80), *tunnel("b-tunnel.com", 80, client=OTHER)])
     first, second = sorted(following.json("incidents", "list"), key=lambda row: row["domain"])
     assert (first["status"], first["client"]) == ("open", CLIENT)
     (shown,) = following.json("incidents", "show", first["id"][:6])
@@ -62,9 +62,9 @@ def test_verdicts_are_given_while_it_runs_and_outlast_a_restart(following):
 
     following.stop()
     following.start().send(
-        [*tunnel("a.com", 80, seed=1), *tunnel("b.com", 80, seed=1, client=OTHER)]
+        [*tunnel("a.com", 80, seed=1), *tunnel("b-tunnel.com", 80, seed=1, client=OTHER)]
     )
-    assert following.opened() == ["a.com", "b.com", "b.com"]
+    assert following.opened() == ["a.com", "b-tunnel.com", "b-tunnel.com"]
     assert len({e["dnsguard"]["incident"]["id"] for e in following.events("incident-opened")}) == 3
 
     following.stop()
@@ -72,7 +72,7 @@ def test_verdicts_are_given_while_it_runs_and_outlast_a_restart(following):
     following.start().send(tunnel("a.com", 80, seed=2))
     assert following.opened()[-1] == "a.com"
     policy = following.command("incidents", "rpz").stdout
-    assert ("*.b.com CNAME ." in policy, "a.com" in policy) == (True, False)
+    assert ("*.b-tunnel.com CNAME ." in policy, "a.com" in policy) == (True, False)
     for command in (["list"], ["show", first["id"]]):
         lines = following.command("incidents", *command).stdout.splitlines()
         assert max(map(len, lines)) < 80

@@ -125,8 +125,8 @@ def test_one_tunnel_opens_the_same_incident_each_way(lab, start, resolver):
     if (start, resolver) == (Lab.start_iodine, dnsmasq):  # It logs no name that has a high byte.
         expected["the log"] = expected["the log, live"] = [(None, INSIDE)]
     if (start, resolver) == (Lab.start_iodine, unbound) and b".& " in log.read_bytes():
-        cut_names = [("example.\\038", INSIDE)]  # It logs the longest without their last label.
-        expected["the log"] = expected["the log, live"] = cut_names + expected["packets"]
+        # It logs the longest names without their last label, and the whole ones join that incident.
+        expected["the log"] = expected["the log, live"] = [("example.\\038", INSIDE)]
     assert found == expected
     assert read(capture)[1].skipped()["forwarded"] > 30
 

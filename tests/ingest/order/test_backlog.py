@@ -39,7 +39,7 @@ def openings(batches, model=None):
 
 
 def test_a_backlog_gives_the_windows_and_the_incidents_of_a_replay():
-    packets = sorted([*traffic.site(hours=7), *tunnel("example.com", 300, 5000)])
+    packets = sorted([*traffic.site(hours=7), *tunnel("example.com", 300, 5000, client="10.0.0.9")])
     ahead = [query(8 * HOUR_SECONDS, f"www.{ANTIVIRUS}")]
     replayed = [batch_of(packets + ahead)]
 
