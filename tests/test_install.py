@@ -30,7 +30,10 @@ def test_the_demo_runs_from_an_install(tmp_path, source):
     (tmp_path / "empty").mkdir()
     there = {"cwd": tmp_path / "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path) in call(sys.executable, "-c", "import dnsguard; print(dnsguard)", **there)
-    assert "example.com" in call(tmp_path / "site" / "bin" / "dnsguard", "demo", **there)
+    command = tmp_path / "site" / "bin" / "dnsguard"
+    assert "Leak bound" in call(command, "model", "show", **there)
+    if source == "wheel":  # A new install compiles every kernel, which once is enough to show.
+        assert "example.com" in call(command, "demo", **there)
     for shipped in ("systemd/dnsguard.service", "configs/dnsguard.yaml"):
         assert (tmp_path / "site" / "share" / "dnsguard" / shipped).exists()
 

@@ -30,18 +30,21 @@ def test_table_1_as_text(tmp_path):
     assert (tmp_path / "table1.png").exists()
 
 
+@pytest.mark.slow
 def test_table_2(experiment):
     identity, additive = experiment("table2", "--dims", 10)
     assert [identity["eda"], additive["eda"]] == pytest.approx([5, 5], abs=1)
     assert (identity["lp"], additive["eda_paper"]) == (None, 5.09)
 
 
+@pytest.mark.slow
 def test_figure_2(experiment):
     (row,) = experiment("figure2", "--dims", 3)
     assert row["eda"] < 1 < row["lp"]
     assert row["additive_eda_against_lp"] < 0
 
 
+@pytest.mark.slow
 def test_table_3(experiment, site_day):
     rows = {row["detector"]: row for row in experiment("table3", site_day)}
     assert set(rows) == {"EDA", "PCA", "IF", "KNN", "CBLOF"}
@@ -50,6 +53,7 @@ def test_table_3(experiment, site_day):
     assert min(rows[name]["times_eda"] for name in ("PCA", "IF", "CBLOF")) > 1.46
 
 
+@pytest.mark.slow
 def test_figures_1_and_3(experiment, site_day):
     here, paper = experiment("figure1", site_day)
     assert 0 < here["lowest"] <= here["highest"] != paper["highest"]

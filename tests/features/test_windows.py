@@ -25,7 +25,13 @@ from tests.helpers.support import (
 from tests.helpers.traffic import CLIENT, MIDNIGHT, address, name, query, tunnel
 
 
-@pytest.mark.parametrize("path", [*sorted(ROOT.glob("pcaps/*.pcap")), *real_files("tunnels/*/*")])
+@pytest.mark.parametrize(
+    "path",
+    [
+        *sorted(ROOT.glob("pcaps/*.pcap")),
+        *real_files("tunnels/*/*.pcap", "tunnels/*/*_private-raw_*"),
+    ],
+)
 def test_the_papers_features_agree_with_scapy_and_dnslib(path):
     found = {
         (start, tuple(labels_of(key[1:]))): [features[f] for f in ("length", "entropy", "special")]

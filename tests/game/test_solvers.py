@@ -79,7 +79,9 @@ def normal(n, seed, size=20_000):
     return np.random.default_rng(seed).normal(5, 1, (size, n))
 
 
-@pytest.mark.parametrize("observation", ["additive", np.maximum])
+@pytest.mark.parametrize(
+    "observation", ["additive", pytest.param(np.maximum, marks=pytest.mark.slow)]
+)
 def test_under_cover_eda_matches_a_fine_lp_and_beats_cfs(observation):
     game = Game(0, 10, total, normal(1, 0), 0.05, observation)
     test = game.on(normal(1, 1))

@@ -149,7 +149,10 @@ def test_a_gateway_may_spend_what_it_sends(store):
     assert leak(store) == pytest.approx(leak(store, without(client_share=None)), rel=0.05)
 
 
-@pytest.mark.parametrize(("is_tested", "least", "most"), [(True, 0.7, 2), (False, 3, 100)])
+@pytest.mark.parametrize(
+    ("is_tested", "least", "most"),
+    [(True, 0.7, 2), pytest.param(False, 3, 100, marks=pytest.mark.slow)],
+)
 def test_traffic_under_the_line_cannot_ratchet_it_up(store, is_tested, least, most):
     """With no cap, as behind a gateway."""
     config = without(client_share=None, promotion_test=is_tested)

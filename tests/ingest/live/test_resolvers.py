@@ -95,7 +95,11 @@ def incidents(events):
 
 
 @pytest.mark.parametrize("resolver", [unbound, bind, dnsmasq])
-@pytest.mark.parametrize("start", [Lab.start_dns2tcp, Lab.start_iodine], ids=["dns2tcp", "iodine"])
+@pytest.mark.parametrize(
+    "start",
+    [pytest.param(Lab.start_dns2tcp, marks=pytest.mark.slow), Lab.start_iodine],
+    ids=["dns2tcp", "iodine"],
+)
 def test_one_tunnel_opens_the_same_incident_each_way(lab, start, resolver):
     log, tap, capture = (lab.folder / name for name in ("queries.log", "dnstap", "all.pcap"))
     daemons = {"the log, live": Daemon(lab, sources=["--follow", log])}
