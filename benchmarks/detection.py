@@ -111,7 +111,7 @@ def check_rotations(logs, folder, targets):
             _, flagged = record_history(turned[:cut].slices(BATCH_ROWS), store, config)
             model, recorder = learn(store, config), ProbabilityRecorder()
             pipeline = Pipeline(config, model, store.secret, detector=recorder)
-            list(pipeline.run(turned[cut:].slices(BATCH_ROWS), store.checkpoint()))
+            list(pipeline.run(turned[cut:].slices(BATCH_ROWS), store.checkpoint_for_replay()))
         bounds.append(f"{bounds_of(model).leak:,.0f}")
         for (key, _), rises in recorder.rises.items():
             opened += rises[-1][1] * (key not in flagged)

@@ -12,9 +12,9 @@ import numpy as np
 from dnsguard.config import Config
 from dnsguard.core.addresses import network_rows
 from dnsguard.core.batch import Batch
-from dnsguard.core.checkpoint import Checkpoint, without_open_windows
+from dnsguard.core.checkpoint import REPORTED_KEYS, Checkpoint, without_open_windows
 from dnsguard.core.health import Health
-from dnsguard.core.keys import CLIENT, KEY_KINDS
+from dnsguard.core.keys import CLIENT, KEY_KINDS, unpack_keys
 from dnsguard.core.read_ahead import read_ahead
 from dnsguard.core.times import HOUR_SECONDS, NEVER, SECOND, WINDOW_SECONDS
 from dnsguard.core.windows import BYTES, Windows
@@ -217,6 +217,9 @@ class Pipeline:
             self._detector.resume(checkpoint)
             self._windower.resume(checkpoint)
             self._look_up_baselines()
+            if REPORTED_KEYS in checkpoint:
+                for key in unpack_keys(checkpoint[REPORTED_KEYS].tobytes()):
+                    self._reset_key(key)
 
     def take_changed_incidents(self) -> list[Incident]:
         """Return the open incidents that have changed since the last call."""

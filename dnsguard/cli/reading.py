@@ -8,7 +8,6 @@ from pathlib import Path
 
 from dnsguard.config import Config
 from dnsguard.core.batch import Batch
-from dnsguard.core.checkpoint import without_open_windows
 from dnsguard.core.formatting import bytes_text
 from dnsguard.core.health import Health
 from dnsguard.detect.incident import Alert
@@ -64,9 +63,8 @@ class Replay:
         if state:
             with Store(state) as store:
                 config = replace(config, pseudonyms=store.has_pseudonyms(config))
-                model, secret, checkpoint = store.model(), store.secret, store.checkpoint()
-            # The checkpoint's open windows hold the daemon's traffic, so a replay skips them.
-            self._checkpoint = checkpoint and without_open_windows(checkpoint)
+                model, secret = store.model(), store.secret
+                self._checkpoint = store.checkpoint_for_replay()
         else:
             model = Model.load(STARTER_PATH)
             secret, self._batches = secret_from_input(self._batches)

@@ -10,6 +10,7 @@ Checkpoint = dict[str, np.ndarray]
 # An incremental checkpoint lists the slots that changed, and has the id of the full checkpoint that
 # it follows.
 CHANGED_SLOTS, CHECKPOINT_ID = "changed_slots", "checkpoint_id"
+REPORTED_KEYS = "reported_keys"  # The keys whose totals a replay does not take over.
 STORED_CHAR_MODELS = "spellers"  # The name that released checkpoints give the character models.
 
 

@@ -89,7 +89,9 @@ def compare(traffic: Batch, config: Config) -> Comparison:
     ):
         record_history(traffic[:learned].slices(BATCH_ROWS), store, config)
         model, paper_model = learn(store, config), learn(store, paper_config)
-        simulation = Simulation(config, store.secret, store.checkpoint(), traffic[learned:])
+        simulation = Simulation(
+            config, store.secret, store.checkpoint_for_replay(), traffic[learned:]
+        )
     if model.learning.is_starter:
         raise InputError("The earlier part has too many hours with no traffic. Give more of it.")
     longest = max(rule.view.seconds for rule in model.rules) * SECOND

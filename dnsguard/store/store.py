@@ -11,7 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from dnsguard.config import Config
-from dnsguard.core.checkpoint import CHANGED_SLOTS, Checkpoint, upgraded, with_changes
+from dnsguard.core.checkpoint import (
+    CHANGED_SLOTS,
+    REPORTED_KEYS,
+    Checkpoint,
+    upgraded,
+    with_changes,
+    without_open_windows,
+)
+from dnsguard.core.keys import pack_keys
 from dnsguard.errors import DamagedStateError, InputError
 from dnsguard.model.model import Model
 from dnsguard.store import lock
@@ -195,6 +203,17 @@ class Store:
         """Return the last full checkpoint with its later changes merged in, or None."""
         saved = with_changes(self.arrays("checkpoint"), self.arrays("changes"))
         return saved and upgraded(saved)
+
+    def checkpoint_for_replay(self) -> Checkpoint | None:
+        """Return the checkpoint for a run that knows nothing of the state's open incidents.
+
+        The keys of those incidents start from zero, or the traffic that is already reported would
+        open a second one. The open windows hold the daemon's traffic, and are left out.
+        """
+        if not (checkpoint := self.checkpoint()):
+            return None
+        keys = pack_keys([record.key for record in self.incidents.still_open()])
+        return without_open_windows(checkpoint) | {REPORTED_KEYS: np.frombuffer(keys, np.uint8)}
 
     def save_checkpoint(self, arrays: Checkpoint) -> None:
         """Save either a full checkpoint, or the changes since the last full checkpoint."""

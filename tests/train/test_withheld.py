@@ -98,3 +98,20 @@ def test_the_same_logs_again_open_no_second_incident(_trained_on_it, state):
     assert incident_of(state)["id"] == before["id"]
     with Store(state) as store:
         assert TUNNEL not in store.model().keys
+
+
+def test_a_replay_does_not_report_again_the_traffic_of_an_open_incident(tmp_path):
+    write_capture(
+        tmp_path / "first.pcap",
+        sorted(
+            [*site(20, most_names=20), *tunnel("t.example.com", 900, 7200, 11, client=INFECTED)]
+        ),
+    )
+    run("train", tmp_path / "first.pcap", "--state", state := tmp_path / "state")
+    for count, expected in ((1, []), (300, ["example.com"])):
+        write_capture(
+            later := tmp_path / "later.pcap",
+            tunnel("t.example.com", count, 21 * 3600, seed=1, client=INFECTED),
+        )
+        events = json_lines("replay", later, "--state", state)
+        assert [e["dnsguard"]["domains"][0] for e in events[:1]] == expected
