@@ -151,10 +151,17 @@ class _Selection:
     contexts: list[Contexts]  # For each signal: its covers, and then the samples.
 
 
-def _probabilities(game: ContextGame, nets: Sequence[ContextNet]) -> np.ndarray:
-    """Return each benign sample's probability of being flagged."""
+def _probabilities(
+    game: ContextGame, nets: Sequence[ContextNet], deviations: float = 0.0
+) -> np.ndarray:
+    """Return each benign sample's probability of being flagged, after a fixed jitter."""
     pairs = zip(game.signals, nets, strict=True)
-    by_signal = [flag_probability(signal.amounts, *net(signal.contexts).T) for signal, net in pairs]
+    by_signal = [
+        flag_probability(
+            jittered(signal.amounts, signal.contexts.usual, deviations), *net(signal.contexts).T
+        )
+        for signal, net in pairs
+    ]
     return np.max([game.least_probabilities, *by_signal], axis=0)
 
 
@@ -180,10 +187,11 @@ def _select(
     for signal, net in zip(game.signals, nets, strict=True):
         far_out = jittered(signal.amounts, signal.contexts.usual, 3.0)
         nearness = np.maximum(nearness, far_out / net(signal.contexts).sum(axis=1))
-    costs = game.costs(_probabilities(game, nets))
+    # A sample just under its room is flagged only through jitter, and the costs must see that too.
+    costs = game.costs(np.mean([_probabilities(game, nets, d) for d in (-1.2, 0.0, 1.2)], axis=0))
     # A sample that is further past its room is more likely to be drawn.
     importance = np.clip(nearness - 0.8, 0, 3) ** 2 + (game.least_probabilities > 0)
-    importance *= costs > 0
+    importance *= costs / max(costs.max(initial=0), 1e-300)
     chances = np.minimum(importance * _MAX_ROWS / max(importance.sum(), 1e-9), 1)
     rows = np.flatnonzero(random.random(len(chances)) < chances)
     contexts = [Contexts.join([signal.covers, signal.contexts[rows]]) for signal in game.signals]

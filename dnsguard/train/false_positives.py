@@ -20,6 +20,7 @@ UNSMOOTHED = ((0.0, 1.0),)
 # A few clients pass their caps by chance alone, so the value may be up to this many times the value
 # that the capped count would give.
 _LEEWAY = 1.3
+_FAR_PAST_CAP = 20  # As a multiple of the cap.
 _ROUNDING = 1e-6
 # With fewer days of history than this the caps are widened, because one incident would be more than
 # a client's share.
@@ -68,7 +69,9 @@ class FalsePositiveEstimator:
         """Return the share of the budget that flagging each peak costs, given their chances."""
         budget = (self._per_day or np.inf) * self.days
         costs = self._is_counted * (1 - self._has_neighbour * chances[self._neighbours])
-        return costs * self._cap_factors(costs * chances, self._major_clients, budget) / budget
+        factors = self._cap_factors(costs * chances, self._major_clients, budget)
+        # A client far past its cap costs its share whatever the rooms are, so must not steer them.
+        return costs * factors * np.minimum(_FAR_PAST_CAP * factors, 1) / budget
 
     def _openings(self, rules: Sequence[Rule]) -> list[tuple[np.ndarray, np.ndarray]]:
         """Return pairs of arrays: each row's expected new incidents, and its major clients."""
