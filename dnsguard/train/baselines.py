@@ -25,7 +25,7 @@ from dnsguard.train.screen import screened
 from dnsguard.train.verdict_baselines import finalized
 
 # The daemon holds every baseline in memory, so a flood must not add them without limit.
-MAX_BASELINES = 2**19
+MAX_BASELINES = 2**18
 # A domain that first comes after the learning period gets a provisional baseline once it has been
 # seen on so many of the recent days without being flagged.
 _MIN_PROVISIONAL_DAYS = 3
