@@ -24,7 +24,7 @@ _SAMPLED, _WIDEST = 128, 100
 # The longest view gives the bound, and has a weight of 1.
 _SHORTER_VIEW_WEIGHT, _NEW_NAMES_WEIGHT = 0.02, 0.03
 # Real malware makes its short thefts through new, unlisted domains, so in a view of new names that
-# cover counts so many times more.
+# cover's weight is multiplied by this factor.
 _THEFT_WEIGHT = 100
 
 

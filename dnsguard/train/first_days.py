@@ -36,7 +36,8 @@ def with_waiting_views(
     short = model.rules[index]
     histories = histories_in(short.view)
     is_unlisted = (histories.tiers == UNLISTED) & (model.key_kinds == DOMAIN)
-    # A known key's quietest block is taken to stay as quiet, compared with its busiest.
+    # A known key's day gets one block's room for each block, less the share by which the key's
+    # quietest block fell short of its busiest.
     largest = np.maximum(short.view.reward_of(histories.baselines), 1)
     shortfall = 1 - (histories.presence == 1) * histories.smallest / largest
     for view in views:
@@ -48,9 +49,8 @@ def with_waiting_views(
         tier_rooms, key_rooms = windows * rooms, factors * model.rooms[:, index]
         tier_rooms[UNLISTED] = rooms[UNLISTED]
         ceiling = MAX_UNLISTED_GAIN * rooms[UNLISTED].sum()
-        key_rooms[is_unlisted] *= np.minimum(ceiling / key_rooms[is_unlisted].sum(axis=1), 1)[
-            :, None
-        ]
+        unlisted_rooms = key_rooms[is_unlisted].sum(axis=1, keepdims=True)
+        key_rooms[is_unlisted] *= np.minimum(ceiling / unlisted_rooms, 1)
         baselines = model.baselines[:, index].copy()
         baselines[:, SUMS] *= factors
         rule = Rule(view, short.value, short.cover_value, tier_rooms=tier_rooms)

@@ -1,7 +1,7 @@
 """The starter: the model of a new install, which knows popularity and nothing of the site.
 
 `python -m dnsguard.train.starter LOGS...` solves the game on any clean traffic, as if no key in it
-had a history, and writes the shipped file. That holds nets and numbers, and no name.
+had a history, and writes the shipped file. The file holds nets and numbers, and no name.
 
 A tier is a domain's class of popularity: unlisted, top million, top 10,000 or reverse zone. A key's
 room is the most bytes that an attacker can expect to move through it undetected in one window of a
